@@ -1,0 +1,15 @@
+import json
+from pathlib import Path
+
+from tests.optimizer_cases import KERNEL_CASES
+from tests.processes import on_two_ranks
+
+
+def test_fsdp2_and_zero_equal_one_process():
+    output = on_two_ranks(Path(__file__).with_name("sharded_runs.py"))
+    results = json.loads(output.splitlines()[-1])
+    assert len(results) >= 3 * len(KERNEL_CASES)
+    for name, (distance, collectives) in results.items():
+        assert distance < 1e-6, name
+        elementwise = name.split()[0] in ("laprop", "adamax")
+        assert collectives == (0 if elementwise or "zero" in name else 1), name

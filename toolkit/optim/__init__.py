@@ -1,0 +1,9 @@
+"""Optimizers for large batches. Importing them loads neither Lightning nor Numba."""
+
+from toolkit.optim.adamax import Adamax
+from toolkit.optim.lamb import LAMB
+from toolkit.optim.laprop import LaProp
+from toolkit.optim.lars import LARS
+from toolkit.optim.wrapper import LARSWrapper
+
+__all__ = ["LAMB", "LARS", "Adamax", "LARSWrapper", "LaProp"]

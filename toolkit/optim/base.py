@@ -1,0 +1,139 @@
+"""The step that every optimizer here shares."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from toolkit.optim import loading
+from toolkit.optim.backends import Backend, check_backend, choose_launcher
+from toolkit.optim.batch import Batch, State, split_group
+from toolkit.optim.checks import Group
+from toolkit.optim.sharding import add_across_shards
+
+
+def count_step(batch: Batch) -> list[int]:
+    """Each tensor's own step number: one that had no gradient falls behind the others."""
+    for state in batch.states:
+        state["step"] += 1
+    return [state["step"] for state in batch.states]
+
+
+class MultiTensorOptimizer(Optimizer):
+    """Checks, state, backends and sharding. A subclass supplies only its equations.
+
+    An update is a generator. It yields its per-tensor sums (norms, say) at most once, and reads
+    them afterwards: in between, the sums of sharded tensors are added up across processes.
+    """
+
+    _buffers: ClassVar[tuple[str, ...]] = ()
+    _counters: ClassVar[dict[str, Any]] = {}
+    _writes_gradients: ClassVar[bool] = False
+
+    def __init__(self, params: ParamsT, defaults: Group, backend: Backend) -> None:
+        check_backend(backend)
+        self._check(defaults)
+        self.backend = backend
+        self._ratios: list[tuple[list[Tensor], Tensor]] = []
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        """Raise on a bad setting."""
+        raise NotImplementedError
+
+    def _scalars(self, batch: Batch) -> list[Any]:
+        """Advance each tensor's counters, and return its scalars for this step."""
+        raise NotImplementedError
+
+    def _foreach(self, batch: Batch) -> Iterator[Tensor]:
+        """The update rule."""
+        raise NotImplementedError
+
+    def _kernel(self, group: Group) -> str:
+        """The module, in each package under kernels/, that fuses the rule."""
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step, after running `closure` if there is one, and return its loss."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._update()
+        return loss
+
+    def trust_ratios(self) -> dict[Tensor, Tensor]:
+        """The ratio that the last step applied to each parameter: 1 where it is not adapted.
+
+        Empty for an optimizer without layer-wise adaptation.
+        """
+        return {
+            param: ratio
+            for params, ratios in self._ratios
+            for param, ratio in zip(params, ratios, strict=True)
+        }
+
+    def _update(self) -> None:
+        # Whatever can be refused is refused before the first weight changes.
+        for group in self.param_groups:
+            self._check(group)
+        batches = [batch for group in self.param_groups for batch in split_group(group)]
+        launchers = [choose_launcher(batch, self.backend) for batch in batches]
+        if self._buffers:
+            for batch in batches:
+                batch.attach_state(self.state, self._buffers, self._counters)
+
+        waiting = defaultdict(list)
+        for batch, launch in zip(batches, launchers, strict=True):
+            batch.scalars = self._scalars(batch)
+            update = launch(batch, self._kernel(batch.group)) if launch else self._foreach(batch)
+            for sums in update:
+                if batch.shards:
+                    waiting[batch.shards].append((update, sums))
+                    break
+        for shards, updates in waiting.items():
+            add_across_shards([sums for _, sums in updates], shards)
+            for update, _ in updates:
+                next(update, None)
+
+        for batch in batches:
+            batch.commit(gradients=self._writes_gradients)
+        self._ratios = [(b.params, b.ratios) for b in batches if b.ratios is not None]
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check(self.defaults | param_group)
+        super().add_param_group(param_group)
+        params = self.param_groups[-1]["params"]
+        if len(set(params)) != len(params):
+            self.param_groups.pop()
+            raise ValueError("a parameter appears twice in one group")
+
+    def load_state_dict(self, state_dict: loading.StateDict) -> None:
+        """Load as torch does, but refuse state that does not fit, and keep it in float32."""
+        states: dict[Tensor, State] = {}
+
+        def take_state(_: Optimizer, saved: loading.StateDict) -> loading.StateDict:
+            saved = loading.align(saved, self.param_groups)
+            for group in saved["param_groups"]:
+                self._check(group)
+            for param, group, state in loading.saved_states(saved, self.param_groups):
+                states[param] = loading.read_state(
+                    state, param, group, self._buffers, self._counters
+                )
+            return {**saved, "state": {}}
+
+        # As hooks, these two run inside the user's own, and torch never casts the state.
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(states), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"backend": self.backend, "_ratios": []}

@@ -1,0 +1,1 @@
+"""Fused updates, imported on first use. They hold arithmetic only."""

@@ -1,0 +1,19 @@
+"""LARSWrapper's scaling of the gradients."""
+
+import triton
+import triton.language as tl
+
+from toolkit.optim.kernels.cuda import common
+from toolkit.optim.kernels.cuda.common import larc_ratio_and_decay
+from toolkit.optim.kernels.cuda.lars import measure
+
+__all__ = ["apply", "measure"]
+ADAPTS = True
+MEASURE_WRITES = 0
+APPLY_WRITES = common.GRAD
+
+
+@triton.jit
+def apply(w, g, m, v, s, results):
+    ratio, decay = larc_ratio_and_decay(s, results)
+    return w, ratio.to(tl.float32) * (g + decay * w), m, v, ratio, ratio

@@ -1,0 +1,115 @@
+"""LAMB (You et al. 2020, arXiv:1904.00962)."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from toolkit.optim import checks, foreach
+from toolkit.optim.backends import Backend
+from toolkit.optim.base import MultiTensorOptimizer, count_step
+from toolkit.optim.batch import Batch
+
+
+class Scalars(NamedTuple):
+    lr: float
+    decay: float
+    adapt: float
+    beta1: float
+    m_gain: float  # 1−β₁
+    m_debias: float  # 1/(1−β₁ᵗ)
+    beta2: float
+    v_gain: float  # 1−β₂
+    v_debias: float  # 1/(1−β₂ᵗ)
+    eps: float
+
+
+class LAMB(MultiTensorOptimizer):
+    """AdamW with each tensor's step scaled to the norm of its weights.
+
+    r = m̂/(√v̂ + ε) + λw, with Adam's bias-corrected moments      w ← w − γ(‖w‖/‖r‖)r
+
+    Args:
+        params: Parameters or groups. A group's `adapt` key switches the ratio on or off.
+        lr: γ.
+        betas: β₁ and β₂.
+        eps: ε.
+        weight_decay: λ.
+        exclude_bias_n_norm: In groups with no `adapt` key, neither decay nor adapt tensors of at
+            most one dimension.
+        kahan: For half-precision weights, carry what rounding loses over to the next step.
+        backend: "fused" raises where no kernel applies; "auto" takes "foreach" there.
+    """
+
+    _buffers = ("exp_avg", "exp_avg_sq")
+    _counters: ClassVar[dict[str, Any]] = {"step": 0}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        exclude_bias_n_norm: bool = True,
+        kahan: bool = True,
+        backend: Backend = "auto",
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"exclude_bias_n_norm": exclude_bias_n_norm, "kahan": kahan}
+        super().__init__(params, defaults, backend)
+
+    def _check(self, group: checks.Group) -> None:
+        checks.check_common(group)
+        checks.check_betas(group)
+
+    def _scalars(self, batch: Batch) -> list[Scalars]:
+        group = batch.group
+        beta1, beta2 = group["betas"]
+        kinds = [
+            (step, *foreach.decay_and_adapt(param, group, group["exclude_bias_n_norm"]))
+            for param, step in zip(batch.params, count_step(batch), strict=True)
+        ]
+        scalars = {
+            (step, decay, adapt): Scalars(
+                lr=float(group["lr"]),
+                decay=decay,
+                adapt=adapt,
+                beta1=beta1,
+                m_gain=1 - beta1,
+                m_debias=1 / (1 - beta1**step),
+                beta2=beta2,
+                v_gain=1 - beta2,
+                v_debias=1 / (1 - beta2**step),
+                eps=group["eps"],
+            )
+            for step, decay, adapt in set(kinds)
+        }
+        return [scalars[kind] for kind in kinds]
+
+    def _kernel(self, group: checks.Group) -> str:
+        return "lamb"
+
+    def _foreach(self, batch: Batch) -> Iterator[Tensor]:
+        (m, v), shared = batch.buffers, batch.scalars[0]
+        grads = foreach.widened(batch, batch.grads)
+        torch._foreach_mul_(m, shared.beta1)
+        torch._foreach_add_(m, grads, alpha=shared.m_gain)
+        torch._foreach_mul_(v, shared.beta2)
+        torch._foreach_addcmul_(v, grads, grads, value=shared.v_gain)
+        scales = torch._foreach_mul(v, foreach.column(batch, "v_debias"))
+        torch._foreach_sqrt_(scales)
+        torch._foreach_add_(scales, shared.eps)
+
+        with foreach.master_weights(batch) as weights:
+            steps = torch._foreach_mul(weights, foreach.column(batch, "decay"))
+            torch._foreach_addcdiv_(steps, m, scales, foreach.column(batch, "m_debias"))
+            del scales
+            yield (sums := foreach.squared_norms(weights, steps))
+            norms = sums.sqrt()
+            batch.ratios = (norms[0] / norms[1]).where(foreach.is_adapted(batch, norms), 1)
+            foreach.scale_(steps, batch.ratios)
+            torch._foreach_add_(weights, steps, alpha=-shared.lr)

@@ -1,0 +1,125 @@
+"""LaProp (Ziyin, Wang and Ueda 2020, arXiv:2002.04839), with caution (arXiv:2411.16085)."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from toolkit.optim import checks, foreach
+from toolkit.optim.backends import Backend
+from toolkit.optim.base import MultiTensorOptimizer
+from toolkit.optim.batch import Batch
+
+MIN_AGREEMENT = 1e-3
+
+
+class Scalars(NamedTuple):
+    beta1: float
+    m_gain: float  # γ(1−β₁)
+    beta2: float
+    v_gain: float  # 1−β₂
+    v_debias: float  # 1/b
+    eps: float
+    step_size: float  # γ/a
+    shrink: float  # 1−γλ
+    size: float  # elements in the whole tensor, for caution
+
+
+class LaProp(MultiTensorOptimizer):
+    """Adam with the gradient normalised before, not after, it enters the momentum.
+
+    v ← β₂v + (1−β₂)g²      a ← β₁a + (1−β₁)γ      b ← β₂b + (1−β₂)
+    m ← β₁m + γ(1−β₁) g / (√(v/b) + ε)
+    w ← (w − (γ/a)m)(1 − γλ)
+
+    Args:
+        params: Parameters or groups.
+        lr: γ.
+        betas: β₁ and β₂.
+        eps: ε.
+        weight_decay: λ, decoupled.
+        caution: Step only where m and g agree in sign, rescaled by the share that agrees.
+        kahan: For half-precision weights, carry what rounding loses over to the next step.
+        backend: "fused" raises where no kernel applies; "auto" takes "foreach" there.
+    """
+
+    _buffers = ("exp_avg", "exp_avg_sq")
+    _counters: ClassVar[dict[str, Any]] = {"step": 0, "exp_avg_lr_1": 0.0, "exp_avg_lr_2": 0.0}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 4e-4,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-15,
+        weight_decay: float = 0.0,
+        caution: bool = False,
+        *,
+        kahan: bool = True,
+        backend: Backend = "auto",
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"caution": caution, "kahan": kahan}, backend)
+
+    def _check(self, group: checks.Group) -> None:
+        checks.check_common(group)
+        checks.check_betas(group)
+
+    def _scalars(self, batch: Batch) -> list[Scalars]:
+        group = batch.group
+        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+
+        @cache
+        def scalars(a: float, b: float, size: int) -> Scalars:
+            return Scalars(
+                beta1=beta1,
+                m_gain=lr * (1 - beta1),
+                beta2=beta2,
+                v_gain=1 - beta2,
+                v_debias=1 / b,
+                eps=group["eps"],
+                step_size=lr / a if a else 0.0,
+                shrink=1 - lr * group["weight_decay"],
+                size=max(size, 1),
+            )
+
+        rows = []
+        for param, state in zip(batch.params, batch.states, strict=True):
+            state["step"] += 1
+            a = state["exp_avg_lr_1"] = beta1 * state["exp_avg_lr_1"] + (1 - beta1) * lr
+            b = state["exp_avg_lr_2"] = beta2 * state["exp_avg_lr_2"] + (1 - beta2)
+            rows.append(scalars(a, b, param.numel() if group["caution"] else 1))
+        return rows
+
+    def _kernel(self, group: checks.Group) -> str:
+        return "laprop_cautious" if group["caution"] else "laprop"
+
+    def _foreach(self, batch: Batch) -> Iterator[Tensor]:
+        (m, v), shared = batch.buffers, batch.scalars[0]
+        grads = foreach.widened(batch, batch.grads)
+        torch._foreach_mul_(v, shared.beta2)
+        torch._foreach_addcmul_(v, grads, grads, value=shared.v_gain)
+        scales = torch._foreach_mul(v, foreach.column(batch, "v_debias"))
+        torch._foreach_sqrt_(scales)
+        torch._foreach_add_(scales, shared.eps)
+        torch._foreach_mul_(m, shared.beta1)
+        torch._foreach_addcdiv_(m, grads, scales, value=shared.m_gain)
+        del scales
+
+        steps = torch._foreach_mul(m, foreach.column(batch, "step_size"))
+        if batch.group["caution"]:
+            # Signs, because the product of two tiny numbers underflows.
+            agree = torch._foreach_sign(m)
+            torch._foreach_mul_(agree, torch._foreach_sign(grads))
+            torch._foreach_clamp_min_(agree, 0)
+            yield (counts := foreach.squared_norms(agree))
+            shares = counts[0] / foreach.device_column(batch, "size")
+            torch._foreach_mul_(steps, agree)
+            foreach.scale_(steps, 1 / shares.clamp(min=MIN_AGREEMENT))
+
+        with foreach.master_weights(batch) as weights:
+            torch._foreach_sub_(weights, steps)
+            torch._foreach_mul_(weights, shared.shrink)

@@ -1,0 +1,156 @@
+"""LARS (You, Gitman and Ginsburg 2017, arXiv:1708.03888), in the four forms in use."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from toolkit.optim import checks, foreach
+from toolkit.optim.backends import Backend
+from toolkit.optim.base import MultiTensorOptimizer
+from toolkit.optim.batch import Batch
+
+Variant = Literal["moco", "simclr", "simclr_popular", "larc"]
+
+
+class Scalars(NamedTuple):
+    lr: float
+    decay: float
+    adapt: float
+    eta: float
+    eps: float
+    clip: float
+    momentum: float = 0
+    nesterov: float = 0
+    larc: float = 1
+    lr_in_momentum: float = 0
+
+
+class LARS(MultiTensorOptimizer):
+    """SGD with momentum, each tensor's step scaled by its trust ratio q. With d = g + λw:
+
+    moco            q = η‖w‖/‖d‖                m ← μm + qd     w ← w − γm
+    simclr          q = η‖w‖/‖d‖                m ← μm + γqd    w ← w − m
+    simclr_popular  q = η‖w‖/‖m‖                m ← μm + d      w ← w − γqm
+    larc            q = η‖w‖/(‖g‖ + λ‖w‖ + ε)   as moco
+
+    Args:
+        params: Parameters or groups. A group's `adapt` key switches the ratio on or off.
+        lr: γ.
+        weight_decay: λ.
+        momentum: μ.
+        trust_coefficient: η.
+        variant: Whose form to follow.
+        nesterov: Step along the look-ahead momentum.
+        clip: For `larc` only: q ← min(q/γ, 1).
+        eps: ε, in `larc`'s ratio.
+        exclude_bias_n_norm: In groups with no `adapt` key, neither decay nor adapt tensors of at
+            most one dimension.
+        kahan: For half-precision weights, carry what rounding loses over to the next step.
+        backend: "fused" raises where no kernel applies; "auto" takes "foreach" there.
+    """
+
+    _buffers = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        trust_coefficient: float = 0.001,
+        *,
+        variant: Variant = "moco",
+        nesterov: bool = False,
+        clip: bool = False,
+        eps: float = 1e-8,
+        exclude_bias_n_norm: bool = True,
+        kahan: bool = True,
+        backend: Backend = "auto",
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "trust_coefficient": trust_coefficient,
+            "variant": variant,
+            "nesterov": nesterov,
+            "clip": clip,
+            "eps": eps,
+            "exclude_bias_n_norm": exclude_bias_n_norm,
+            "kahan": kahan,
+        }
+        super().__init__(params, defaults, backend)
+
+    def _check(self, group: checks.Group) -> None:
+        checks.check_common(group)
+        checks.check_non_negative(group, "trust_coefficient")
+        checks.check_fraction("momentum", group["momentum"])
+        variant = group["variant"]
+        if variant not in get_args(Variant):
+            raise ValueError(f"variant must be one of {get_args(Variant)}, got {variant!r}")
+        if group["clip"] and variant != "larc":
+            raise ValueError(f"clip=True needs variant='larc', got variant={variant!r}")
+
+    def _scalars(self, batch: Batch) -> list[Scalars]:
+        group = batch.group
+        kinds = [
+            foreach.decay_and_adapt(param, group, group["exclude_bias_n_norm"])
+            for param in batch.params
+        ]
+        scalars = {
+            (decay, adapt): Scalars(
+                lr=float(group["lr"]),
+                decay=decay,
+                adapt=adapt,
+                eta=group["trust_coefficient"],
+                eps=group["eps"],
+                clip=group["clip"],
+                momentum=group["momentum"],
+                nesterov=group["nesterov"],
+                larc=group["variant"] == "larc",
+                lr_in_momentum=group["variant"] == "simclr",
+            )
+            for decay, adapt in set(kinds)
+        }
+        return [scalars[kind] for kind in kinds]
+
+    def _kernel(self, group: checks.Group) -> str:
+        return "lars_popular" if group["variant"] == "simclr_popular" else "lars"
+
+    def _foreach(self, batch: Batch) -> Iterator[Tensor]:
+        variant, lr = batch.group["variant"], batch.scalars[0].lr
+        grads = foreach.widened(batch, batch.grads)
+        with foreach.master_weights(batch) as weights:
+            if variant == "larc":
+                yield (sums := foreach.squared_norms(weights, grads))
+                steps = foreach.larc_directions(batch, weights, grads, sums.sqrt())
+            else:
+                steps = list(torch._foreach_mul(weights, foreach.column(batch, "decay")))
+                torch._foreach_add_(steps, grads)
+                if variant == "simclr_popular":
+                    _through_momentum_(batch, steps)
+                yield (sums := foreach.squared_norms(weights, steps))
+                norms = sums.sqrt()
+                ratios = batch.group["trust_coefficient"] * norms[0] / norms[1]
+                batch.ratios = ratios.where(foreach.is_adapted(batch, norms), 1)
+                foreach.scale_(steps, batch.ratios)
+
+            if variant == "simclr":
+                torch._foreach_mul_(steps, lr)
+            if variant != "simclr_popular":
+                _through_momentum_(batch, steps)
+            torch._foreach_add_(weights, steps, alpha=-1 if variant == "simclr" else -lr)
+
+
+def _through_momentum_(batch: Batch, steps: list[Tensor]) -> None:
+    """m ← μm + s; then s ← m, or s + μm with Nesterov."""
+    (momenta,), momentum = batch.buffers, batch.group["momentum"]
+    torch._foreach_mul_(momenta, momentum)
+    torch._foreach_add_(momenta, steps)
+    if batch.group["nesterov"]:
+        torch._foreach_add_(steps, momenta, alpha=momentum)
+    else:
+        torch._foreach_copy_(steps, momenta)

@@ -1,0 +1,97 @@
+"""Read a state dict: match it to the parameters, check it and keep its precision."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.optim.batch import COMPENSATION, State, is_half, state_dtype
+from toolkit.optim.checks import Group, describe
+
+StateDict = dict[str, Any]
+
+_ALIASES = {"mu": "momentum_buffer"}  # MoCo's and MAE's name
+
+
+def parameter_names(groups: Iterable[Group]) -> list[str]:
+    return [name for group in groups for name in group.get("param_names", ())]
+
+
+def regroup(saved: StateDict, groups: Sequence[Group]) -> StateDict:
+    """A state dict with the settings of `groups`, and the saved state matched by name."""
+    by_name = {
+        name: saved["state"][key]
+        for group in saved["param_groups"]
+        for name, key in zip(group["param_names"], group["params"], strict=True)
+        if key in saved["state"]
+    }
+    names = parameter_names(groups)
+    index = {name: position for position, name in enumerate(names)}
+    if lost := by_name.keys() - index.keys():
+        raise ValueError(f"the saved optimizer has state for unknown parameters: {sorted(lost)}")
+    return {
+        "state": {index[name]: state for name, state in by_name.items()},
+        "param_groups": [
+            {**group, "params": [index[name] for name in group["param_names"]]} for group in groups
+        ],
+    }
+
+
+def align(saved: StateDict, groups: Sequence[Group]) -> StateDict:
+    """Line a state dict up with `groups`, which also supply the settings that it lacks."""
+    old, new = (
+        [group.get("param_names") for group in side] for side in (saved["param_groups"], groups)
+    )
+    if old != new and set(parameter_names(saved["param_groups"])) == set(parameter_names(groups)):
+        warnings.warn(
+            "the parameters are grouped differently than when the optimizer was saved: "
+            "their state is matched by name, and the groups keep their present settings",
+            stacklevel=2,
+        )
+        return regroup(saved, groups)
+    old, new = (
+        [len(group["params"]) for group in side] for side in (saved["param_groups"], groups)
+    )
+    if old != new:
+        raise ValueError(f"the saved groups hold {old} parameters, but the optimizer's hold {new}")
+    merged = [{**group, **kept} for group, kept in zip(groups, saved["param_groups"], strict=True)]
+    return {**saved, "param_groups": merged}
+
+
+def saved_states(
+    saved: StateDict, groups: Sequence[Group]
+) -> Iterable[tuple[Tensor, Group, State]]:
+    """Each parameter that has state in an aligned state dict."""
+    for group, kept in zip(groups, saved["param_groups"], strict=True):
+        for param, key in zip(group["params"], kept["params"], strict=True):
+            if state := saved["state"].get(key):
+                yield param, group, {_ALIASES.get(name, name): v for name, v in state.items()}
+
+
+def check_shapes(state: State, names: Iterable[str], param: Tensor, group: Group) -> None:
+    for name in names:
+        shape = getattr(state[name], "shape", None)
+        if shape != param.shape:
+            found = "is no tensor" if shape is None else f"has shape {tuple(shape)}"
+            raise ValueError(f"the saved {name!r} of {describe(param, group)} {found}")
+
+
+def read_state(
+    state: State, param: Tensor, group: Group, buffers: Sequence[str], counters: Mapping[str, Any]
+) -> State:
+    """A checked copy of one parameter's state, on its device and in its layout."""
+    expected = {*buffers, *counters}
+    if state.keys() - {COMPENSATION} != expected:
+        raise ValueError(
+            f"the saved state of {describe(param, group)} holds {sorted(state)}, not "
+            f"{sorted(expected)}: it comes from another optimizer"
+        )
+    if COMPENSATION in state and is_half(param.dtype):
+        buffers = [*buffers, COMPENSATION]
+    check_shapes(state, buffers, param, group)
+    dtype = state_dtype(param.dtype)
+    return {name: type(zero)(state[name]) for name, zero in counters.items()} | {
+        name: torch.empty_like(param, dtype=dtype).copy_(state[name].detach()) for name in buffers
+    }

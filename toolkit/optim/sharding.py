@@ -1,0 +1,43 @@
+"""Weights split over processes (DTensors, as FSDP2 makes them)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+PLAIN = (nn.Parameter, Tensor)
+
+
+def shard_groups(param: Tensor) -> tuple[Any, ...] | None:
+    """The process groups that a DTensor is split over, or None for any other tensor."""
+    from torch.distributed.tensor import DTensor  # slow to import, and rarely needed
+
+    if not isinstance(param, DTensor):
+        return None
+    return tuple(
+        param.device_mesh.get_group(dim)
+        for dim, placement in enumerate(param.placements)
+        if not placement.is_replicate()
+    )
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local()
+
+
+def local_gradient(param: Any) -> Tensor:
+    # Tensor parallelism can leave a gradient as partial sums.
+    if param.grad.placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)
+    return local(param.grad)
+
+
+def add_across_shards(sums: Sequence[Tensor], groups: tuple[Any, ...]) -> None:
+    """Turn sums over shards into sums over whole tensors, in place, in one collective a group."""
+    joined = torch.cat([part.flatten() for part in sums])
+    for group in groups:
+        dist.all_reduce(joined, group=group)
+    for part, total in zip(sums, joined.split([part.numel() for part in sums]), strict=True):
+        part.copy_(total.view_as(part))

@@ -1,0 +1,132 @@
+"""LARC's gradient scaling around any optimizer, as solo-learn and Lightning Bolts have it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from toolkit.optim import checks, foreach, loading
+from toolkit.optim.backends import Backend, check_backend
+from toolkit.optim.base import MultiTensorOptimizer
+from toolkit.optim.batch import Batch
+from toolkit.optim.lars import Scalars
+
+# State that torch's optimizers keep in the shape of its parameter.
+_ELEMENTWISE = {"momentum_buffer", "exp_avg", "exp_avg_sq", "exp_inf", "square_avg"}
+_SETTINGS = ("optim", "eta", "clip", "eps", "exclude_bias_n_norm", "backend")
+
+
+def _inner(name: str) -> Any:
+    # Lightning must not see the inner `_step_supports_amp_scaling`, so there is no __getattr__.
+    return property(
+        lambda self: getattr(self.optim, name), lambda self, value: setattr(self.optim, name, value)
+    )
+
+
+class LARSWrapper(MultiTensorOptimizer):
+    """Replace each gradient by q(g + λw), then step `optimizer` with its own decay off.
+
+    q = η‖w‖/(‖g‖ + λ‖w‖ + ε). Groups, state and the state dict are the inner optimizer's.
+
+    Args:
+        optimizer: Any torch optimizer. It is kept as `optim`.
+        eta: η.
+        clip: q ← min(q/γ, 1).
+        eps: ε.
+        exclude_bias_n_norm: In groups with no `adapt` key, neither decay nor adapt tensors of at
+            most one dimension.
+        backend: That of the scaling.
+    """
+
+    _writes_gradients = True
+
+    param_groups = _inner("param_groups")
+    state = _inner("state")
+    defaults = _inner("defaults")
+    register_state_dict_pre_hook = _inner("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _inner("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _inner("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _inner("register_load_state_dict_post_hook")
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        eta: float = 1e-3,
+        clip: bool = False,
+        eps: float = 1e-8,
+        exclude_bias_n_norm: bool = False,
+        *,
+        backend: Backend = "auto",
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"LARSWrapper wraps an optimizer, not a {type(optimizer).__name__}. In an "
+                "Optimization, give it as `wrapper` and the inner optimizer as `optimizer`"
+            )
+        check_backend(backend)
+        checks.check_non_negative({"eta": eta, "eps": eps}, "eta", "eps")
+        self.optim = optimizer
+        self.eta, self.clip, self.eps = eta, clip, eps
+        self.exclude_bias_n_norm = exclude_bias_n_norm
+        self.backend = backend
+        for group in self.param_groups:
+            self._check(group)
+        # Optimizer.__init__ would replace the groups; this sets up only the hooks.
+        self.__setstate__({"_ratios": []})
+
+    def _check(self, group: checks.Group) -> None:
+        checks.check_non_negative({"weight_decay": 0} | group, "lr", "weight_decay")
+        if group.get("maximize"):
+            raise ValueError("maximize=True would turn LARSWrapper's weight decay into growth")
+
+    def _scalars(self, batch: Batch) -> list[Scalars]:
+        group = {"weight_decay": 0.0} | batch.group
+        lr, exclude = float(group["lr"]), self.exclude_bias_n_norm
+        kinds = (foreach.decay_and_adapt(param, group, exclude) for param in batch.params)
+        return [Scalars(lr, decay, adapt, self.eta, self.eps, self.clip) for decay, adapt in kinds]
+
+    def _kernel(self, group: checks.Group) -> str:
+        return "wrapper"
+
+    def _foreach(self, batch: Batch) -> Iterator[Tensor]:
+        weights, grads = (foreach.widened(batch, side) for side in (batch.weights, batch.grads))
+        yield (sums := foreach.squared_norms(weights, grads))
+        scaled = foreach.larc_directions(batch, weights, grads, sums.sqrt())
+        torch._foreach_copy_(batch.grads, scaled)
+
+    def _update(self) -> None:
+        super()._update()
+        decays = [(g, g["weight_decay"]) for g in self.param_groups if "weight_decay" in g]
+        for group, _ in decays:
+            group["weight_decay"] = 0.0
+        try:
+            self.optim.step()
+        finally:
+            for group, decay in decays:
+                group["weight_decay"] = decay
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optim.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: checks.Group) -> None:
+        self._check(self.defaults | param_group)
+        self.optim.add_param_group(param_group)
+
+    def state_dict(self) -> loading.StateDict:
+        return self.optim.state_dict()
+
+    def load_state_dict(self, state_dict: loading.StateDict) -> None:
+        def check(_: Optimizer, saved: loading.StateDict) -> loading.StateDict:
+            saved = loading.align(saved, self.param_groups)
+            for param, group, state in loading.saved_states(saved, self.param_groups):
+                names = [name for name in _ELEMENTWISE if state.get(name) is not None]
+                loading.check_shapes(state, names, param, group)
+            return saved
+
+        with self.optim.register_load_state_dict_pre_hook(check):
+            self.optim.load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SETTINGS} | {"_ratios": []}
