@@ -1,0 +1,43 @@
+"""Names of modules and parameters as the user wrote them, without the wrappers' additions."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+# The children under which torch.compile, activation checkpointing and FSDP1 keep a module.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(module.module)
+    wrapped = [child for name, child in module.named_children() if name in _WRAPPED]
+    return unwrap(wrapped[0]) if wrapped else module
+
+
+def children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    # Not named_children(), which hides the second name of a shared module.
+    for name, child in module._modules.items():
+        if child is not None:
+            yield join(prefix, name), unwrap(child)
+
+
+def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its names."""
+    module = unwrap(module)
+    yield prefix, module
+    for name, child in children(module, prefix):
+        yield from named_modules(child, name)
+
+
+def parameter_names(module: nn.Module) -> dict[nn.Parameter, list[str]]:
+    """Every parameter once, in the model's order. A tied one has several names."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for prefix, owner in named_modules(module):
+        for name, param in owner.named_parameters(recurse=False, remove_duplicate=False):
+            names.setdefault(param, []).append(join(prefix, name))
+    return names

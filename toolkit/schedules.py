@@ -1,0 +1,140 @@
+"""Schedules: pure functions of the optimizer step, for an lr, a weight decay or a momentum."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class Schedule(ABC):
+    """A value for every optimizer step. `Optimization` multiplies the lr by it."""
+
+    @abstractmethod
+    def __call__(
+        self, step: int, total_steps: int | None = None, steps_per_epoch: int | None = None
+    ) -> float:
+        """The value at `step`, counted from 0. A length is None where it is not known."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupConstant(Schedule):
+    """Rise linearly from `start` to `peak`, and stay there.
+
+    Args:
+        warmup_steps: The warm-up's length; its last step is at the peak.
+        warmup_epochs: The same in epochs. Give at most one of the two.
+        start: The value that the warm-up rises from.
+        peak: The value that it rises to.
+    """
+
+    warmup_steps: int | None = None
+    warmup_epochs: float | None = None
+    start: float = 0.0
+    peak: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.warmup_steps is not None and self.warmup_epochs is not None:
+            raise ValueError("give warmup_steps or warmup_epochs, not both")
+        for name, value in vars(self).items():
+            for number in value if isinstance(value, Sequence) else [value or 0]:
+                if not 0 <= number < math.inf:
+                    raise ValueError(f"{name} must be finite and not negative, got {value}")
+
+    def __call__(
+        self, step: int, total_steps: int | None = None, steps_per_epoch: int | None = None
+    ) -> float:
+        warmup = self.warmup_length(steps_per_epoch)
+        # Asked during the warm-up too, so that a missing length is reported at the first step.
+        after = self._after_warmup(max(step, warmup), warmup, total_steps, steps_per_epoch)
+        if step < warmup:
+            return self.start + (self.peak - self.start) * (step + 1) / warmup
+        return after
+
+    def warmup_length(self, steps_per_epoch: int | None) -> int:
+        if self.warmup_epochs:
+            return _in_steps(self.warmup_epochs, steps_per_epoch, "warmup")
+        return self.warmup_steps or 0
+
+    def _after_warmup(self, step: int, warmup: int, total: int | None, epoch: int | None) -> float:
+        return self.peak
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupLinear(WarmupConstant):
+    """Warm up, then go from `peak` to `end` in a straight line. Past the run's end, stay at `end`.
+
+    Args:
+        end: The value that the run ends on.
+    """
+
+    end: float = 0.0
+
+    def _after_warmup(self, step: int, warmup: int, total: int | None, epoch: int | None) -> float:
+        if total is None:
+            raise ValueError(
+                f"{type(self).__name__} needs the length of the run, which is endless or has a "
+                "loader of unknown length: set Trainer(max_steps=...) or "
+                "Optimization(total_steps=...)"
+            )
+        progress = min((step - warmup) / (total - warmup), 1) if total > warmup else 1
+        return self.end + (self.peak - self.end) * self._remaining(progress)
+
+    def _remaining(self, progress: float) -> float:
+        return 1 - progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupCosine(WarmupLinear):
+    """Warm up, then go from `peak` to `end` along half a cosine."""
+
+    def _remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupPolynomial(WarmupLinear):
+    """Warm up, then go from `peak` to `end` as (1 − progress)^power.
+
+    Args:
+        power: 2 in the LARS paper.
+    """
+
+    power: float = 2.0
+
+    def _remaining(self, progress: float) -> float:
+        return (1 - progress) ** self.power
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupStep(WarmupConstant):
+    """Warm up, then multiply by `gamma` at each milestone, counted from the start of the run.
+
+    Args:
+        milestone_steps: The milestones.
+        milestone_epochs: The same in epochs. Give exactly one of the two.
+        gamma: The factor.
+    """
+
+    milestone_steps: Sequence[int] | None = None
+    milestone_epochs: Sequence[float] | None = None
+    gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.milestone_steps is None) == (self.milestone_epochs is None):
+            raise ValueError("give exactly one of milestone_steps and milestone_epochs")
+
+    def _after_warmup(self, step: int, warmup: int, total: int | None, epoch: int | None) -> float:
+        milestones = self.milestone_steps or [
+            _in_steps(epochs, epoch, "milestone") for epochs in self.milestone_epochs or ()
+        ]
+        return self.peak * self.gamma ** sum(step >= milestone for milestone in milestones)
+
+
+def _in_steps(epochs: float, steps_per_epoch: int | None, setting: str) -> int:
+    if steps_per_epoch is None:
+        raise ValueError(
+            f"{setting}_epochs needs the length of an epoch, which the loader does not tell: "
+            f"use {setting}_steps, or set Trainer(limit_train_batches=...)"
+        )
+    return round(epochs * steps_per_epoch)

@@ -1,0 +1,74 @@
+"""An Optimization as plain data, so that checkpoints load with `weights_only=True`."""
+
+import dataclasses
+import sys
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from toolkit.optimization import Optimization
+from toolkit.rules import Rule
+from toolkit.schedules import Schedule
+
+_BUILT = (Optimization, Rule, Schedule)
+_NAMED = (Optimizer, LRScheduler, nn.Module)
+
+
+def to_plain(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(map(to_plain, value))
+    if isinstance(value, _BUILT) and dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"instance": _path(type(value)), "arguments": _map(to_plain, fields)}
+    if isinstance(value, partial) and not value.args and _is_class(value.func, _NAMED):
+        return {"partial": _path(value.func), "arguments": _map(to_plain, value.keywords)}
+    if _is_class(value, _NAMED):
+        return {"class": _path(value)}
+    return {"unsaved": getattr(value, "__qualname__", type(value).__qualname__)}
+
+
+def from_plain(value: Any) -> Any:
+    """Undo `to_plain`. It imports nothing, and builds only settings."""
+    match value:
+        case list() | tuple():
+            return type(value)(map(from_plain, value))
+        case {"instance": path, "arguments": arguments} if kind := _find(path, _BUILT):
+            return kind(**_map(from_plain, arguments))
+        case {"partial": path, "arguments": arguments} if kind := _find(path, _NAMED):
+            return partial(kind, **_map(from_plain, arguments))
+        case {"class": path} if kind := _find(path, _NAMED):
+            return kind
+        case dict():
+            return partial(_refuse, next(iter(value.values()), None))
+    return value
+
+
+def _refuse(name: str, *_: Any) -> None:
+    # Only on use: the checkpoint still serves for inference.
+    raise ValueError(
+        f"the checkpoint could not restore {name}, a function or a class that is not imported. "
+        "To train on, pass the Optimization to load_from_checkpoint"
+    )
+
+
+def _map(function: Any, values: dict[str, Any]) -> dict[str, Any]:
+    return {key: function(value) for key, value in values.items()}
+
+
+def _is_class(value: Any, bases: tuple[type, ...]) -> bool:
+    return isinstance(value, type) and issubclass(value, bases)
+
+
+def _path(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _find(path: str, bases: tuple[type, ...]) -> Any:
+    module, _, name = path.rpartition(".")
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind if _is_class(kind, bases) else None
