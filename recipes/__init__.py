@@ -1,0 +1,1 @@
+"""Self-supervised training, built on the toolkit."""

@@ -1,0 +1,6 @@
+"""Augmentation of whole batches on any device, with separate draws for every image."""
+
+from recipes.augment.colour import MEAN, STD, normalise, to_pixels
+from recipes.augment.view import Augment
+
+__all__ = ["MEAN", "STD", "Augment", "normalise", "to_pixels"]

@@ -1,0 +1,62 @@
+"""Crop, resize, flip and blur, with other parameters for each image of a batch."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, pad
+
+ASPECT_RATIOS = (3 / 4, 4 / 3)
+BLUR_RADIUS = 6  # three times the largest sigma
+_ATTEMPTS = 10
+
+
+def draw_boxes(count: int, height: int, width: int, scale: tuple[float, float]) -> Tensor:
+    """Rows of top, left, height and width, distributed as in torchvision's RandomResizedCrop."""
+    area = torch.empty(count, _ATTEMPTS).uniform_(*scale) * (height * width)
+    aspect = torch.empty(count, _ATTEMPTS).uniform_(*map(math.log, ASPECT_RATIOS)).exp()
+    sizes = torch.stack([area / aspect, area * aspect], dim=2).sqrt().round()
+    frame = torch.tensor([height, width])
+    found, first = ((sizes > 0) & (sizes <= frame)).all(dim=2).max(dim=1, keepdim=True)
+    # When no attempt fits: the largest centred box of an allowed shape.
+    largest = [round(width / ASPECT_RATIOS[0]), round(height * ASPECT_RATIOS[1])]
+    size = sizes[torch.arange(count), first[:, 0]].where(
+        found, frame.minimum(torch.tensor(largest))
+    )
+    slack = frame - size
+    corner = (torch.rand(count, 2) * (slack + 1)).floor().minimum(slack).where(found, slack // 2)
+    return torch.cat([corner, size], dim=1)
+
+
+def resized_crop(images: Tensor, boxes: Tensor, flips: Tensor, size: int) -> Tensor:
+    """Antialiased bilinear resampling, as one matrix on each side of an image."""
+    count, channels, height, width = images.shape
+    top, left, box_height, box_width = boxes.to(images.device, non_blocking=True).T[..., None, None]
+    flipped = flips.to(images.device, non_blocking=True).view(-1, 1, 1)
+    centres = torch.arange(0.5, size, device=images.device).view(1, -1, 1)
+    rows = _resampling(top, box_height, centres / size, height)
+    columns = _resampling(left, box_width, (size - centres).where(flipped, centres) / size, width)
+    narrowed = images.reshape(count, -1, width) @ columns.mT
+    return rows[:, None] @ narrowed.view(count, channels, height, size)
+
+
+def _resampling(start: Tensor, extent: Tensor, places: Tensor, length: int) -> Tensor:
+    """N x size x length weights: a triangle at each place, as wide as the step between them."""
+    pixels = torch.arange(0.5, length, device=start.device) - start
+    steepness = (places.shape[1] / extent).clamp(max=1)
+    weights = (pixels - places * extent).abs_().mul_(-steepness).add_(1).clamp_(min=0)
+    weights *= ((pixels > 0) & (pixels < extent)).to(weights.dtype)
+    return weights.div_(weights.sum(dim=2, keepdim=True))
+
+
+def gaussian_blur(images: Tensor, sigmas: Tensor) -> Tensor:
+    """Separable, with reflected edges."""
+    count, channels, height, width = images.shape
+    radius = min(BLUR_RADIUS, height - 1, width - 1)
+    offsets = torch.arange(-radius, radius + 1) / sigmas[:, None]
+    # The floor keeps the tails from becoming denormal numbers, which CPUs are slow at.
+    kernels = (-offsets.square() / 2).clamp(min=-20).softmax(dim=1)
+    kernels = kernels.repeat_interleave(channels, dim=0).to(images.device, non_blocking=True)
+    planes = pad(images.reshape(1, -1, height, width), [radius] * 4, mode="reflect")
+    planes = conv2d(planes, kernels[:, None, :, None], groups=count * channels)
+    return conv2d(planes, kernels[:, None, None, :], groups=count * channels).view_as(images)

@@ -1,0 +1,66 @@
+"""The `layerwise` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from recipes.catalogue import print_configs
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "layerwise", description="Self-supervised training with layer-wise optimizers."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("fit", help="train; see `layerwise fit --help`", add_help=False)
+    commands.add_parser("configs", help="list the packaged configs")
+    export = commands.add_parser("export", help="write an encoder for stock timm or torchvision")
+    export.add_argument("checkpoint")
+    export.add_argument("folder")
+    embed = commands.add_parser("embed", help="write the features of a folder of images")
+    embed.add_argument("checkpoint")
+    embed.add_argument("images")
+    embed.add_argument("output", help="an .npz file, with the arrays `features` and `paths`")
+    embed.add_argument("--batch_size", type=int, default=128)
+    embed.add_argument("--num_workers", type=int, default=0)
+    embed.add_argument("--max_bad_share", type=float, default=0.1)
+    return parser
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    # Commands import what they need, so that help and listings do not wait for torch.
+    if arguments and arguments[0] == "fit":
+        from recipes.fit import fit
+
+        fit(arguments[1:])
+        return
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    if command == "export":
+        from recipes.export import export
+
+        export(**options)
+    elif command == "embed":
+        from recipes.embed import embed
+
+        embed(**options)
+    else:
+        print_configs()
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
+        if os.environ.get("LAYERWISE_TRACEBACK"):
+            raise
+        # An error from a loader's worker arrives with that worker's traceback.
+        lines = str(error).strip().splitlines()
+        message = lines[-1] if "Original Traceback" in str(error) else "\n".join(lines)
+        print(f"layerwise: error: {message}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+if __name__ == "__main__":
+    main()

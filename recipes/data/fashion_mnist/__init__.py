@@ -1,0 +1,1 @@
+"""The part of Fashion-MNIST that the quickstart trains on."""

@@ -1,0 +1,185 @@
+"""The recipes' data module."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.data import DataLoader
+
+from recipes.augment import Augment
+from recipes.data import resident
+from recipes.data.damage import DamageLog
+from recipes.data.evaluation import PADDING, PlainImages, already_batched
+from recipes.data.folders import open_folder
+from recipes.data.images import Images, Indices, Splits
+from recipes.data.named import NAMES, open_named
+from recipes.data.training import TrainingBatches
+from recipes.data.workers import outlive_sigterm
+
+
+class ImageData(LightningDataModule):
+    """Augmented views of a folder of images, or of a named data set.
+
+    Args:
+        root: A folder, or one of fashion-mnist-10k, cifar10, cifar100, stl10 and imagenette.
+        val_root: A separate folder of validation images.
+        image_size: The side of the network's input.
+        views: The views of each training image. By default two of the same kind.
+        batch_size: Images for each process.
+        num_workers: Processes that decode files, for each training process.
+        storage: "device" decodes once and keeps the images on the training device; "stream" reads
+            files as it goes. "auto" takes "device" up to 96 pixels and 4 GiB.
+        labelled: Whether the top-level folders are classes. By default judged by the layout.
+        holdout: The share of each class kept for validation when there is no such split.
+        eval_crop: The central share of the shorter side that evaluation looks at.
+        bank_size: At most this many training images vote in the kNN.
+        max_bad_share: Unreadable files are skipped up to this share; more is an error.
+        download_dir: Where torchvision keeps the named sets.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        val_root: str | None = None,
+        image_size: int = 224,
+        views: list[Augment] | None = None,
+        batch_size: int = 256,
+        num_workers: int = 0,
+        storage: Literal["auto", "device", "stream"] = "auto",
+        labelled: bool | None = None,
+        holdout: float = 0.1,
+        eval_crop: float = 1.0,
+        bank_size: int = 50_000,
+        max_bad_share: float = 0.1,
+        download_dir: str = "data",
+    ) -> None:
+        super().__init__()
+        for name, value, valid, expected in (
+            ("image_size", image_size, image_size >= 1, "positive"),
+            ("views", views, views is None or len(views) > 0, "at least one view"),
+            ("batch_size", batch_size, batch_size >= 1, "positive"),
+            ("num_workers", num_workers, num_workers >= 0, "0 or more"),
+            ("storage", storage, storage in ("auto", "device", "stream"), "auto, device or stream"),
+            ("holdout", holdout, 0 < holdout < 1, "between 0 and 1"),
+            ("eval_crop", eval_crop, 0 < eval_crop <= 1, "in (0, 1]"),
+            ("bank_size", bank_size, bank_size >= 1, "positive"),
+            ("max_bad_share", max_bad_share, 0 <= max_bad_share < 1, "in [0, 1)"),
+        ):
+            if not valid:
+                raise ValueError(f"data.{name} must be {expected}, got {value!r}")
+        self.root = Path(root).expanduser()
+        self.val_root = None if val_root is None else Path(val_root).expanduser()
+        self.named = root in NAMES and not self.root.is_dir()
+        if self.named and (val_root or labelled is False or storage == "stream"):
+            raise ValueError(f"data.val_root, labelled and storage are for folders, not for {root}")
+        for folder in () if self.named else (self.root, self.val_root):
+            if folder is not None and not folder.is_dir():
+                raise FileNotFoundError(
+                    f"there is no folder {folder}, and the named data sets are {', '.join(NAMES)}"
+                )
+        self.views = [
+            replace(view, size=view.size or image_size)
+            for view in views or [Augment(copies=2)]
+            for _ in range(view.copies)
+        ]
+        self.image_size, self.eval_crop = image_size, eval_crop
+        self.batch_size, self.num_workers, self.storage = batch_size, num_workers, storage
+        self.labelled, self.holdout, self.bank_size = labelled, holdout, bank_size
+        self.max_bad_share, self.download_dir = max_bad_share, Path(download_dir).expanduser()
+        self.splits: Splits
+        self.trainer: Trainer
+
+    def prepare_data(self) -> None:
+        if self.named and not hasattr(self, "splits"):
+            open_named(str(self.root), self.download_dir)
+
+    def setup(self, stage: str) -> None:
+        if not hasattr(self, "splits"):
+            self.splits = self._load()
+        device = self.trainer.strategy.root_device
+        train, val = (
+            replace(images, pixels=images.pixels.to(device))
+            if images is not None and images.pixels is not None
+            else images
+            for images in (self.splits.train, self.splits.val)
+        )
+        assert train is not None
+        self.splits = replace(self.splits, train=train, val=val)
+        processes, accumulation = self.trainer.world_size, self.trainer.accumulate_grad_batches
+        if len(train) < (needed := self.batch_size * processes * accumulation) and stage == "fit":
+            raise ValueError(
+                f"{self.root} has {len(train)} training images, fewer than one global batch of "
+                f"{needed} ({self.batch_size} x {processes} processes x {accumulation} "
+                "accumulated): lower data.batch_size"
+            )
+
+    def _load(self) -> Splits:
+        if self.named:
+            splits = open_named(str(self.root), self.download_dir)
+        else:
+            splits = open_folder(self.root, self.val_root, self.labelled, self.holdout)
+        rank_zero_info(f"{self.root}: {splits}")
+        total = len(splits.train) + len(splits.val or ())
+        small = self.image_size <= resident.MAX_IMAGE_SIZE and self.storage == "auto"
+        if splits.train.pixels is not None or not (small or self.storage == "device"):
+            return splits
+        side = resident.stored_side(splits.train, self.image_size)
+        if small and total * 3 * side**2 > resident.MAX_BYTES:
+            return splits
+        log = DamageLog(total, self.max_bad_share)
+        progress = self.trainer.is_global_zero and self.trainer.progress_bar_callback is not None
+
+        def decode(images: Images) -> Images:
+            return resident.decode_all(images, side, self.num_workers, log, progress)
+
+        train, val = decode(splits.train), splits.val and decode(splits.val)
+        return replace(splits, train=train, val=val or None)
+
+    @property
+    def can_evaluate(self) -> bool:
+        """Whether both splits have labels, as any accuracy needs."""
+        val = self.splits.val
+        return val is not None and bool((val.labels >= 0).any())
+
+    def train_dataloader(self) -> TrainingBatches:
+        return TrainingBatches(
+            self.splits.train,
+            self.views,
+            self.batch_size,
+            self.num_workers,
+            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
+            damage=DamageLog(len(self.splits.train), self.max_bad_share),
+            trainer=self.trainer,
+        )
+
+    def val_dataloader(self) -> DataLoader:
+        """The validation images, or some training images if there are none."""
+        images = self.splits.val or self.splits.train
+        rows = np.arange(len(images))
+        if self.splits.val is None:
+            rows = _evenly(rows, 2048)
+        # Or Lightning's sampler would pad with duplicates, which would be counted.
+        padding = np.full(-len(rows) % self.trainer.world_size, PADDING)
+        return self.plain_loader(images, np.concatenate([rows, padding]))
+
+    def bank_dataloader(self) -> DataLoader:
+        labelled = np.flatnonzero(self.splits.train.labels.numpy() >= 0)
+        return self.plain_loader(self.splits.train, _evenly(labelled, self.bank_size))
+
+    def plain_loader(self, images: Images, rows: Indices) -> DataLoader:
+        collate: Any = already_batched
+        return DataLoader(
+            PlainImages(images, rows, self.image_size, self.eval_crop),
+            self.batch_size,
+            collate_fn=collate,
+            num_workers=self.num_workers if images.pixels is None else 0,
+            worker_init_fn=outlive_sigterm,
+        )
+
+
+def _evenly(rows: Indices, limit: int) -> Indices:
+    return rows[np.linspace(0, len(rows) - 1, min(limit, len(rows)), dtype=int)]

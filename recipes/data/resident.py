@@ -1,0 +1,70 @@
+"""Decode images into central squares: once for a small set, or batch by batch."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from rich.progress import track
+
+from recipes.data.damage import DamageLog
+from recipes.data.images import Images
+from recipes.data.reading import UnreadableImage, centre_square
+from recipes.data.workers import BatchReader, Decoded, read_batches
+
+MAX_IMAGE_SIZE = 96
+MAX_BYTES = 4 << 30
+
+
+@dataclass
+class Squares(BatchReader):
+    """Bad files are left out."""
+
+    images: Images
+    size: int
+    fraction: float = 1.0
+
+    def read(self, task: range | list[int]) -> Decoded:
+        squares = torch.empty(len(task), 3, self.size, self.size, dtype=torch.uint8)
+        indices: list[int] = []
+        errors = []
+        for index in task:
+            try:
+                image = self.images.read(index, min_side=math.ceil(2 * self.size / self.fraction))
+            except UnreadableImage as error:
+                errors.append(str(error))
+                continue
+            fits = self.fraction == 1 and image.shape == squares.shape[1:]
+            squares[len(indices)] = (
+                image if fits else centre_square(image, self.size, self.fraction)
+            )
+            indices.append(index)
+        return Decoded([squares[: len(indices)]], torch.tensor(indices, dtype=torch.long), errors)
+
+    def batches(
+        self, batch_size: int, workers: int, log: DamageLog, progress: str | None
+    ) -> Iterator[Decoded]:
+        everything = range(len(self.images))
+        tasks = [everything[start : start + batch_size] for start in everything[::batch_size]]
+        batches = read_batches(self, tasks, workers, log)
+        yield from track(batches, progress or "", len(tasks), disable=progress is None)
+
+
+def stored_side(images: Images, image_size: int) -> int:
+    """The images' own typical side, but at most twice the views': crops gain little beyond."""
+    sides = []
+    for index in np.linspace(0, len(images) - 1, min(len(images), 15), dtype=int):
+        with suppress(UnreadableImage):
+            sides.append(min(images.read(index, min_side=2 * image_size).shape[1:]))
+    return min(max(sides, default=image_size), 2 * image_size)
+
+
+def decode_all(images: Images, side: int, workers: int, log: DamageLog, progress: bool) -> Images:
+    pixels = torch.empty(len(images), 3, side, side, dtype=torch.uint8)
+    kept: list[int] = []
+    for batch in Squares(images, side).batches(256, workers, log, "Decoding" if progress else None):
+        pixels[len(kept) : len(kept) + len(batch.indices)] = batch.pixels[0]
+        kept += batch.indices.tolist()
+    return replace(images.take(np.array(kept, np.int64)), pixels=pixels[: len(kept)])

@@ -1,0 +1,60 @@
+"""The workers' share for a large set: decode each image once, and cut every view from it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms.v2.functional import resize
+
+from recipes.augment import Augment
+from recipes.augment.spatial import ASPECT_RATIOS
+from recipes.data.images import Images, Indices
+from recipes.data.reading import UnreadableImage
+from recipes.data.workers import BatchReader, Decoded
+
+_MAX_STAND_INS = 100
+
+
+@dataclass
+class Crops(BatchReader):
+    """Another image stands in for a bad file, so that every rank's batch stays full."""
+
+    images: Images
+    views: Sequence[Augment]
+
+    def read(self, task: tuple[Indices, int]) -> Decoded:
+        indices, seed = task[0].tolist(), task[1]
+        sizes = [view.size or 0 for view in self.views]
+        # The smallest image in which even the smallest crop needs no enlarging.
+        min_side = max(
+            math.ceil(size / math.sqrt(view.crop_scale[0] * ASPECT_RATIOS[0]))
+            for view, size in zip(self.views, sizes, strict=True)
+        )
+        # Channels last, as they are decoded and as resizing is fastest.
+        crops = [
+            torch.empty(len(indices), size, size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
+            for size in sizes
+        ]
+        errors: list[str] = []
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            for row, index in enumerate(indices):
+                image, indices[row] = self._readable(index, min_side, errors)
+                for view, batch in zip(self.views, crops, strict=True):
+                    top, left, height, width = RandomResizedCrop.get_params(
+                        image, view.crop_scale, ASPECT_RATIOS
+                    )
+                    box = image[:, top : top + height, left : left + width]
+                    batch[row] = resize(box, batch.shape[2:], antialias=True)
+        return Decoded(crops, torch.tensor(indices), errors)
+
+    def _readable(self, index: int, min_side: int, errors: list[str]) -> tuple[torch.Tensor, int]:
+        for _ in range(_MAX_STAND_INS):
+            try:
+                return self.images.read(index, min_side), index
+            except UnreadableImage as error:
+                errors.append(str(error))
+                index = int(torch.randint(len(self.images), ()))
+        raise ValueError(f"{_MAX_STAND_INS} images in a row cannot be read: {errors[-1]}")

@@ -1,0 +1,43 @@
+"""What the methods need across processes."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import TorchSyncBatchNorm
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
+
+
+def gather(rows: Tensor) -> Tensor:
+    """Every rank's rows, joined. Gradients flow back, as if one process held the whole batch."""
+    return _Gather.apply(rows) if dist.is_initialized() and dist.get_world_size() > 1 else rows
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        rows = rows.contiguous()
+        parts = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, rows)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        # A sum, since DDP goes on to divide by the number of ranks.
+        total = grads[0].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+class SyncNorms(TorchSyncBatchNorm):
+    """Trainer plugin for BatchNorm over all GPUs. On CPUs, where DDP refuses it, it does nothing.
+
+    torch's own conversion, and its reversal, drop the activation in timm's combined layers.
+    """
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model) if next(model.parameters()).is_cuda else model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return model

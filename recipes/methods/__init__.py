@@ -1,0 +1,27 @@
+"""One file for each method, with its loss."""
+
+from recipes.methods.barlow import BarlowTwins
+from recipes.methods.base import Method
+from recipes.methods.byol import BYOL
+from recipes.methods.dino import DINO
+from recipes.methods.linear import LinearEvaluation
+from recipes.methods.mae import MAE
+from recipes.methods.mocov3 import MoCoV3
+from recipes.methods.simclr import SimCLR
+from recipes.methods.supervised import Supervised
+from recipes.methods.teacher import TeacherMethod
+from recipes.methods.vicreg import VICReg
+
+__all__ = [
+    "BYOL",
+    "DINO",
+    "MAE",
+    "BarlowTwins",
+    "LinearEvaluation",
+    "Method",
+    "MoCoV3",
+    "SimCLR",
+    "Supervised",
+    "TeacherMethod",
+    "VICReg",
+]

@@ -1,0 +1,103 @@
+"""MAE (He et al. 2022, arXiv:2111.06377)."""
+
+from typing import Any
+
+import torch
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+from torch.nn.functional import pixel_unshuffle
+
+from recipes.backbones import fix_positions, require_vit, sincos_positions
+from recipes.methods.base import Method
+from recipes.methods.parts import check_positive, in_float32
+
+
+@in_float32
+def reconstruction_loss(predicted: Tensor, patches: Tensor, normalise_pixels: bool) -> Tensor:
+    """Mean squared error over the hidden patches; images x patches x values."""
+    if normalise_pixels:
+        variance, mean = torch.var_mean(patches, dim=-1, keepdim=True)
+        patches = (patches - mean) / (variance + 1e-6).sqrt()
+    return (predicted - patches).square().mean()
+
+
+def _pick(tokens: Tensor, indices: Tensor) -> Tensor:
+    return tokens.take_along_dim(indices[..., None], dim=1)
+
+
+class MAE(Method):
+    """Hide most patches, encode the rest, and paint the hidden ones with a small decoder.
+
+    Args:
+        mask_ratio: The share of patches to hide.
+        decoder_dim: The decoder's width.
+        decoder_depth: Its number of blocks.
+        decoder_heads: Its number of attention heads.
+        normalise_pixels: Standardise each target patch.
+    """
+
+    view_count = 1
+    decoder_positions: Tensor
+
+    def __init__(
+        self,
+        *args: Any,
+        mask_ratio: float = 0.75,
+        decoder_dim: int = 512,
+        decoder_depth: int = 8,
+        decoder_heads: int = 16,
+        normalise_pixels: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        check_positive(decoder_dim=decoder_dim, decoder_depth=decoder_depth)
+        check_positive(decoder_heads=decoder_heads)
+        if decoder_dim % decoder_heads or decoder_dim % 4:
+            raise ValueError(f"decoder_dim must be a multiple of 4 and of {decoder_heads} heads")
+        vit = require_vit(self.backbone, "MAE")
+        fix_positions(vit, keep_values=self.pretrained)
+        # Reconstruction does not reach the layers after pooling, which DDP would wait for.
+        vit.fc_norm.requires_grad_(False)
+        patches, self.patch_size = vit.patch_embed.num_patches, vit.patch_embed.patch_size[0]
+        self.visible = int(patches * (1 - mask_ratio))
+        if not 0 < self.visible < patches:
+            raise ValueError(f"mask_ratio {mask_ratio} leaves {self.visible} of {patches} patches")
+        self.normalise_pixels = normalise_pixels
+
+        self.to_decoder = nn.Linear(self.width, decoder_dim)
+        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, decoder_dim))
+        positions = sincos_positions(vit.patch_embed.grid_size, decoder_dim, prefix_tokens=0)
+        self.register_buffer("decoder_positions", positions, persistent=False)
+        blocks = (Block(decoder_dim, decoder_heads, qkv_bias=True) for _ in range(decoder_depth))
+        self.decoder = nn.Sequential(*blocks, nn.LayerNorm(decoder_dim))
+        self.to_pixels = nn.Linear(decoder_dim, 3 * self.patch_size**2)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.compiled:  # the loss calls the blocks, not the whole backbone
+            self.backbone.get_submodule("blocks").compile()
+            self.decoder.compile()
+
+    def shuffled_patches(self, images: Tensor) -> Tensor:
+        """An order of each image's patches; the first ones stay visible."""
+        shape = (len(images), self.decoder_positions.shape[1])
+        return torch.rand(shape, device=images.device).argsort(dim=1)
+
+    def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, None]:
+        (images,) = views
+        vit: Any = self.backbone
+        order, prefix = self.shuffled_patches(images), vit.num_prefix_tokens
+        shown, hidden = order[:, : self.visible], order[:, self.visible :]
+
+        tokens = vit._pos_embed(vit.patch_embed(images))
+        tokens = torch.cat([tokens[:, :prefix], _pick(tokens[:, prefix:], shown)], dim=1)
+        encoded = self.to_decoder(vit.norm(vit.blocks(vit.norm_pre(tokens))))
+
+        # Attention ignores order, so the patches stay shuffled and only their positions tell.
+        blanks = self.mask_token.expand(*hidden.shape, -1)
+        patches = torch.cat([encoded[:, prefix:], blanks], dim=1) + self.decoder_positions[0, order]
+        decoded = self.decoder(torch.cat([encoded[:, :prefix], patches], dim=1))
+        predicted = self.to_pixels(decoded[:, prefix + self.visible :])
+
+        targets = _pick(pixel_unshuffle(images, self.patch_size).flatten(2).mT, hidden)
+        return reconstruction_loss(predicted, targets, self.normalise_pixels), None

@@ -1,0 +1,62 @@
+"""MoCo v3 (Chen, Xie and He 2021, arXiv:2104.02057)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
+
+from recipes.backbones import fix_positions, require_vit
+from recipes.distributed import gather
+from recipes.methods.parts import check_positive, in_float32, mlp
+from recipes.methods.teacher import TeacherMethod
+
+
+@in_float32
+def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float, offset: int = 0) -> Tensor:
+    """InfoNCE times 2T. Query i belongs to key `offset` + i."""
+    logits = normalize(queries) @ normalize(keys).T / temperature
+    own_keys = torch.arange(len(queries), device=logits.device) + offset
+    return 2 * temperature * cross_entropy(logits, own_keys)
+
+
+class MoCoV3(TeacherMethod):
+    """Match each view's query to the teacher's key of the other view, among the global batch.
+
+    Args:
+        hidden_dim: The hidden width of the projector and the predictor.
+        output_dim: The embeddings' width.
+        projector_layers: The paper has 2 for ResNets and 3 for ViTs.
+        temperature: Divides the cosine similarities.
+        stable_vit: Freeze a ViT's patch embedding, and fix its positions at sines and cosines.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        hidden_dim: int = 4096,
+        output_dim: int = 256,
+        projector_layers: int = 2,
+        temperature: float = 0.2,
+        stable_vit: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        check_positive(hidden_dim=hidden_dim, output_dim=output_dim)
+        check_positive(projector_layers=projector_layers, temperature=temperature)
+        if stable_vit:
+            vit = require_vit(self.backbone, "stable_vit")
+            vit.patch_embed.requires_grad_(False)
+            fix_positions(vit, keep_values=self.pretrained)
+        hidden = [hidden_dim] * (projector_layers - 1)
+        self.projector = mlp(self.width, *hidden, output_dim, last_norm=True)
+        self.predictor = mlp(output_dim, hidden_dim, output_dim)
+        self.temperature = temperature
+        self.add_teacher()
+
+    def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
+        features = [self(view) for view in views]
+        q1, q2 = (self.predictor(self.projector(rows)) for rows in features)
+        k1, k2 = (gather(self.teach(view)) for view in views)
+        shared = (self.temperature, self.global_rank * len(q1))
+        return contrastive_loss(q1, k2, *shared) + contrastive_loss(q2, k1, *shared), features[0]

@@ -1,0 +1,61 @@
+"""Heads and helpers that several methods use."""
+
+from collections.abc import Callable
+from functools import wraps
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def mlp(*widths: int, last_norm: bool = False) -> nn.Sequential:
+    """Linear layers with BatchNorm and ReLU between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths[:-1]):
+        layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+    layers.append(nn.Linear(*widths[-2:], bias=not last_norm))
+    if last_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=False))
+    return nn.Sequential(*layers)
+
+
+def linear_classifier(width: int, classes: int) -> nn.Sequential:
+    """MAE's probe: BatchNorm without affine terms, then a linear layer.
+
+    It starts at zero and draws no random number, so adding it changes nothing else in a run.
+    """
+    with torch.random.fork_rng(devices=[]):
+        linear = nn.Linear(width, classes)
+    for param in linear.parameters():
+        nn.init.zeros_(param)
+    return nn.Sequential(nn.BatchNorm1d(width, affine=False, eps=1e-6), linear)
+
+
+def in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compute a loss outside autocast, and from inputs of at least 32 bits."""
+
+    def widen(value: Any) -> Any:
+        half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        return value.float() if half else value
+
+    @wraps(loss)
+    def precise(first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with torch.autocast(first.device.type, enabled=False):
+            return loss(widen(first), *map(widen, args), **kwargs)
+
+    return precise
+
+
+@in_float32
+def classification_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Cross-entropy, to which an image without a label adds nothing."""
+    return nn.functional.cross_entropy(
+        logits, labels, ignore_index=-1, reduction="none", label_smoothing=smoothing
+    ).mean()
+
+
+def check_positive(**settings: float) -> None:
+    for name, value in settings.items():
+        if not value > 0:
+            raise ValueError(f"{name} must be positive, got {value}")

@@ -1,0 +1,48 @@
+"""SimCLR (Chen et al. 2020, arXiv:2002.05709)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
+
+from recipes.distributed import gather
+from recipes.methods.base import Method
+from recipes.methods.parts import check_positive, in_float32, mlp
+
+
+@in_float32
+def nt_xent_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
+    """Each view must pick its partner out from all the other views of the batch."""
+    embeddings = normalize(torch.cat([first, second]))
+    logits = (embeddings @ embeddings.T / temperature).fill_diagonal_(-torch.inf)
+    partners = torch.arange(len(logits), device=logits.device).roll(len(first))
+    return cross_entropy(logits, partners)
+
+
+class SimCLR(Method):
+    """Contrast two views of an image with the rest of the global batch.
+
+    Args:
+        hidden_dim: The projector's hidden width.
+        output_dim: The embeddings' width.
+        temperature: Divides the cosine similarities.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        hidden_dim: int = 2048,
+        output_dim: int = 256,
+        temperature: float = 0.2,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        check_positive(hidden_dim=hidden_dim, output_dim=output_dim, temperature=temperature)
+        self.projector = mlp(self.width, hidden_dim, output_dim)
+        self.temperature = temperature
+
+    def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
+        features = [self(view) for view in views]
+        first, second = (gather(self.projector(rows)) for rows in features)
+        return nt_xent_loss(first, second, self.temperature), features[0]

@@ -1,0 +1,47 @@
+"""Training with labels: the baseline, and fine-tuning."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+import toolkit
+from recipes.methods.base import Method
+from recipes.methods.parts import classification_loss
+
+
+class Supervised(Method):
+    """Train the backbone and a linear classifier together. Logs `val/top1`.
+
+    Args:
+        layer_decay: Multiply the lr by this for each block below the classifier.
+        label_smoothing: As in torch's cross-entropy.
+    """
+
+    view_count = 1
+    accuracy_name = "val/top1"
+    supervised = True
+
+    def __init__(
+        self,
+        *args: Any,
+        layer_decay: float | None = None,
+        label_smoothing: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if not 0 <= label_smoothing < 1:
+            raise ValueError(f"label_smoothing must be in [0, 1), got {label_smoothing}")
+        self.layer_decay, self.label_smoothing = layer_decay, label_smoothing
+
+    def make_classifier(self, classes: int) -> nn.Module:
+        return nn.Linear(self.width, classes)
+
+    def rules(self) -> list[toolkit.Rule]:
+        if self.layer_decay is None:
+            return []
+        return toolkit.layer_decay(self.backbone, self.layer_decay, prefix="backbone")
+
+    def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, None]:
+        assert self.classifier is not None
+        logits = self.classifier(self(views[0]))
+        return classification_loss(logits, labels, self.label_smoothing), None

@@ -1,0 +1,93 @@
+"""The toolkit's monitors on a recipe's data, and some small ones of the recipes' own."""
+
+import time
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import RichProgressBar
+
+from recipes.augment import to_pixels
+from recipes.data import ImageData
+from toolkit.callbacks import CollapseMonitor, KNNMonitor
+
+
+def data_of(trainer: Trainer) -> ImageData:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+class Neighbours(KNNMonitor):
+    """kNN accuracy, where the data has labels.
+
+    Args:
+        k: The number of neighbours.
+        temperature: A vote weighs exp(cosine similarity / temperature).
+    """
+
+    def __init__(self, k: int = 20, temperature: float = 0.07) -> None:
+        super().__init__(k=k, temperature=temperature)
+
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        data = data_of(trainer)
+        self.bank, self.queries = data.bank_dataloader, data.val_dataloader
+        return super().measure(trainer, module) if data.can_evaluate else {}
+
+    def on_raw_pixels(self, trainer: Trainer, module: LightningModule) -> float | None:
+        baseline = Neighbours(self.k, self.temperature)
+        baseline.features = to_pixels
+        return baseline.measure(trainer, module).get("val/knn_top1")
+
+
+class Collapse(CollapseMonitor):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.data = data_of(trainer).val_dataloader
+
+
+class ShortProgressBar(RichProgressBar):
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        metrics = super().get_metrics(trainer, pl_module).items()
+        short = {name.split("/")[-1].removesuffix("_top1"): value for name, value in metrics}
+        return {name: value for name, value in short.items() if name != "v_num"}
+
+
+class FinalValidation(Callback):
+    """Validate after the last step, wherever in the validation interval it falls."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
+            trainer.should_stop = True  # which makes Lightning validate, in an epoch that is due
+        if trainer.should_stop:
+            trainer.check_val_every_n_epoch = 1
+
+
+class Throughput(Callback):
+    """Logs `perf/images_per_second` over all processes, and `perf/data_wait`.
+
+    The latter is the share of the time that the training process spends waiting for batches and
+    augmenting them. Validation and saving count in neither.
+    """
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._images, self._computing, self._waited = 0, 0.0, 0.0
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loader: Any = trainer.train_dataloader
+        self._computing += time.perf_counter() - self._started
+        self._waited, loader.seconds_spent = self._waited + loader.seconds_spent, 0.0
+        self._images += len(batch[1]) * trainer.world_size
+        batches = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
+        ending = trainer.is_last_batch or trainer.global_step == trainer.max_steps
+        if ending or (batch_idx + 1) % max(batches, 1) == 0:
+            seconds = self._computing + self._waited
+            metrics = {
+                "perf/images_per_second": self._images / seconds,
+                "perf/data_wait": self._waited / seconds,
+            }
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
+            self._images, self._computing, self._waited = 0, 0.0, 0.0

@@ -1,0 +1,40 @@
+"""One self-contained page about a run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+from lightning.pytorch import LightningModule
+
+from recipes.data import ImageData
+from recipes.report import pictures, plots
+from recipes.report.metrics import Metrics, read_metrics
+
+__all__ = ["read_metrics", "write_report"]
+
+
+def write_report(
+    path: Path,
+    *,
+    summary: str,
+    accuracies: Mapping[str, float],
+    baselines: Mapping[str, float],
+    metrics: Metrics,
+    model: LightningModule,
+    data: ImageData,
+    config: str,
+) -> None:
+    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    page = jinja2.Template(source, autoescape=True).render(
+        title=path.parent.name,
+        summary=summary,
+        found=f"{data.root}: {data.splits}",
+        accuracies=accuracies,
+        curves=plots.curves(metrics, baselines),
+        heat_map=plots.heat_map(metrics),
+        views=pictures.augmented_views(data),
+        neighbours=pictures.nearest_neighbours(model, data),
+        config=config,
+    )
+    # File names need not be valid UTF-8.
+    path.write_text(page, encoding="utf-8", errors="replace")

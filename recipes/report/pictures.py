@@ -1,0 +1,69 @@
+"""The report's images: augmented views, and nearest neighbours."""
+
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.nn.functional import normalize
+from torchvision.transforms.v2.functional import resize, to_pil_image
+
+from recipes.augment import to_pixels
+from recipes.data import ImageData
+from recipes.data.images import Images
+from recipes.data.resident import Squares
+from recipes.report.plots import png_url
+
+_COLUMNS, _QUERIES, _THUMBNAIL = 10, 5, 96
+
+
+class Picture(NamedTuple):
+    url: str
+    label: str = ""
+    name: str = ""
+
+
+def _url(pixels: Tensor) -> str:
+    if pixels.shape[-1] > _THUMBNAIL:
+        pixels = resize(pixels, [_THUMBNAIL, _THUMBNAIL])
+    to_pil_image(pixels.cpu()).save(png := io.BytesIO(), "png")
+    return png_url(png)
+
+
+def _sample(images: Images, count: int) -> list[int]:
+    return np.random.default_rng(0).permutation(len(images))[:count].tolist()
+
+
+def augmented_views(data: ImageData) -> list[list[Picture]]:
+    """A row of images, then a row for each of their views."""
+    train = data.splits.train
+    (originals,) = Squares(train, 2 * data.image_size).read(_sample(train, _COLUMNS)).pixels
+    with torch.random.fork_rng(devices=[]):
+        rows = [originals, *(to_pixels(view(originals)) for view in data.views[:4])]
+    return [[Picture(_url(image)) for image in row] for row in rows]
+
+
+@torch.no_grad()
+def nearest_neighbours(model: LightningModule, data: ImageData) -> list[list[Picture]]:
+    """Rows of an image and those nearest to it, among a sample."""
+    images, classes = data.splits.val or data.splits.train, data.splits.classes
+    rows = np.array(_sample(images, 2000 if data.image_size <= 64 else 256))
+    loader = data.plain_loader(images, rows)
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    features = torch.cat([model(batch.to(model.device, model.dtype)) for batch, _ in loader])
+    for layer, mode in modes.items():
+        layer.training = mode
+    features = normalize(features.float().cpu())
+    similarity = (features[:_QUERIES] @ features.T).nan_to_num().fill_diagonal_(2)
+
+    def picture(position: int) -> Picture:
+        inputs, label = loader.dataset[position]
+        name = Path(images.name(rows[position])).name
+        return Picture(_url(to_pixels(inputs)), classes[label] if label >= 0 else "", name)
+
+    nearest = similarity.topk(min(_COLUMNS, len(rows))).indices.tolist()
+    return [[picture(position) for position in row] for row in nearest]

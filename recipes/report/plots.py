@@ -1,0 +1,87 @@
+"""The report's charts, as data URLs."""
+
+import base64
+import io
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+
+from recipes.report.metrics import Metrics
+
+# A panel's title, and how the names of its metrics start.
+_PANELS = {
+    "Loss": ("train/loss",),
+    "Learning rate": ("lr-",),
+    "Top-1 accuracy": ("val/knn_top1", "val/probe_top1", "val/top1"),
+    "Feature spread (0 is collapse)": ("val/feature_std",),
+    "Effective rank": ("val/effective_rank",),
+    "Images per second": ("perf/images_per_second",),
+}
+_MAX_COLUMNS = 500
+
+
+def png_url(png: io.BytesIO) -> str:
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
+def _url(figure: Figure) -> str:
+    figure.savefig(png := io.BytesIO(), format="png", dpi=100)
+    return png_url(png)
+
+
+def curves(metrics: Metrics, baselines: Mapping[str, float]) -> str:
+    figure = Figure(figsize=(11, 5.4), layout="constrained")
+    for axes, (title, starts) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
+        names = [name for name in metrics if name.startswith(starts)]
+        for name in names:
+            steps, values = metrics[name]
+            axes.plot(steps, values, marker="." * (len(steps) < 30), label=name.split("/")[-1])
+        if title == "Top-1 accuracy":
+            for (name, value), style in zip(baselines.items(), ("--", ":"), strict=False):
+                axes.axhline(value, color="grey", linestyle=style, label=f"kNN, {name}")
+        if 1 < len(axes.lines) <= 6:
+            axes.legend(fontsize=8, frameon=False)
+        if not names:
+            axes.text(0.5, 0.5, "not logged", ha="center", color="grey")
+        axes.set(title=title, xlabel="step")
+        axes.spines[["top", "right"]].set_visible(False)
+    return _url(figure)
+
+
+def heat_map(metrics: Metrics) -> tuple[str, str] | None:
+    """A title and a picture: trust ratios, or the update's relative size where there are none."""
+    title = "Trust ratios of the adapted layers"
+    layers = {
+        name.removeprefix("trust_ratio/"): dict(zip(*series, strict=True))
+        for name, series in metrics.items()
+        if name.startswith("trust_ratio/") and set(series[1]) != {1}
+    }
+    if not layers:
+        title = "Update norm over weight norm (no layer was adapted)"
+        for name, (steps, updates) in metrics.items():
+            if name.startswith("update_norm/") and not name.endswith("bias"):
+                layer = name.removeprefix("update_norm/")
+                norms = zip(steps, updates, metrics[f"weight_norm/{layer}"][1], strict=True)
+                layers[layer] = {step: update / weight for step, update, weight in norms if weight}
+    steps = sorted({step for series in layers.values() for step in series})
+    steps = steps[:: len(steps) // _MAX_COLUMNS + 1]
+    # The log has its columns in alphabetical order, which puts block 10 before block 2.
+    names = sorted(
+        layers,
+        key=lambda name: [part.zfill(4) if part.isdigit() else part for part in name.split(".")],
+    )
+    values = np.ma.masked_less_equal(
+        np.ma.masked_invalid([[layers[name].get(step, 0) for step in steps] for name in names]), 0
+    )
+    if not values.count():
+        return None
+    figure = Figure(figsize=(11, 1 + 0.14 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    extent = (steps[0], steps[-1] + 1, len(names) - 0.5, -0.5)
+    image = axes.imshow(values, norm=LogNorm(), aspect="auto", interpolation="none", extent=extent)
+    axes.set_yticks(range(len(names)), names, fontsize=7, parse_math=False)
+    axes.set_xlabel("step")
+    figure.colorbar(image, pad=0.01)
+    return title, _url(figure)

@@ -1,0 +1,9 @@
+"""Callbacks for any LightningModule."""
+
+from toolkit.callbacks.checkpoint import SafeCheckpoint
+from toolkit.callbacks.collapse import CollapseMonitor
+from toolkit.callbacks.knn import KNNMonitor
+from toolkit.callbacks.non_finite import NonFiniteGuard
+from toolkit.callbacks.trust_ratio import TrustRatioMonitor
+
+__all__ = ["CollapseMonitor", "KNNMonitor", "NonFiniteGuard", "SafeCheckpoint", "TrustRatioMonitor"]

@@ -1,0 +1,140 @@
+"""What the monitors of features share: when they run, and how they see every image once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+Data = DataLoader | Dataset | Callable[[], DataLoader]
+Features = str | Callable[[Tensor], Tensor]
+
+UNLABELLED, PADDING = -1, -2
+
+
+class FeatureMonitor(Callback):
+    """Measures the untrained model, and then at each validation.
+
+    Without a validation loop it measures at the end of every `check_val_every_n_epoch`-th epoch.
+    """
+
+    def __init__(self, features: Features, batch_size: int) -> None:
+        self.features, self.batch_size = features, batch_size
+
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        """The metrics now. Every rank must call it, and gets the same."""
+        raise NotImplementedError
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step == 0:
+            metrics = self.measure(trainer, pl_module)
+            # pl_module.log would hold these back until the first epoch ends.
+            trainer.callback_metrics.update({k: torch.tensor(v) for k, v in metrics.items()})
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=0)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._log(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        epochs = trainer.current_epoch + 1
+        last = epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        due = last or epochs % (trainer.check_val_every_n_epoch or 1) == 0
+        if due and not trainer.enable_validation:
+            self._log(trainer, pl_module)
+
+    def _log(self, trainer: Trainer, module: LightningModule) -> None:
+        for name, value in self.measure(trainer, module).items():
+            module.log(name, value, prog_bar=name.endswith("top1"), sync_dist=True)
+
+    def _extract(
+        self, trainer: Trainer, module: LightningModule, data: Data, limit: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """This rank's features and labels. All ranks get as many rows; extra ones are PADDING."""
+        encode = self.features
+        if isinstance(encode, str):
+            encode = module if encode == "forward" else getattr(module, encode)
+        features, labels = [], []
+        with _untouched(module), trainer.precision_plugin.forward_context():
+            loader, real = self._shard(data, limit, trainer.global_rank, trainer.world_size)
+            for batch in loader:
+                batch = move_data_to_device(batch, module.device)
+                images, *rest = batch if isinstance(batch, list | tuple) else [batch]
+                rows = encode(trainer.precision_plugin.convert_input(images)).flatten(1).float()
+                features.append(rows)
+                labels.append(_labels(rest, rows))
+        joined = torch.cat(labels)
+        joined[real:] = PADDING
+        return torch.cat(features), joined
+
+    def _shard(
+        self, data: Data, limit: int | None, rank: int, ranks: int
+    ) -> tuple[DataLoader, int]:
+        """A loader over this rank's share, padded to a common length, and the share's size."""
+        if not isinstance(data, DataLoader) and not hasattr(data, "__getitem__"):
+            data = data()
+        if not isinstance(data, DataLoader):
+            data = DataLoader(data, self.batch_size)
+        if isinstance(data.dataset, IterableDataset):
+            raise ValueError(f"{type(self).__name__} needs a data set with a length and indices")
+        whole = type(data.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+        indices = range(len(data.dataset)) if whole else sorted(set(data.sampler))  # type: ignore[arg-type]
+        if not indices:
+            raise ValueError(f"{type(self).__name__} was given no images")
+        if limit and len(indices) > limit:
+            indices = [indices[i * len(indices) // limit] for i in range(limit)]
+        share = list(indices[rank::ranks])
+        padding = [indices[0]] * (-(-len(indices) // ranks) - len(share))
+        loader = DataLoader(
+            data.dataset,
+            data.batch_size or self.batch_size,
+            sampler=share + padding,
+            collate_fn=data.collate_fn,
+            num_workers=data.num_workers,
+            worker_init_fn=data.worker_init_fn,
+        )
+        return loader, len(share)
+
+
+def gather_rows(trainer: Trainer, rows: Tensor) -> Tensor:
+    return rows if trainer.world_size == 1 else trainer.strategy.all_gather(rows).flatten(0, 1)
+
+
+def validation_data(trainer: Trainer) -> Any:
+    loader = trainer.val_dataloaders
+    if loader is None and trainer.enable_validation:  # Lightning sets it up only when it is due
+        loader = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+    return loader[0] if isinstance(loader, list | tuple) else loader
+
+
+def _labels(rest: list[Any], features: Tensor) -> Tensor:
+    labels = rest[0] if rest else None
+    if isinstance(labels, Tensor) and labels.ndim == 1 and not labels.is_floating_point():
+        return labels.long().clamp(min=UNLABELLED)
+    return features.new_full([len(features)], UNLABELLED, dtype=torch.long)
+
+
+@contextmanager
+def _untouched(module: nn.Module) -> Iterator[None]:
+    """Evaluate, and leave each layer's mode and the random state as they were."""
+    modes = {layer: layer.training for layer in module.modules()}
+    try:
+        with isolate_rng(include_cuda=torch.cuda.is_initialized()), torch.no_grad():
+            module.eval()
+            yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode

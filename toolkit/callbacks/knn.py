@@ -1,0 +1,74 @@
+"""Weighted k-nearest-neighbour accuracy (Wu et al. 2018, arXiv:1805.01978)."""
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.nn.functional import normalize
+from torchmetrics.classification import MulticlassAccuracy
+
+from toolkit.callbacks.features import Data, FeatureMonitor, Features, gather_rows, validation_data
+
+QUERY_CHUNK, BANK_CHUNK = 512, 32_768
+
+
+class KNNMonitor(FeatureMonitor):
+    """Logs `val/knn_top1`: each query takes the vote of its nearest neighbours in the bank.
+
+    Args:
+        bank: Labelled images to vote: a data set, a loader, or a function that makes a loader.
+            Batches start with (images, labels); a negative label leaves its image out. By default
+            the Trainer's training data.
+        queries: The images to classify. By default the Trainer's validation data.
+        k: The number of neighbours, or the whole bank if that is smaller.
+        temperature: A vote weighs exp(cosine similarity / temperature).
+        features: A function from images to features, or the name of one on the module.
+        batch_size: For data that comes without a loader.
+    """
+
+    def __init__(
+        self,
+        bank: Data | None = None,
+        queries: Data | None = None,
+        *,
+        k: int = 20,
+        temperature: float = 0.07,
+        features: Features = "forward",
+        batch_size: int = 256,
+    ) -> None:
+        super().__init__(features, batch_size)
+        if k < 1 or not temperature > 0:
+            raise ValueError(f"k and temperature must be positive, got {k} and {temperature}")
+        self.bank, self.queries, self.k, self.temperature = bank, queries, k, temperature
+
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        bank_data = trainer.train_dataloader if self.bank is None else self.bank
+        query_data = validation_data(trainer) if self.queries is None else self.queries
+        if bank_data is None or query_data is None:
+            raise ValueError("KNNMonitor has no data: give it `bank` and `queries`")
+        bank, votes = (gather_rows(trainer, x) for x in self._extract(trainer, module, bank_data))
+        queries, labels = self._extract(trainer, module, query_data)
+        highest = [int(side.max()) for side in (votes, gather_rows(trainer, labels))]
+        if min(highest) < 0:
+            raise ValueError(
+                "KNNMonitor cannot use unlabelled data: batches must be (images, class indices)"
+            )
+        if min(highest) == max(highest) == 0:
+            raise ValueError("KNNMonitor needs labels of two classes, but every image is class 0")
+
+        classes, known = max(highest) + 1, votes >= 0
+        bank, votes = normalize(bank[known]), votes[known]
+        accuracy = MulticlassAccuracy(classes, average="micro", ignore_index=-1).to(labels.device)
+        for chunk, truth in zip(queries.split(QUERY_CHUNK), labels.split(QUERY_CHUNK), strict=True):
+            accuracy.update(self._vote(normalize(chunk), bank, votes, classes), truth.clamp(min=-1))
+        return {"val/knn_top1": accuracy.compute().item()}
+
+    def _vote(self, queries: Tensor, bank: Tensor, votes: Tensor, classes: int) -> Tensor:
+        similarities, labels = [], []
+        for rows, row_labels in zip(bank.split(BANK_CHUNK), votes.split(BANK_CHUNK), strict=True):
+            nearest = (queries @ rows.T).topk(min(self.k, len(rows)))
+            similarities.append(nearest.values)
+            labels.append(row_labels[nearest.indices])
+        nearest = torch.cat(similarities, dim=1).topk(min(self.k, len(bank)))
+        voters = torch.cat(labels, dim=1).gather(1, nearest.indices)
+        weights = (nearest.values / self.temperature).softmax(dim=1)
+        return weights.new_zeros(len(queries), classes).scatter_add_(1, voters, weights).argmax(1)

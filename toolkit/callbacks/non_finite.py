@@ -1,0 +1,106 @@
+"""Keep NaN and infinity out of the weights."""
+
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from toolkit.naming import parameter_names
+
+
+class NonFiniteGuard(Callback):
+    """Checks the loss and gradients before each step, and acts on all ranks together.
+
+    BatchNorm's running statistics, which the bad forward pass has spoilt, are put back. Under a
+    GradScaler, bad gradients from a finite loss are its ordinary overflow, and are left to it as
+    long as the scale is above 1.
+
+    Args:
+        action: "stop" raises FloatingPointError; "skip" warns and drops the step.
+        max_skips: Stop after all when more steps than this are bad in a row.
+    """
+
+    def __init__(self, action: Literal["stop", "skip"] = "stop", max_skips: int = 10) -> None:
+        if action not in ("stop", "skip"):
+            raise ValueError(f"action must be 'stop' or 'skip', got {action!r}")
+        self.action, self.max_skips = action, max_skips
+        self._skips = 0
+        self._losses: list[Tensor] = []
+        self._statistics: list[Tensor] = []
+        self._backups: list[Tensor] = []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._losses = []
+        self._statistics = [
+            buffer
+            for name, buffer in pl_module.named_buffers()
+            if name.rpartition(".")[2].startswith("running_")
+        ]
+        self._backups = [buffer.clone() for buffer in self._statistics]
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        if self._backups and not self._losses:  # the first batch of a step
+            torch._foreach_copy_(self._backups, self._statistics)
+
+    def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
+        self._losses.append(loss.detach())
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        losses, self._losses = self._losses, []
+        grads = [_local(param.grad) for param in pl_module.parameters() if param.grad is not None]
+        flags = torch.stack([_any_bad(side, pl_module.device) for side in (losses, grads)])
+        bad_loss, bad_grads = trainer.strategy.reduce(flags.float(), reduce_op="sum").tolist()
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        overflow = bad_grads and scaler is not None and scaler.get_scale() > 1
+        if not bad_loss and (overflow or not bad_grads):
+            self._skips = 0
+            return
+
+        if self._backups:
+            torch._foreach_copy_(self._statistics, self._backups)
+        self._skips += 1
+        causes = ["the loss"] if bad_loss else []
+        if bad_grads:
+            causes.append(f"the gradient of {_first_bad(trainer, pl_module)}")
+        message = f"step {trainer.global_step}: NaN or infinity in {' and in '.join(causes)}"
+        if self.action == "stop" or self._skips > self.max_skips:
+            raise FloatingPointError(f"{message}. Stopped before the weights changed")
+        rank_zero_warn(f"{message}. The step is skipped")
+        if not (scaler and bad_grads):  # a scaler needs to see them, and then skips by itself
+            optimizer.zero_grad(set_to_none=True)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor):
+        return tensor.to_local()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _any_bad(tensors: list[Tensor], device: torch.device) -> Tensor:
+    # The largest magnitude, unlike a sum, cannot overflow.
+    filled = [tensor for tensor in tensors if tensor.numel()] or [torch.zeros(1, device=device)]
+    if device.type == "cuda":
+        extremes = torch._foreach_norm(filled, torch.inf)
+    else:
+        extremes = tuple(value for tensor in filled for value in tensor.aminmax())  # vectorised
+    return ~torch.stack(extremes).isfinite().all()
+
+
+def _first_bad(trainer: Trainer, module: LightningModule) -> str:
+    """In the model's order, on whichever rank."""
+    bad = [
+        (index, names[0])
+        for index, (param, names) in enumerate(parameter_names(module).items())
+        if param.grad is not None and not _local(param.grad).isfinite().all()
+    ]
+    ranks = [bad] * trainer.world_size
+    if trainer.world_size > 1:
+        dist.all_gather_object(ranks, bad)
+    return min(entry for rank in ranks for entry in rank)[1]
