@@ -10,21 +10,21 @@ model:
     optimization:
       optimizer:
         class_path: LARS
-        init_args: {lr: 0.6, weight_decay: 1.0e-4, trust_coefficient: 0.02}
+        init_args: {lr: 1.2, weight_decay: 1.0e-4, trust_coefficient: 0.02}
       schedule:
         class_path: WarmupCosine
         init_args: {warmup_epochs: 1}
       lr_scaling: linear
 data:
   root: fashion-mnist-10k
-  image_size: 28
-  batch_size: 256
+  image_size: 24
+  batch_size: 128
   views:
     - {copies: 2, crop_scale: [0.55, 1.0], jitter: [0.4, 0.4, 0.0, 0.0], grey: 0.0}
 trainer:
   devices: 1
-  max_epochs: 18
-  check_val_every_n_epoch: 6
+  max_epochs: 14
+  check_val_every_n_epoch: 4
 trust_ratios:
   every_n_steps: 20
 pixel_baseline: true

@@ -24,7 +24,6 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
             "channels": [16, 32, 64, 128],
             "stem_type": "deep",
             "stem_width": 8,
-            "zero_init_last": False,
         },
     ),
     "vit_mini": (

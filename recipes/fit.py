@@ -1,5 +1,6 @@
 """`layerwise fit`: a LightningCLI for the recipes."""
 
+import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from recipes.allocator import keep_freed_memory
 from recipes.arguments import prepare
 from recipes.data import ImageData
 from recipes.distributed import SyncNorms
@@ -26,13 +28,18 @@ TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "log_every_n_steps": 10,
     "enable_model_summary": False,
-    "suggest_integrations": False,
 }
+_NOISE = (
+    *("Does not validate", "Subtypes:", "Errors:", "Given value type:"),
+    *("Expected a <class 'NoneType'>", "Type collections.abc.Callable[[torch.optim"),
+)
 
 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise ValueError(message) from ex  # without the pages of usage
+        """Leave out the pages of usage, and the list of types that a value was tried as."""
+        lines = (line.strip(" -") for line in message.splitlines())
+        raise ValueError(" ".join(line for line in lines if not line.startswith(_NOISE))) from ex
 
 
 class RecipeCLI(LightningCLI):
@@ -101,6 +108,7 @@ class RecipeCLI(LightningCLI):
         return super().instantiate_trainer(logger=loggers, callbacks=callbacks, plugins=plugins)
 
     def run(self) -> None:
+        keep_freed_memory()
         with warnings.catch_warnings():
             # Images in memory need no workers, and a frozen backbone is meant to be in eval mode.
             warnings.filterwarnings("ignore", ".*does not have many workers|.*in eval mode at")
@@ -117,6 +125,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def fit(arguments: Sequence[str]) -> None:
+    lightning_log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    lightning_log.addFilter(lambda record: "Tip: " not in str(record.msg))  # advertisements
     try:
         RecipeCLI(arguments).run()
     except MisconfigurationException as error:

@@ -53,9 +53,9 @@ def _with_plain_settings(hook: Callable[..., None]) -> Callable[..., None]:
     @wraps(hook)
     def on_save_checkpoint(self: LightningModule, checkpoint: dict[str, Any]) -> None:
         hook(self, checkpoint)
-        saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        for name, value in saved.items():
+        # Lightning drops one that holds a lambda from `hparams`, but not from the initial ones.
+        for name, value in {**self.hparams_initial, **self.hparams}.items():
             if isinstance(value, Optimization):
-                saved[name] = to_plain(value)
+                checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})[name] = to_plain(value)
 
     return on_save_checkpoint

@@ -73,7 +73,8 @@ class SafeCheckpoint(Checkpoint):
         counted = self.every_n_steps is not None and self._step % self.every_n_steps == 0
         if terminated or stale or stopping or counted:
             self._save(trainer)
-        if terminated:
+        # Resumed from after its last batch, a stateful loader would yield an empty epoch.
+        if terminated and not trainer.is_last_batch:
             self._exit(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -82,6 +83,18 @@ class SafeCheckpoint(Checkpoint):
             self._save(trainer)
         if _on_any_rank(trainer, self._terminated)[0]:
             self._exit(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Under max_steps, Lightning would resume an ended epoch as a further one with no batches.
+        loop = checkpoint["loops"]["fit_loop"]
+        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+        if batches["is_last_batch"] and epochs["total"]["processed"] == epochs["total"]["started"]:
+            for counts in epochs.values():
+                counts["completed"] = counts["processed"]
+            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+            loop["state_dict"].pop("combined_loader", None)
 
     def on_train_end(self, *_: Any) -> None:
         if self._lightning_handler is not None:

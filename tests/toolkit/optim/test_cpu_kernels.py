@@ -55,6 +55,24 @@ print(step(), torch.get_num_threads(), "numba" in sys.modules)
     assert python("-c", STEP + code, NUMBA_NUM_THREADS="4").split() == ["0.5", "2", "True"]
 
 
+def test_a_kernel_runs_after_a_fork():
+    code = """
+import os, signal
+torch.set_num_threads(2)
+weight = torch.nn.Parameter(torch.ones(600, 600))
+weight.grad = torch.ones(600, 600)
+optimizer = LARS([weight], lr=1, momentum=0, trust_coefficient=0.5, backend="fused")
+optimizer.step()
+if os.fork() == 0:
+    signal.alarm(60)
+    optimizer.step()
+    print(weight[-1, -1].item(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert python("-c", STEP + code).split() == ["0.25"]
+
+
 def test_a_read_only_install_works(tmp_path):
     # Files where the cache folders would go stop even root from writing.
     package = tmp_path / "site/toolkit"

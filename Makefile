@@ -1,0 +1,59 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A folder of CIFAR-10 (train/ and test/, with class folders), or its name to download it.
+CIFAR ?= cifar10
+
+.PHONY: train test install lint bench gpu-check gpu-kernels gpu-training published
+
+train: .venv/.base
+	$(BIN)/layerwise fit --config quickstart $(ARGS)
+
+test: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+install: .venv/.bench
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.optimizer_step
+	$(BIN)/python -m benchmarks.augmentation
+	$(BIN)/python -m benchmarks.monitor_cost
+	$(BIN)/python -m benchmarks.peer_losses
+	$(BIN)/python -m benchmarks.training_speed --root $(CIFAR)
+
+gpu-check: gpu-kernels gpu-training
+
+gpu-kernels: .venv/.dev
+	$(BIN)/python -c "import torch; torch.cuda.is_available() or exit('there is no CUDA device')"
+	$(BIN)/python -m pytest -q -n 4 tests/toolkit/optim -k "triton or cuda or gpu"
+	$(BIN)/python -m benchmarks.gpu_step
+
+gpu-training: .venv/.base
+	$(BIN)/python -m benchmarks.gpu_training --root $(CIFAR) $(ARGS)
+
+# solo-learn's 1,000-epoch schedules, one after another: days on one GPU.
+published: .venv/.base
+	for method in simclr byol mocov3 barlow vicreg dino; do \
+		$(BIN)/layerwise fit --config cifar10/$${method}_resnet18 --data.root $(CIFAR) \
+			--trainer.devices 1 --trainer.precision bf16-mixed $(ARGS) || exit; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[dev]'
+	touch .venv/.base $@
+
+.venv/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[dev,bench]'
+	touch .venv/.base .venv/.dev $@

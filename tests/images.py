@@ -1,0 +1,52 @@
+"""Small folders of images, and recipes that train on them in a moment."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from recipes.fit import RecipeCLI
+
+COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+
+
+def write_image(path, colour=(120, 120, 120), size=(20, 20), seed=0):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    noise = np.random.default_rng(seed).integers(-40, 40, (size[1], size[0], 3))
+    Image.fromarray((noise + colour).astype(np.uint8)).save(path)
+
+
+def write_classes(root, count, classes=COLOURS, first_seed=0):
+    for name in classes:
+        for index in range(count):
+            colour = COLOURS.get(name, (120, 120, 120))
+            write_image(Path(root, name, f"{index}.png"), colour, seed=first_seed + index)
+    return Path(root)
+
+
+def write_splits(root, train=8, val=3):
+    write_classes(Path(root, "train"), train)
+    write_classes(Path(root, "val"), val, first_seed=100)
+    return Path(root)
+
+
+def tiny(root, *more, config="quickstart"):
+    """Arguments for a short run of a config."""
+    return [
+        *("--config", config, "--data.root", str(root), "--data.batch_size=8"),
+        *("--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"),
+        *("--trainer.max_epochs=1", *map(str, more)),
+    ]
+
+
+def run(arguments, *callbacks):
+    """Train as `layerwise fit` does."""
+    cli = RecipeCLI(arguments)
+    cli.trainer.callbacks += callbacks
+    cli.run()
+    return cli
+
+
+def folder_of(cli):
+    return Path(cli.trainer.loggers[0].log_dir)

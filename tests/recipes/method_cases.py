@@ -1,0 +1,30 @@
+"""Every method at a tiny size."""
+
+from functools import partial
+
+import torch
+
+from recipes import methods
+from toolkit import Optimization
+from toolkit.optim import LARS
+
+HEADS = {"hidden_dim": 16, "output_dim": 8}
+DECODER = {"decoder_dim": 16, "decoder_depth": 1, "decoder_heads": 2}
+METHODS = {
+    "SimCLR": HEADS,
+    "BYOL": HEADS,
+    "MoCoV3": HEADS,
+    "BarlowTwins": HEADS,
+    "VICReg": HEADS,
+    "DINO": HEADS | {"prototypes": 12},
+    "MAE": DECODER,
+    "Supervised": {},
+    "LinearEvaluation": {},
+}
+
+
+def build(name, backbone="vit_mini", **settings):
+    torch.manual_seed(0)
+    optimization = Optimization(partial(LARS, lr=0.5, trust_coefficient=0.02))
+    settings = {"backbone": backbone, "image_size": 16} | METHODS[name] | settings
+    return getattr(methods, name)(optimization, **settings)

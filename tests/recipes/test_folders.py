@@ -1,0 +1,184 @@
+"""Real folders: what is found in them, and what training makes of it."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torchvision import datasets
+
+from recipes.data.folders import open_folder
+from recipes.data.named import open_named
+from tests.images import run, tiny, write_classes, write_image, write_splits
+
+pytestmark = pytest.mark.usefixtures("no_report")
+storages = pytest.mark.parametrize("storage", ["device", "stream"])
+
+
+def found(root="d", val_root=None, labelled=None):
+    return open_folder(Path(root), val_root and Path(val_root), labelled, holdout=0.25)
+
+
+def names(images):
+    return [images.name(index) for index in range(len(images))]
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [("train", "val"), ("Train", "VALID"), ("TRAIN", "Validation"), ("train", "test")],
+)
+def test_splits_in_any_case(train, val):
+    write_classes(f"d/{train}", 3)
+    write_classes(f"d/{val}", 1)
+    assert str(found()).startswith("9 training images, 3 validation images, 3 classes, 0 files")
+
+
+def test_classes_are_matched_by_name():
+    write_classes("d", 2, ["a", "b", "caf\u00e9"])
+    write_classes("v", 1, ["a", "cafe\u0301"])
+    assert found("d", "v").val.labels.tolist() == [0, 2]
+    write_classes("v", 1, ["zebra"])
+    with pytest.raises(ValueError, match="lacks: zebra"):
+        found("d", "v")
+
+
+def test_a_class_may_be_called_train():
+    write_classes("d", 4, ["bus", "car", "train"])
+    assert found().classes == ["bus", "car", "train"]
+
+
+def test_the_hold_out_is_seeded_and_stratified():
+    write_classes("d", 8)
+    splits = found()
+    assert splits.val.labels.tolist() == [0, 0, 1, 1, 2, 2] and len(splits.train) == 18
+    assert names(splits.val) == names(found().val)
+    assert not set(names(splits.val)) & set(names(splits.train))
+
+
+def test_clutter_is_ignored_and_links_are_followed():
+    write_splits("d", 2, 1)
+    for copy in (
+        "d/train/.ipynb_checkpoints",
+        "d/train/red/.ipynb_checkpoints",
+        "d/train/__MACOSX",
+    ):
+        write_image(f"{copy}/0.png")
+    for stray in ("red/._0.png", "red/Thumbs.db", "notes.txt", "blue/clip.mp4"):
+        Path("d/train", stray).write_text("no image")
+    Path("d/train/empty").mkdir()
+    write_image("elsewhere/à b.JPG", size=(31, 7))
+    Path("d/train/linked").symlink_to(Path("elsewhere").resolve())
+    Path("d/train/red/loop").symlink_to(Path("d/train").resolve())
+    splits = found()
+    assert (splits.classes, len(splits.train), splits.ignored) == (
+        ["blue", "green", "linked", "red"],
+        7,
+        7,
+    )
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{}.png", "only/{}.png", "20{0}/trip/{0}.png", ("train/{}.png", "val/{}.png")]
+)
+def test_unlabelled_data_trains_and_reports_no_accuracy(pattern):
+    for each in [pattern] if isinstance(pattern, str) else pattern:
+        for index in range(8):
+            write_image(Path("d", each.format(index)), seed=index)
+    cli = run(tiny("d"))
+    assert "kNN and the probe are off" in str(cli.datamodule.splits)
+    assert cli.trainer.global_step == 1 and "val/effective_rank" in cli.trainer.callback_metrics
+    assert not any("top1" in name for name in cli.trainer.callback_metrics)
+
+
+def test_nested_classes_can_be_insisted_on():
+    for index in range(4):
+        write_image(f"d/{index % 2}/images/{index}.png")
+    assert found().classes == () and found(labelled=True).classes == ["0", "1"]
+
+
+@storages
+def test_a_class_missing_from_validation_shifts_no_label(storage):
+    shutil.rmtree(write_splits("d") / "val/blue")
+    write_image("d/train/red/large.jpg", (200, 40, 40), size=(300, 90))
+    cli = run(tiny("d", f"--data.storage={storage}"))
+    assert cli.trainer.callback_metrics["val/knn_top1"] == 1
+
+
+@storages
+@pytest.mark.parametrize("workers", [0, 1])
+def test_bad_files_are_named_and_skipped(storage, workers):
+    sizes = []
+
+    class Sizes(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            sizes.append(len(batch[0][0]))
+
+    write_splits("d", 5)
+    Path("d/train/red/empty.png").touch()
+    Path("d/val/red/broken.jpg").write_bytes(b"\xff\xd8\xff")
+    with pytest.warns(UserWarning, match=r"empty\.png"):
+        cli = run(tiny("d", f"--data.storage={storage}", f"--data.num_workers={workers}"), Sizes())
+    assert set(sizes) == {8} and cli.trainer.callback_metrics["val/knn_top1"] == 1
+
+
+@storages
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_too_many_bad_files_are_an_error(storage):
+    for path in (write_splits("d") / "train/red").iterdir():
+        path.write_bytes(b"")
+    with pytest.raises(ValueError, match=r"cannot be read.*max_bad_share"):
+        run(tiny("d", f"--data.storage={storage}"))
+
+
+@storages
+def test_a_huge_image_is_refused_by_name(storage):
+    (write_splits("d") / "train/red/huge.ppm").write_bytes(b"P6 9000 9000 255\n")
+    with pytest.raises(ValueError, match=r"huge\.ppm"):
+        run(tiny("d", f"--data.storage={storage}"))
+
+
+def test_too_few_images_are_an_error_with_the_numbers():
+    Path("empty").mkdir()
+    with pytest.raises(ValueError, match="found 0 images in empty"):
+        run(tiny("empty"))
+    with pytest.raises(ValueError, match="6 training images, fewer than one global batch of 8"):
+        run(tiny(write_splits("d", 2)))
+
+
+def test_the_packaged_images():
+    splits = open_named("fashion-mnist-10k", Path())
+    assert splits.train.pixels.shape == (8000, 3, 28, 28) and len(splits.val) == 2000
+    assert splits.classes[splits.train.labels[0]] == "Ankle boot"
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar100", "stl10", "imagenette"])
+def test_torchvisions_sets_by_name(name, monkeypatch):
+    """Small files in each set's own format, read by torchvision with only its checksums off."""
+    side = 96 if name == "stl10" else 32
+    pixels = np.random.default_rng(0).integers(256, size=(2, 3, side, side), dtype=np.uint8)
+    for module in (datasets.cifar, datasets.stl10):
+        monkeypatch.setattr(module, "check_integrity", lambda *_: True)
+    if name == "imagenette":
+        for split in ("train", "val"):
+            for wnid in ("n01440764", "n02102040"):
+                write_image(f"imagenette2-320/{split}/{wnid}/0.jpeg")
+    elif name == "stl10":
+        (folder := Path(datasets.STL10.base_folder)).mkdir()
+        (folder / "class_names.txt").write_text("a\nb")
+        for split in ("train", "test", "unlabeled"):
+            pixels.swapaxes(2, 3).tofile(folder / f"{split}_X.bin")
+            np.array([1, 2], np.uint8).tofile(folder / f"{split}_y.bin")
+    else:
+        kind = getattr(datasets, name.upper())
+        (folder := Path(kind.base_folder)).mkdir()
+        content = {"data": pixels.reshape(2, -1), "labels": [0, 1], kind.meta["key"]: ["a", "b"]}
+        for file, _ in [*kind.train_list, *kind.test_list, (kind.meta["filename"], "")]:
+            (folder / file).write_bytes(pickle.dumps(content))
+    splits = open_named(name, Path())
+    assert len(splits.classes) == 2 and splits.val.labels.tolist() == [0, 1]
+    if name != "imagenette":
+        assert torch.equal(splits.train.pixels[:2], torch.from_numpy(pixels))
+    assert (splits.train.labels == -1).sum() == (2 if name == "stl10" else 0)

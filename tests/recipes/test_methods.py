@@ -1,0 +1,146 @@
+import copy
+
+import pytest
+import timm
+import torch
+from lightning.pytorch import Callback
+from timm.layers import SyncBatchNormAct
+
+from recipes import distributed, methods
+from recipes.augment import Augment
+from recipes.data import ImageData
+from tests.modules import SaveAt, trainer
+from tests.optimizer_cases import assert_same
+from tests.recipes.method_cases import METHODS, build
+
+
+def fit(model, images, *callbacks, **settings):
+    views = [Augment(copies=model.view_count or 2)]
+    if isinstance(model, methods.DINO):
+        views.append(Augment(8, copies=2))
+    data = ImageData(str(images), image_size=16, views=views, batch_size=4)
+    trainer(**{"max_steps": 3, "callbacks": list(callbacks)} | settings).fit(model, data)
+    return model
+
+
+@pytest.mark.parametrize("backbone", ["resnet_mini", "vit_mini"])
+@pytest.mark.parametrize("name", METHODS)
+def test_trains_in_bf16_and_loads_from_its_checkpoint(name, backbone, images):
+    if (name, backbone) == ("MAE", "resnet_mini"):
+        with pytest.raises(ValueError, match="MAE needs one of timm's ViTs"):
+            build(name, backbone)
+        return
+    model = fit(
+        build(name, backbone, channels_last=True), images, SaveAt(3), precision="bf16-mixed"
+    )
+    loaded = getattr(methods, name).load_from_checkpoint("3.ckpt", weights_only=True)
+    assert_same(loaded.state_dict().values(), model.state_dict().values())
+    pairs = zip(
+        *(m.backbone.state_dict().values() for m in (model, build(name, backbone))), strict=True
+    )
+    assert all(torch.equal(*pair) for pair in pairs) == (name == "LinearEvaluation")
+    assert model.classifier.state_dict().popitem()[1].any()
+
+
+@pytest.mark.parametrize(("name", "backbone"), [("SimCLR", "resnet_mini"), ("MAE", "vit_mini")])
+@pytest.mark.parametrize("clipping", [None, 0.01])
+def test_the_probe_leaves_the_backbones_training_alone(name, backbone, clipping, images):
+    probed, plain = (
+        fit(build(name, backbone, probe=probe), images, gradient_clip_val=clipping)
+        for probe in (True, False)
+    )
+    assert plain.classifier is None and probed.classifier[1].weight.any()
+    assert_same(probed.backbone.state_dict().values(), plain.backbone.state_dict().values())
+
+
+@pytest.mark.parametrize("name", ["BYOL", "MoCoV3", "DINO"])
+def test_the_teacher_moves_once_a_step_and_is_in_its_checkpoint(name, images):
+    model = build(name, momentum=(0.6, 1.0))
+    teacher = model.backbone.patch_embed.proj.weight.detach().clone()
+    fit(model, images, OncePerStep(), accumulate_grad_batches=2)
+    for step, momentum in enumerate([0.6, 0.7, 0.9], start=1):
+        saved = torch.load(f"{step}.ckpt", weights_only=True)["state_dict"]
+        teacher = momentum * teacher + (1 - momentum) * saved["backbone.patch_embed.proj.weight"]
+        assert_same([saved["teacher.0.patch_embed.proj.weight"]], [teacher], 1e-7)
+
+
+class OncePerStep(Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index % 2:
+            trainer.save_checkpoint(f"{trainer.global_step}.ckpt")
+
+
+def test_dinos_prototypes_rest_for_the_first_epoch(images):
+    initial = build("DINO").projector.prototypes
+    assert torch.equal(fit(build("DINO"), images, max_steps=6).projector.prototypes, initial)
+    assert not torch.equal(fit(build("DINO"), images, max_steps=7).projector.prototypes, initial)
+
+
+def test_mae_cannot_see_what_it_hides():
+    model, images = build("MAE", patch_size=4), torch.randn(2, 3, 16, 16)
+    model.shuffled_patches = lambda _: torch.arange(16).flip(0).repeat(2, 1)  # the last row shows
+    outputs = []
+    model.to_pixels.register_forward_hook(lambda *call: outputs.append(call[-1]))
+    for rows in (slice(0), slice(0, 12), slice(12, 16)):
+        changed = images.clone()
+        changed[:, :, rows] = 0
+        model.loss([changed], None)
+    assert torch.equal(outputs[0], outputs[1]) and not torch.equal(outputs[0], outputs[2])
+
+
+def test_fine_tuning_starts_from_a_checkpoint_with_layer_decay(images, tmp_path):
+    source = fit(build("SimCLR"), images, SaveAt(3))
+    model = build("Supervised", None, pretrained="3.ckpt", layer_decay=0.5)
+    assert_same(model.backbone.parameters(), source.backbone.parameters())
+    fit(model, images, SaveAt(1), max_steps=1)
+    lrs = {group["lr"] for group in model.trainer.optimizers[0].param_groups}
+    assert lrs == {0.5 * 0.5**depth for depth in range(5)}
+    with pytest.raises(ValueError, match="holds Architecture"):
+        build("Supervised", "resnet18", pretrained="3.ckpt")
+    (tmp_path / "3.ckpt").unlink()
+    loaded = methods.Supervised.load_from_checkpoint("1.ckpt", weights_only=True)
+    assert_same(loaded.parameters(), model.parameters())
+
+
+def test_compile_changes_neither_names_nor_results(images, monkeypatch):
+    # Tracing is what could go wrong on our side; generating code would take a minute.
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
+    compiled, eager = (
+        fit(build("BYOL", "resnet_mini", compile=flag), images, limit_val_batches=0).state_dict()
+        for flag in (True, False)
+    )
+    assert graphs
+    torch.testing.assert_close(compiled, eager)
+
+
+def test_synchronised_norms_keep_timms_activations(monkeypatch):
+    model, plugin = timm.create_model("test_efficientnet").eval(), distributed.SyncNorms()
+    assert plugin.apply(model) is model and not isinstance(model.bn1, SyncBatchNormAct)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.Parameter, "is_cuda", True)
+        converted = plugin.revert(plugin.apply(copy.deepcopy(model)))
+    inputs = torch.randn(2, 3, 32, 32)
+    assert isinstance(converted.bn1, SyncBatchNormAct) and torch.equal(
+        converted(inputs), model(inputs)
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"backbone": "resnet19"}, "resnet19.*resnet18"),
+        ({"backbone": "resnet18", "patch_size": 4}, "patch_size"),
+        ({"small_stem": True}, "small_stem"),
+        ({"backbone_args": {"dept": 3}}, "dept"),
+        ({"temperature": 0}, "temperature"),
+    ],
+)
+def test_settings_that_cannot_apply_are_refused(settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        build("SimCLR", **settings)

@@ -1,0 +1,64 @@
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.images import tiny, write_splits
+from tests.processes import environment, on_two_ranks
+from tests.recipes.method_cases import METHODS
+
+pytestmark = pytest.mark.xdist_group("recipes on two ranks")
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("two_ranks"))
+        (write_splits("d") / "train/red/empty.png").touch()
+        output = on_two_ranks(Path(__file__).with_name("two_ranks.py"), "d")
+    return json.loads(output.splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_gradients_equal_one_process_on_the_joined_batch(results, name):
+    assert results["gradient errors"][name] < 1e-10
+
+
+@pytest.mark.parametrize("storage", ["device", "stream"])
+def test_ranks_draw_apart_and_resume_bit_for_bit(results, storage):
+    first, second = results["ranks"]
+    views = first[f"views {storage}"] + second[f"views {storage}"]
+    assert len(set(views)) == len(views) == 24
+    assert first[f"resumed {storage}"] == second[f"resumed {storage}"] == [True] * 3
+    assert first[f"knn {storage}"] == second[f"knn {storage}"] == 1
+
+
+def test_sigterm_to_every_process_leaves_a_checkpoint_and_a_report(images):
+    more = ["--trainer.devices=2", "--data.batch_size=4", "--trainer.max_epochs=100000"]
+    more += ["--data.storage=stream", "--data.num_workers=1"]
+    command = [sys.executable, "-m", "recipes.cli", "fit", *tiny(images, *more)]
+    with Path("log").open("w") as log:
+        process = subprocess.Popen(
+            command, env=environment(), stdout=log, stderr=log, process_group=0
+        )
+    try:
+        deadline = time.monotonic() + 120
+        while not list(Path().glob("runs/*/last.ckpt")):
+            assert time.monotonic() < deadline and process.poll() is None, Path("log").read_text()
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(60) == 143, Path("log").read_text()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    (folder,) = Path("runs").iterdir()
+    step = torch.load(folder / "last.ckpt", weights_only=True)["global_step"]
+    assert f"SIGTERM: saved step {step} " in Path("log").read_text()
+    assert f"{step} steps, interrupted" in (folder / "report.html").read_text()

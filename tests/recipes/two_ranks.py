@@ -1,0 +1,107 @@
+"""Under torchrun: the methods' gradients, and resuming, with two processes."""
+
+import copy
+import json
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback
+
+from recipes import run as run_module
+from recipes.augment import Augment
+from recipes.data import ImageData
+from tests.images import run, tiny
+from tests.modules import SaveAt, trainer
+from tests.recipes.method_cases import METHODS, build
+
+IMAGES, RANK = sys.argv[1], int(os.environ["RANK"])
+run_module.write_report = lambda *_, **__: None
+results = {}
+
+
+class Capture(Callback):
+    """The first step's batch and raw gradients."""
+
+    def on_train_start(self, trainer, module):
+        # Batch statistics are shared only on GPUs, so they are left out of this.
+        module.eval()
+        module.shuffled_patches = lambda images: images[:, 0, 0, :4].argsort(dim=1)
+        self.initial = copy.deepcopy(module.state_dict())
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 0:
+            self.batch = batch
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if trainer.global_step == 0:
+            self.grads = gradients(module)
+
+
+def gradients(module):
+    return torch.cat([p.grad.flatten() for p in module.parameters() if p.grad is not None])
+
+
+class Joined(Capture):
+    def __init__(self, parts, initial):
+        self.parts, self.weights = parts, initial
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        module.load_state_dict(self.weights)
+        views = zip(*(part[0] for part in self.parts), strict=True)
+        batch[0][:] = map(torch.cat, views)
+        batch[1].copy_(torch.cat([part[1] for part in self.parts]))
+
+
+def fit(name, callback, batch_size, **settings):
+    model = build(name, **{"frozen_prototype_epochs": 0} if name == "DINO" else {})
+    data = ImageData(IMAGES, None, 16, [Augment(copies=model.view_count or 3)], batch_size)
+    trainer(callbacks=[callback], precision="64-true", limit_val_batches=0, **settings).fit(
+        model, data
+    )
+    return callback
+
+
+captured = {}
+for name in METHODS:
+    # The second step would fail if a parameter went unused in the first.
+    capture = fit(name, Capture(), 4, devices=2, strategy="ddp", max_steps=2)
+    dist.all_gather_object(parts := [None, None], capture.batch)
+    captured[name] = capture, parts
+
+
+class Views(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.seen += [view[0].sum().item() for view in batch[0]]
+
+
+def weights(cli):
+    values = cli.model.state_dict().values() if RANK == 0 else cli.model.parameters()
+    return torch.cat([value.flatten().double() for value in values])
+
+
+common = ["--trainer.devices=2", "--data.batch_size=4", "--trainer.max_epochs=2"]
+for storage in ("device", "stream"):
+    arguments = tiny(IMAGES, *common, f"--data.storage={storage}", "--data.num_workers=1")
+    unbroken = run(arguments, SaveAt(2, 3, 4), views := Views())
+    results[f"knn {storage}"] = unbroken.trainer.callback_metrics["val/knn_top1"].item()
+    results[f"views {storage}"] = views.seen
+    results[f"resumed {storage}"] = [
+        torch.equal(weights(run([*arguments, f"--ckpt_path={step}.ckpt"])), weights(unbroken))
+        for step in (2, 3, 4)
+    ]
+
+dist.all_gather_object(ranks := [None, None], results)
+dist.destroy_process_group()
+if RANK == 0:
+    for variable in ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[variable]
+    errors = {}
+    for name, (capture, parts) in captured.items():
+        alone = fit(name, Joined(parts, capture.initial), 8, max_steps=1).grads
+        errors[name] = ((capture.grads - alone).norm() / alone.norm()).item()
+    print(json.dumps({"ranks": ranks, "gradient errors": errors}))

@@ -1,0 +1,68 @@
+import errno
+import os
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.plugins import TorchCheckpointIO
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.modules import dataset, fit
+from tests.optimizer_cases import assert_same
+from toolkit import Optimization, WarmupCosine
+from toolkit.callbacks import SafeCheckpoint
+from toolkit.optim import LARS
+
+
+def run(*callbacks, folder=".", **settings):
+    optimization = Optimization(partial(LARS, lr=1), WarmupCosine())
+    settings = {"max_epochs": 3, "enable_checkpointing": True} | settings
+    data = StatefulDataLoader(dataset(), 4)
+    return fit(optimization, data, callbacks=[SafeCheckpoint(folder), *callbacks], **settings)[0]
+
+
+def saved_step():
+    return torch.load("last.ckpt", weights_only=True)["global_step"]
+
+
+class Terminate(Callback):
+    def __init__(self, batch):
+        self.batch = batch
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.fit_loop.epoch_loop.total_batch_idx == self.batch:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize(("batch", "step"), [(10, 6), (7, 4)])
+def test_sigterm_finishes_the_step_and_saves(batch, step):
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        run(Terminate(batch), accumulate_grad_batches=2)
+    assert saved_step() == step and signal.getsignal(signal.SIGTERM) == handler
+    resumed = run(ckpt_path="last.ckpt", accumulate_grad_batches=2)
+    assert_same(resumed.parameters(), run(folder="other", accumulate_grad_batches=2).parameters())
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint():
+    class FillsUp(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            if checkpoint["global_step"] > 8:
+                Path(path).write_bytes(b"half a checkpoint")
+                assert saved_step() == 8  # as a kill at this moment would leave it
+                raise OSError(errno.ENOSPC, "No space left on device")
+            super().save_checkpoint(checkpoint, path)
+
+    with pytest.raises(OSError, match="No space"):
+        run(plugins=FillsUp())
+    assert saved_step() == 8 and [path.name for path in Path().iterdir()] == ["last.ckpt"]
+
+
+def test_another_runs_checkpoint_is_not_overwritten():
+    run(max_epochs=1)
+    with pytest.raises(FileExistsError, match="another run"):
+        run()
+    assert saved_step() == 8

@@ -1,0 +1,103 @@
+"""KNNMonitor and CollapseMonitor."""
+
+import copy
+import csv
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+from tests.modules import Regressor, loader, trainer
+from tests.optimizer_cases import assert_same
+from tests.reference.knn import knn_accuracy, labelled_points
+from toolkit import Optimization
+from toolkit.callbacks import CollapseMonitor, KNNMonitor, knn
+
+BANK, QUERIES = labelled_points(150, seed=0), labelled_points(201, seed=1)
+
+
+def model():
+    return Regressor(Optimization(partial(torch.optim.SGD, lr=0.1)), norm="BatchNorm1d")
+
+
+def measured(monitor):
+    runner = trainer(max_epochs=1, callbacks=[monitor])
+    runner.fit(model(), loader())
+    return {name: value.item() for name, value in runner.callback_metrics.items()}
+
+
+@pytest.mark.parametrize("k", [1, 20, 1000])
+def test_knn_equals_the_reference_in_chunks(k, monkeypatch):
+    monkeypatch.setattr(knn, "QUERY_CHUNK", 64)
+    monkeypatch.setattr(knn, "BANK_CHUNK", 16)
+    monitor = KNNMonitor(TensorDataset(*BANK), TensorDataset(*QUERIES), k=k, features=torch.clone)
+    assert measured(monitor)["val/knn_top1"] == pytest.approx(
+        knn_accuracy(*BANK, *QUERIES, k, 0.07)
+    )
+
+
+def test_knn_keeps_to_a_loaders_subset_and_drops_no_batch():
+    bank = DataLoader(TensorDataset(*BANK), 32, sampler=SubsetRandomSampler(range(50)))
+    queries = DataLoader(TensorDataset(*QUERIES), 128, shuffle=True, drop_last=True)
+    expected = knn_accuracy(BANK[0][:50], BANK[1][:50], *QUERIES, 20, 0.07)
+    assert measured(KNNMonitor(bank, queries, features=torch.clone))[
+        "val/knn_top1"
+    ] == pytest.approx(expected)
+
+
+def test_knn_uses_the_trainers_data_and_logs_the_untrained_model_first():
+    class Classifier(Regressor):
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def validation_step(self, batch):
+            pass
+
+    module = Classifier(model().optimization)
+    networks = [copy.deepcopy(module.net), module.net]
+    loaders = (DataLoader(TensorDataset(*side), 16) for side in (BANK, QUERIES))
+    logger = CSVLogger(".", name="", version="")
+    trainer(max_epochs=2, check_val_every_n_epoch=2, callbacks=[KNNMonitor()], logger=logger).fit(
+        module, *loaders
+    )
+    rows = csv.DictReader(Path("metrics.csv").read_text().splitlines())
+    with torch.no_grad():
+        expected = [
+            knn_accuracy(f(BANK[0]), BANK[1], f(QUERIES[0]), QUERIES[1], 20, 0.07) for f in networks
+        ]
+    assert [float(row["val/knn_top1"]) for row in rows] == pytest.approx(expected)
+
+
+def test_the_monitors_leave_the_run_untouched():
+    results = []
+    data = TensorDataset(*BANK)
+    for callbacks in ([], [KNNMonitor(data, data), CollapseMonitor(data)]):
+        torch.manual_seed(0)
+        module = model()
+        module.net.append(torch.nn.Dropout())
+        module.net.append(torch.nn.Dropout().eval())
+        trainer(max_epochs=2, callbacks=callbacks).fit(module, loader(shuffle=True))
+        results.append(module.state_dict().values())
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("labels", [[], [torch.full([150], -1)], [torch.rand(150)]])
+def test_knn_refuses_unlabelled_data(labels):
+    with pytest.raises(ValueError, match="unlabelled"):
+        measured(KNNMonitor(TensorDataset(BANK[0], *labels), TensorDataset(*QUERIES)))
+
+
+@pytest.mark.filterwarnings("error:the features have collapsed")
+def test_spread_and_rank_of_known_features():
+    axes = torch.cat([torch.eye(6)[:4], -torch.eye(6)[:4]])
+    metrics = measured(CollapseMonitor(TensorDataset(3 * axes), features=torch.clone))
+    assert metrics == pytest.approx({"val/feature_std": 1, "val/effective_rank": 4})
+
+
+def test_collapse_is_warned_of():
+    with pytest.warns(UserWarning, match="collapsed"):
+        metrics = measured(CollapseMonitor(features=torch.ones_like))
+    assert metrics == pytest.approx({"val/feature_std": 0, "val/effective_rank": 1}, abs=1e-5)

@@ -1,0 +1,121 @@
+"""Two processes against one."""
+
+import csv
+import json
+import os
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.strategies import FSDPStrategy
+
+from tests.modules import Regressor, fit, loader, trainer
+from tests.processes import on_two_ranks, python
+from tests.reference.knn import knn_accuracy, labelled_points
+from tests.toolkit.test_mixin import Thaw
+from toolkit import Optimization, WarmupCosine
+from toolkit.optim import LARS
+
+pytestmark = pytest.mark.xdist_group("toolkit on two ranks")
+OPTIMIZATION = Optimization(
+    partial(LARS, lr=8.0, weight_decay=0.01, trust_coefficient=0.1),
+    WarmupCosine(warmup_epochs=1),
+    "linear",
+)
+POINTS = labelled_points(303, seed=0), labelled_points(201, seed=1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("two_ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    torch.save(POINTS, folder / "knn.pt")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return json.loads(on_two_ranks(Path(__file__).with_name("two_ranks.py")).splitlines()[-1])
+
+
+def alone(data=None, **settings):
+    model, record = fit(OPTIMIZATION, data, **{"max_epochs": 3} | settings)
+    return record.first, torch.cat([param.flatten() for param in model.parameters()]).tolist()
+
+
+@pytest.mark.parametrize("name", ["ddp", "zero", "zero resumed", "fsdp2", "fsdp2 resumed"])
+def test_one_by_eight_equals_two_by_four_and_four_accumulated_twice(ranks, name):
+    for lrs, weights in (alone(), alone(loader(4), accumulate_grad_batches=2)):
+        for results in ranks:
+            assert results[name]["lr"] == lrs[8 if "resumed" in name else 0 :]
+            assert results[name]["weights"] == pytest.approx(weights, abs=1e-6)
+
+
+def test_a_new_lr_wins_under_zero(ranks):
+    assert ranks[1]["zero with half the lr"]["lr"] == [lr / 2 for lr in alone()[0][8:]]
+
+
+def test_resume_with_fewer_processes(ranks, folder):
+    lrs, weights = alone(ckpt_path=folder / "ddp.ckpt")
+    assert lrs == ranks[0]["ddp"]["lr"][8:]
+    assert weights == pytest.approx(ranks[0]["ddp"]["weights"], abs=1e-6)
+
+
+def test_unfrozen_weights_stay_in_step(ranks):
+    assert ranks[0]["thawed"] == ranks[1]["thawed"]
+    assert ranks[0]["thawed"]["weights"] == pytest.approx(alone(callbacks=[Thaw()])[1], abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["zero", "fsdp2"])
+def test_trust_ratios_are_those_of_whole_tensors(ranks, folder, name):
+    def read(run):
+        rows = csv.DictReader((folder / run / "metrics.csv").read_text().splitlines())
+        return {(row["step"], key): float(value) for row in rows for key, value in row.items()}
+
+    assert len(read("ddp")) == 12 * (6 * 3 + 1)
+    assert read(name) == pytest.approx(read("ddp"), rel=1e-3, abs=1e-6)
+
+
+def test_the_guard_acts_on_all_ranks(ranks):
+    for results in ranks:
+        assert results["stop"].startswith("FloatingPointError: step 11")
+        assert "net.0.weight" in results["stop"]
+    eleven_steps = Optimization(**vars(OPTIMIZATION) | {"total_steps": 12})
+    model, _ = fit(eleven_steps, max_steps=11)
+    weights = torch.cat([param.flatten() for param in model.parameters()]).tolist()
+    assert ranks[0]["skip"]["weights"] == pytest.approx(weights, abs=1e-6)
+
+
+def test_sigterm_to_one_rank_saves_after_the_step(ranks, folder):
+    assert [results["sigterm"] for results in ranks] == [
+        "SIGTERMException: 143",
+        "SIGTERMException: 0",
+    ]
+    assert torch.load(folder / "sigterm/last.ckpt", weights_only=True)["global_step"] == 2
+
+
+def test_knn_counts_each_of_201_images_once(ranks):
+    expected = knn_accuracy(*POINTS[0], *POINTS[1], k=20, temperature=0.07)
+    assert [results["knn"] for results in ranks] == pytest.approx([expected] * 2, abs=1e-6)
+
+
+def test_rules_see_through_ddp(ranks):
+    assert ranks[0]["names"][0] == ["0.weight", "3.weight"]
+
+
+def test_fsdp1_is_refused():
+    model, runner = Regressor(OPTIMIZATION), trainer()
+    # Lightning builds this strategy only on a GPU.
+    runner._accelerator_connector.strategy = FSDPStrategy()
+    model.trainer = runner
+    with pytest.raises(ValueError, match=r"FSDP1.*flatten.*FSDP2"):
+        model.configure_optimizers()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def test_launchers_and_loader_workers_after_a_kernel_has_run(strategy):
+    script = Path(__file__).with_name("after_a_kernel.py")
+    if strategy == "ddp_fork" and not hasattr(os, "fork"):
+        pytest.skip("no fork")
+    assert python(script, strategy, timeout=120).splitlines()[-1] == "trained"

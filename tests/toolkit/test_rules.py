@@ -1,0 +1,153 @@
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+
+from toolkit import Rule, layer_decay, param_groups
+from toolkit.optim import LARS
+
+
+def build(name, **arguments):
+    with torch.device("meta"):
+        library, name = name.split("/")
+        factory = timm.create_model if library == "timm" else torchvision.models.get_model
+        return factory(name, **arguments)
+
+
+def settings(module, rules=(), **options):
+    groups = torch.optim.SGD(
+        param_groups(module, rules, **options), lr=1, weight_decay=1
+    ).param_groups
+    return {
+        name: (group["weight_decay"], group["adapt"], group["lr"])
+        for group in groups
+        for name in group["param_names"]
+    }
+
+
+def excluded(module):
+    return {name for name, setting in settings(module).items() if setting[:2] == (0, False)}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torchvision/resnet18",
+        "torchvision/vit_b_32",
+        "torchvision/convnext_tiny",
+        "torchvision/swin_t",
+        "timm/vit_small_patch14_reg4_dinov2",
+        "timm/convnextv2_atto",
+        "timm/convnext_atto",
+        "timm/swin_tiny_patch4_window7_224",
+    ],
+)
+def test_only_the_weights_of_linear_maps_are_decayed(name):
+    model = build(name)
+    maps = {
+        f"{path}.in_proj_weight" if isinstance(layer, nn.MultiheadAttention) else f"{path}.weight"
+        for path, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.MultiheadAttention)
+    }
+    assert excluded(model) == dict(model.named_parameters()).keys() - maps
+    grouped = [param for group in param_groups(model) for param in group["params"]]
+    assert len(grouped) == len(set(grouped)) == len(list(model.parameters()))
+
+
+class Lister(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.special, self.ordinary = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+
+    def no_weight_decay(self):
+        return {"special.weight"}
+
+
+def oddities():
+    return nn.ModuleDict(
+        {
+            "anonymous": nn.LayerNorm((4, 4), bias=False),
+            "norm_in_name_only": nn.Linear(4, 1, bias=False),
+            "token_embedding": nn.Embedding(4, 4),
+            "position_embeddings": nn.Embedding(4, 4),
+            "deep": nn.Sequential(Lister()),
+        }
+    )
+
+
+def test_norms_by_type_and_lists_with_their_prefix():
+    expected = {"anonymous.weight", "position_embeddings.weight", "deep.0.special.weight"}
+    assert excluded(oddities()) == expected
+
+
+def test_sees_through_compile():
+    wrapped = oddities()
+    wrapped["deep"] = torch.compile(wrapped["deep"])
+    rules = [Rule("deep.0.ordinary.*", lr_scale=0.5)]
+    assert settings(torch.compile(wrapped), rules) == settings(oddities(), rules)
+
+
+def test_tied_weights_appear_once_and_match_by_either_name():
+    model = nn.ModuleDict({"embed": nn.Embedding(5, 3), "head": nn.Linear(3, 5, bias=False)})
+    model["head"].weight = model["embed"].weight
+    assert settings(model, [Rule("head.*", lr_scale=0.5)]) == {"embed.weight": (1, True, 0.5)}
+
+
+def test_rules_apply_in_order_key_by_key_on_top_of_the_default():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Conv1d(2, 2, 2))
+    rules = [
+        Rule("*", lr_scale=0.5),
+        Rule(nn.Conv1d, lr_scale=0.5, weight_decay=3),
+        Rule(lambda name, param: param.ndim == 3, weight_decay=4, adapt=False),
+    ]
+    assert settings(model, rules) == {
+        "0.weight": (1, True, 0.5),
+        "0.bias": (0, False, 0.5),
+        "1.weight": (4, False, 0.25),
+        "1.bias": (3, False, 0.25),
+    }
+    assert set(settings(model, exclude_bias_and_norm=False).values()) == {(1, True, 1)}
+
+
+def test_groups_have_distinct_names_and_hold_frozen_parameters():
+    model = build("torchvision/resnet18").requires_grad_(False)
+    groups = LARS(param_groups(model, layer_decay(model, 0.9999)), lr=1).param_groups
+    assert len({group["name"] for group in groups}) == len(groups) == 20
+    assert sum(len(group["params"]) for group in groups) == 62
+
+
+def test_a_pattern_that_matches_nothing_shows_near_names():
+    with pytest.raises(ValueError, match=r"'fcc\.\*' matches no parameter.*fc\.bias"):
+        param_groups(build("torchvision/resnet18"), [Rule("fcc.*", lr_scale=2)])
+
+
+@pytest.mark.parametrize(
+    ("name", "powers"),
+    [
+        (
+            "torchvision/resnet18",
+            {"conv1.weight": 9, "layer1.0.bn1.bias": 8, "layer4.1.conv2.weight": 1},
+        ),
+        ("timm/resnet50", {"bn1.weight": 17, "layer2.0.downsample.0.weight": 13, "fc.weight": 0}),
+        (
+            "timm/vit_tiny_patch16_224",
+            {"cls_token": 13, "blocks.10.mlp.fc1.bias": 2, "norm.bias": 0},
+        ),
+        (
+            "torchvision/vit_b_32",
+            {
+                "encoder.pos_embedding": 13,
+                "encoder.layers.encoder_layer_1.mlp.0.weight": 11,
+                "heads.head.weight": 0,
+            },
+        ),
+    ],
+)
+def test_layer_decay(name, powers):
+    model = nn.ModuleDict({"net": build(name)})
+    for rules in (layer_decay(model, 0.5), layer_decay(model["net"], 0.5, prefix="net")):
+        found = settings(model, rules)
+        assert {key: found[f"net.{key}"][2] for key in powers} == {
+            k: 0.5**p for k, p in powers.items()
+        }
