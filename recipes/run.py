@@ -58,9 +58,8 @@ class RunFolder(Callback):
         if trainer.is_global_zero and self.folder.exists():
             for name, accuracy in self._accuracies.items():
                 print(f"{name:<32}{accuracy:>7.2%}")
-            print(
-                f"Files are in {self.folder}: {', '.join(sorted(p.name for p in self.folder.iterdir()))}"
-            )
+            files = ", ".join(sorted(path.name for path in self.folder.iterdir()))
+            print(f"Files are in {self.folder}: {files}")
 
     def _report(self, trainer: Trainer, module: LightningModule, outcome: str) -> None:
         if not self._started:

@@ -53,7 +53,7 @@ class SafeCheckpoint(Checkpoint):
         self._saved_time = time.monotonic()
         self._terminated = trainer.received_sigterm
         if threading.current_thread() is threading.main_thread():
-            # Lightning's handler would stop in mid-accumulation, and starts a collective of its own.
+            # Lightning's handler would stop in mid-accumulation, and starts its own collective.
             self._lightning_handler = signal.signal(signal.SIGTERM, self._note_sigterm)
 
     def _note_sigterm(self, *_: Any) -> None:

@@ -3,7 +3,6 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
-
 from torch.utils.data import DataLoader
 
 from tests.modules import Regressor, loader, trainer

@@ -1,6 +1,7 @@
 """Threads, forks and the compiler's cache."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def step():
 
 @pytest.mark.parametrize("case", KERNEL_CASES, ids=repr)
 def test_results_do_not_depend_on_the_thread_count(case, request):
-    request.addfinalizer(lambda count=torch.get_num_threads(): torch.set_num_threads(count))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     shapes = [(1100, 1001), (7,), (300, 200), *[(3, 3)] * 50]
     results = []
     for threads, backend in [(1, "fused"), (2, "fused"), (3, "fused"), (1, "foreach")]:

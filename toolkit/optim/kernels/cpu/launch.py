@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 import numba
@@ -86,7 +87,7 @@ def _waves(sizes: tuple[int, ...], threads: int, in_cache: bool) -> NDArray[np.i
     cost = np.concatenate([[0], (chunks[:, tables.LENGTH] + _CHUNK_COST).cumsum()])
     limit = WAVE * threads if in_cache else cost[-1]
     edges = [0]
-    for begin, end in zip(firsts[:-1], firsts[1:], strict=True):
+    for begin, end in pairwise(firsts):
         if begin > edges[-1] and cost[end] - cost[edges[-1]] > limit:
             edges.append(begin)
     edges.append(firsts[-1])

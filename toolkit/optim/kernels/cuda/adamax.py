@@ -14,7 +14,9 @@ BETA1, M_GAIN, BETA2, EPS, STEP_SIZE, SHRINK = common.offsets(
 
 
 @triton.jit
-def apply(w, g, m, u, s, results):
+def apply(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, u: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     m = tl.load(s + BETA1) * m + tl.load(s + M_GAIN) * g
     u = tl.maximum(tl.load(s + BETA2) * u, tl.abs(g), propagate_nan=tl.PropagateNan.ALL)
     step = tl.load(s + STEP_SIZE) * (m / (u + tl.load(s + EPS)))

@@ -20,14 +20,14 @@ LR, DECAY, ADAPT, ETA, EPS, CLIP = offsets(lars.Scalars, "lr decay adapt eta eps
 
 
 @triton.jit
-def square(values):
+def square(values: tl.tensor) -> tl.tensor:
     # float64 neither drifts nor underflows.
     wide = values.to(tl.float64)
     return wide * wide
 
 
 @triton.jit
-def plain_ratio(adapt, eta, results):
+def plain_ratio(adapt: tl.tensor, eta: tl.tensor, results: tl.tensor) -> tl.tensor:
     """η‖w‖/‖d‖."""
     weight_norm, step_norm = tl.sqrt(tl.load(results)), tl.sqrt(tl.load(results + 1))
     adapted = (adapt != 0) & (weight_norm != 0) & (step_norm != 0)
@@ -35,7 +35,7 @@ def plain_ratio(adapt, eta, results):
 
 
 @triton.jit
-def larc_ratio_and_decay(s, results):
+def larc_ratio_and_decay(s: tl.tensor, results: tl.tensor) -> tuple:
     """η‖w‖/(‖g‖ + λ‖w‖ + ε), and the λ that goes with it."""
     weight_norm, grad_norm = tl.sqrt(tl.load(results)), tl.sqrt(tl.load(results + 1))
     lr, decay, adapt = tl.load(s + LR), tl.load(s + DECAY), tl.load(s + ADAPT) != 0

@@ -16,20 +16,24 @@ LR, DECAY, ADAPT, BETA1, M_GAIN, M_DEBIAS, BETA2, V_GAIN, V_DEBIAS, EPS = common
 
 
 @triton.jit
-def _direction(w, m, v, s):
+def _direction(w: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor) -> tl.tensor:
     scale = tl.sqrt_rn(v * tl.load(s + V_DEBIAS)) + tl.load(s + EPS)
     return m * tl.load(s + M_DEBIAS) / scale + tl.load(s + DECAY) * w
 
 
 @triton.jit
-def measure(w, g, m, v, s, results):
+def measure(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     m = tl.load(s + BETA1) * m + tl.load(s + M_GAIN) * g
     v = tl.load(s + BETA2) * v + tl.load(s + V_GAIN) * g * g
     return w, g, m, v, square(w), square(_direction(w, m, v, s))
 
 
 @triton.jit
-def apply(w, g, m, v, s, results):
+def apply(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     ratio = plain_ratio(tl.load(s + ADAPT), 1.0, results)
     scale = (tl.load(s + LR) * ratio).to(tl.float32)
     return w - scale * _direction(w, m, v, s), g, m, v, ratio, ratio

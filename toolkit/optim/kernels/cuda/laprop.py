@@ -14,13 +14,15 @@ BETA1, M_GAIN, BETA2, V_GAIN, V_DEBIAS, EPS, STEP_SIZE, SHRINK = common.offsets(
 
 
 @triton.jit
-def update_moments(g, m, v, s):
+def update_moments(g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor) -> tuple:
     v = tl.load(s + BETA2) * v + tl.load(s + V_GAIN) * g * g
     scale = tl.sqrt_rn(v * tl.load(s + V_DEBIAS)) + tl.load(s + EPS)
     return tl.load(s + BETA1) * m + tl.load(s + M_GAIN) * (g / scale), v
 
 
 @triton.jit
-def apply(w, g, m, v, s, results):
+def apply(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     m, v = update_moments(g, m, v, s)
     return (w - tl.load(s + STEP_SIZE) * m) * tl.load(s + SHRINK), g, m, v, 1.0, 1.0

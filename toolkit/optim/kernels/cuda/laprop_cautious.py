@@ -15,19 +15,23 @@ MIN_AGREEMENT = tl.constexpr(laprop.MIN_AGREEMENT)
 
 
 @triton.jit
-def _agreement(m, g):
+def _agreement(m: tl.tensor, g: tl.tensor) -> tl.tensor:
     return (((m > 0) & (g > 0)) | ((m < 0) & (g < 0))).to(tl.float32)
 
 
 @triton.jit
-def measure(w, g, m, v, s, results):
+def measure(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     m, v = update_moments(g, m, v, s)
     agree = _agreement(m, g)
     return w, g, m, v, agree, agree
 
 
 @triton.jit
-def apply(w, g, m, v, s, results):
+def apply(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     share = tl.maximum(tl.load(results).to(tl.float32) / tl.load(s + SIZE), MIN_AGREEMENT)
     step = m * _agreement(m, g)  # a product, so that NaN shows
     return (w - tl.load(s + STEP_SIZE) / share * step) * tl.load(s + SHRINK), g, m, v, 1.0, 1.0

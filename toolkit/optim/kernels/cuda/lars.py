@@ -16,13 +16,17 @@ LR, DECAY, ADAPT, ETA, MOMENTUM, NESTEROV, LARC, LR_IN_MOMENTUM = common.offsets
 
 
 @triton.jit
-def measure(w, g, m, v, s, results):
+def measure(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     decay = tl.where(tl.load(s + LARC) != 0, 0.0, tl.load(s + DECAY))
     return w, g, m, v, square(w), square(g + decay * w)
 
 
 @triton.jit
-def apply(w, g, m, v, s, results):
+def apply(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     if tl.load(s + LARC) != 0:
         ratio, decay = larc_ratio_and_decay(s, results)
     else:

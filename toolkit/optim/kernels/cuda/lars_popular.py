@@ -16,20 +16,24 @@ LR, DECAY, ADAPT, ETA, MOMENTUM, NESTEROV = common.offsets(
 
 
 @triton.jit
-def _momentum_and_step(w, g, m, s):
+def _momentum_and_step(w: tl.tensor, g: tl.tensor, m: tl.tensor, s: tl.tensor) -> tuple:
     decayed = g + tl.load(s + DECAY) * w
     m = tl.load(s + MOMENTUM) * m + decayed
     return m, tl.where(tl.load(s + NESTEROV) != 0, decayed + tl.load(s + MOMENTUM) * m, m)
 
 
 @triton.jit
-def measure(w, g, m, v, s, results):
+def measure(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     _, step = _momentum_and_step(w, g, m, s)
     return w, g, m, v, square(w), square(step)
 
 
 @triton.jit
-def apply(w, g, m, v, s, results):
+def apply(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     ratio = plain_ratio(tl.load(s + ADAPT), tl.load(s + ETA), results)
     m, step = _momentum_and_step(w, g, m, s)
     return w - (tl.load(s + LR) * ratio).to(tl.float32) * step, g, m, v, ratio, ratio

@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def pointers(address, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
+def pointers(
+    address: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     # bfloat16 goes as bits: Triton's interpreter would truncate where a GPU rounds.
     base = address.to(tl.pointer_type(tl.uint16 if tl.bfloat16 == DTYPE else DTYPE))
     if ALIGNED:
@@ -14,7 +16,7 @@ def pointers(address, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.cons
 
 
 @triton.jit
-def widen(stored):
+def widen(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.uint16:
         values = (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -23,7 +25,7 @@ def widen(stored):
 
 
 @triton.jit
-def load(block, mask):
+def load(block: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if mask is None:  # noqa: SIM108
         stored = tl.load(block)
     else:
@@ -32,7 +34,7 @@ def load(block, mask):
 
 
 @triton.jit
-def store(block, values, mask):
+def store(block: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Round to the nearest value of the block's dtype, and return that as float32."""
     if block.dtype.element_ty == tl.uint16:
         bits = values.to(tl.uint32, bitcast=True)

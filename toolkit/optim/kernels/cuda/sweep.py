@@ -12,11 +12,25 @@ RESULTS, RATIO = tl.constexpr(tables.RESULTS), tl.constexpr(tables.RATIO)
 
 @triton.jit
 def _block(
-    w_at, g_at, c_at, m_at, v_at, length, scalars, results, partials,
-    RULE: tl.constexpr, WRITES: tl.constexpr, MEASURES: tl.constexpr, STATES: tl.constexpr,
-    W: tl.constexpr, G: tl.constexpr, COMPENSATED: tl.constexpr, FULL: tl.constexpr,
+    w_at: tl.tensor,
+    g_at: tl.tensor,
+    c_at: tl.tensor,
+    m_at: tl.tensor,
+    v_at: tl.tensor,
+    length: tl.tensor,
+    scalars: tl.tensor,
+    results: tl.tensor,
+    partials: tl.tensor,
+    RULE: tl.constexpr,
+    WRITES: tl.constexpr,
+    MEASURES: tl.constexpr,
+    STATES: tl.constexpr,
+    W: tl.constexpr,
+    G: tl.constexpr,
+    COMPENSATED: tl.constexpr,
+    FULL: tl.constexpr,
     BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:
     mask = None if FULL else tl.arange(0, BLOCK) < length
     w_block, g_block = pointers(w_at, W, FULL, BLOCK), pointers(g_at, G, FULL, BLOCK)
     c_block = pointers(c_at, tl.float32, FULL, BLOCK)
@@ -52,11 +66,22 @@ def _block(
 
 @triton.jit(do_not_specialize=["tensors"])
 def sweep(
-    addresses, scalars, chunks, results, partials, tensors,
-    RULE: tl.constexpr, WRITES: tl.constexpr, MEASURES: tl.constexpr, STATES: tl.constexpr,
-    W: tl.constexpr, G: tl.constexpr, COMPENSATED: tl.constexpr, SCALARS: tl.constexpr,
+    addresses: tl.tensor,
+    scalars: tl.tensor,
+    chunks: tl.tensor,
+    results: tl.tensor,
+    partials: tl.tensor,
+    tensors: tl.tensor,
+    RULE: tl.constexpr,
+    WRITES: tl.constexpr,
+    MEASURES: tl.constexpr,
+    STATES: tl.constexpr,
+    W: tl.constexpr,
+    G: tl.constexpr,
+    COMPENSATED: tl.constexpr,
+    SCALARS: tl.constexpr,
     BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:
     """One program for each chunk. The tables are those of `kernels.tables`."""
     chunk = tl.program_id(0).to(tl.int64)
     tensor = tl.load(chunks + 3 * chunk)
@@ -86,7 +111,7 @@ def sweep(
 
 
 @triton.jit
-def add_up(firsts, partials, results, BLOCK: tl.constexpr):
+def add_up(firsts: tl.tensor, partials: tl.tensor, results: tl.tensor, BLOCK: tl.constexpr) -> None:
     """One program for each tensor. No atomics: the order of the sum is the same on every rank."""
     tensor = tl.program_id(0)
     start, end = tl.load(firsts + tensor), tl.load(firsts + tensor + 1)

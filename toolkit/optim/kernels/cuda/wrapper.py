@@ -14,6 +14,8 @@ APPLY_WRITES = common.GRAD
 
 
 @triton.jit
-def apply(w, g, m, v, s, results):
+def apply(
+    w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
+) -> tuple:
     ratio, decay = larc_ratio_and_decay(s, results)
     return w, ratio.to(tl.float32) * (g + decay * w), m, v, ratio, ratio
