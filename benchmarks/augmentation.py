@@ -26,7 +26,8 @@ JITTER = (0.8, 0.8, 0.8, 0.2)  # lightly's default, as are the probabilities
 
 def photo() -> Image.Image:
     """A real photograph that comes with Matplotlib."""
-    return Image.open(cbook.get_sample_data("grace_hopper.jpg")).convert("RGB")
+    path = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    return Image.open(str(path)).convert("RGB")
 
 
 def small_images(rounds: int) -> list[list[str]]:

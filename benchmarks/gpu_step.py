@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import timm
+import timm.optim
 import torch
 
 from benchmarks.common import against, median_seconds, print_machine, print_table

@@ -24,6 +24,7 @@ from toolkit.optim import LAMB, LARS, Adamax, LaProp
 BATCHES = (256, 1024, 4096, 15_000)
 EPOCHS, WARMUP_EPOCHS, TRIALS, SEEDS = 10, 2, 6, (1, 2, 3)
 HELD_OUT = 10_000
+NETWORKS = {"plain": nn.Identity, "batchnorm": nn.BatchNorm1d}
 _LARS = partial(LARS, trust_coefficient=0.1, weight_decay=1e-4)
 # The optimizer, the lr that its search starts from, and whether biases and norms are excluded.
 CONTENDERS: dict[str, tuple[Any, float, bool]] = {
@@ -38,9 +39,10 @@ CONTENDERS: dict[str, tuple[Any, float, bool]] = {
 
 
 class Classifier(OptimizerMixin, LightningModule):
-    def __init__(self, optimization: Optimization) -> None:
+    def __init__(self, optimization: Optimization, network: str) -> None:
         super().__init__()
-        hidden = [(nn.Linear(n, 128), nn.BatchNorm1d(128), nn.ReLU()) for n in (784, 128, 128)]
+        norm = NETWORKS[network]
+        hidden = [(nn.Linear(n, 128), norm(128), nn.ReLU()) for n in (784, 128, 128)]
         self.net = nn.Sequential(*(part for layer in hidden for part in layer), nn.Linear(128, 10))
         self.optimization = optimization
 
@@ -66,7 +68,9 @@ def load(folder: Path, split: str) -> tuple[Tensor, Tensor]:
     return (images.flatten(1) / 255 - 0.286) / 0.353, labels.long()
 
 
-def accuracy(folder: Path, name: str, batch: int, lr: float, seed: int | None) -> float:
+def accuracy(
+    folder: Path, network: str, name: str, batch: int, lr: float, seed: int | None
+) -> float:
     """With no seed, a tuning run, scored on held-out training images."""
     images, labels = load(folder, "train")
     if seed is None:
@@ -78,7 +82,7 @@ def accuracy(folder: Path, name: str, batch: int, lr: float, seed: int | None) -
     optimizer, _, exclude = CONTENDERS[name]
     schedule = WarmupCosine(warmup_epochs=WARMUP_EPOCHS)
     model = Classifier(
-        Optimization(partial(optimizer, lr=lr), schedule, exclude_bias_and_norm=exclude)
+        Optimization(partial(optimizer, lr=lr), schedule, exclude_bias_and_norm=exclude), network
     )
     with contextlib.redirect_stdout(io.StringIO()):
         trainer = quiet_trainer(max_epochs=EPOCHS, accelerator="cpu")
@@ -87,7 +91,7 @@ def accuracy(folder: Path, name: str, batch: int, lr: float, seed: int | None) -
         return 100 * (model.net.eval()(scored[0]).argmax(1) == scored[1]).float().mean().item()
 
 
-def tune_and_test(folder: Path, name: str, batch: int) -> tuple[float, list[float]]:
+def tune_and_test(folder: Path, network: str, name: str, batch: int) -> tuple[float, list[float]]:
     """Try lrs 4 times apart until the best has a neighbour on each side, then 2 times apart."""
     torch.set_num_threads(1)
     start, scores = CONTENDERS[name][1], {}
@@ -95,10 +99,10 @@ def tune_and_test(folder: Path, name: str, batch: int) -> tuple[float, list[floa
     for _ in range(TRIALS):
         steps = (0, 2, -2, 1, -1, 3, -3, 4, -4) if best % 2 == 0 else (1, -1, 2, -2, 3, -3, 4, -4)
         power = next(best + step for step in steps if best + step not in scores)
-        scores[power] = accuracy(folder, name, batch, start * 2**power, seed=None)
+        scores[power] = accuracy(folder, network, name, batch, start * 2**power, seed=None)
         best = max(scores, key=scores.__getitem__)
     lr = start * 2**best
-    tested = [accuracy(folder, name, batch, lr, seed) for seed in SEEDS]
+    tested = [accuracy(folder, network, name, batch, lr, seed) for seed in SEEDS]
     tried = {f"{start * 2**power:g}": round(scores[power], 1) for power in sorted(scores)}
     print(
         f"{name}, batch {batch}: held out {tried}, test {statistics.mean(tested):.1f}", flush=True
@@ -106,7 +110,7 @@ def tune_and_test(folder: Path, name: str, batch: int) -> tuple[float, list[floa
     return lr, tested
 
 
-def plot(results: dict[tuple[str, int], tuple[float, list[float]]]) -> None:
+def plot(network: str, results: dict[tuple[str, int], tuple[float, list[float]]]) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name in CONTENDERS:
@@ -117,17 +121,18 @@ def plot(results: dict[tuple[str, int], tuple[float, list[float]]]) -> None:
     axes.set_xticks(BATCHES, [f"{batch:,}" for batch in BATCHES])
     axes.minorticks_off()
     axes.legend()
-    figure.savefig(FIGURES / "large_batch.png", dpi=110)
+    figure.savefig(FIGURES / f"large_batch_{network}.png", dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DEBIAN, help="folder of the four .gz files")
+    parser.add_argument("--network", choices=NETWORKS, default="plain")
     parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()
     start, cells = time.monotonic(), [(n, b) for b in reversed(BATCHES) for n in CONTENDERS]
     with multiprocessing.get_context("spawn").Pool(args.processes) as pool:
-        outcomes = pool.starmap(partial(tune_and_test, args.data), cells, chunksize=1)
+        outcomes = pool.starmap(partial(tune_and_test, args.data, args.network), cells, chunksize=1)
     results = dict(zip(cells, outcomes, strict=True))
 
     def cell(lr: float, runs: list[float]) -> str:
@@ -135,7 +140,7 @@ def main() -> None:
 
     rows = [[name, *(cell(*results[name, batch]) for batch in BATCHES)] for name in CONTENDERS]
     print_table(["Test accuracy, % (lr)", *(f"{batch:,}" for batch in BATCHES)], rows)
-    plot(results)
+    plot(args.network, results)
     print(f"\n{(time.monotonic() - start) / 60:.1f} minutes")
 
 

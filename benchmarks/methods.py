@@ -21,9 +21,10 @@ METHODS: dict[str, dict[str, Any]] = {
     "MoCoV3": TEACHER,
     "BarlowTwins": HEADS | {"output_dim": 128, "off_diagonal_weight": 0.02},
     "VICReg": HEADS | {"output_dim": 128},
-    "DINO": TEACHER
-    | {"prototypes": 256, "batch_norm": True, "frozen_prototype_epochs": 0}
-    | {"teacher_temperature": [0.04, 0.04]},
+    # A running centre lags behind so fast a teacher, and the features collapse.
+    "DINO": HEADS
+    | {"momentum": [0.97, 1.0], "centre_momentum": 0.0, "teacher_temperature": [0.04, 0.04]}
+    | {"prototypes": 256, "batch_norm": True, "frozen_prototype_epochs": 0},
     "MAE": {"decoder_dim": 64, "decoder_depth": 1, "decoder_heads": 2, "mask_ratio": 0.6},
     "Supervised": {},
 }
@@ -37,6 +38,7 @@ BACKBONES: dict[str, tuple[dict[str, Any], dict[str, Any], int]] = {
         500,
     ),
 }
+EXCEPTIONS = {("DINO", "vit_mini"): ["--model.optimization.optimizer.lr=2e-3"]}
 IMAGE_SIZE = 16
 
 
@@ -56,6 +58,7 @@ def arguments(root: str, method: str, backbone: str) -> list[str]:
         *(f"--data.views={json.dumps([view])}", "--data.bank_size=20000"),
         *(f"--trainer.max_steps={steps}", "--trainer.check_val_every_n_epoch=1000"),
         *("--trainer.devices=1", "--trainer.default_root_dir=runs/methods"),
+        *EXCEPTIONS.get((method, backbone), ()),
     ]
 
 

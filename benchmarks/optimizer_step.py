@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import pytorch_optimizer
-import timm
+import timm.optim
 import torch
 from lightly.utils.lars import LARS as LightlyLARS
 

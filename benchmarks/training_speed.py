@@ -61,6 +61,11 @@ def peer(cli: RecipeCLI, steps: int, threads: int, workers: int) -> float:
     return rate(cli, steps, model, threads, train_dataloaders=lightly_loader(cli, workers))
 
 
+def peer_layouts(cores: int) -> list[tuple[int, int]]:
+    """Threads and loader workers."""
+    return list(dict.fromkeys([(cores, 0), (cores, 1), (1, 1), (1, cores)]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", default="fashion-mnist-10k", help="cifar10, or a folder of it")
@@ -74,7 +79,7 @@ def main() -> None:
         "ours": partial(ours, cli, args.steps, cores, with_data=True),
         "ours, no data work": partial(ours, cli, args.steps, cores, with_data=False),
     }
-    for threads, workers in dict.fromkeys([(cores, 0), (cores, 1), (1, 1), (1, cores)]):
+    for threads, workers in peer_layouts(cores):
         name = f"lightly, {threads} threads, {workers} workers"
         jobs[name] = partial(peer, cli, args.steps, threads, workers)
     measured = defaultdict(list)

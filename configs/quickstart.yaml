@@ -4,13 +4,13 @@ model:
   init_args:
     backbone: resnet_mini
     channels_last: true
-    hidden_dim: 256
-    output_dim: 64
-    temperature: 0.2
+    hidden_dim: 512
+    output_dim: 128
+    temperature: 0.3
     optimization:
       optimizer:
         class_path: LARS
-        init_args: {lr: 1.2, weight_decay: 1.0e-4, trust_coefficient: 0.02}
+        init_args: {lr: 4.0, weight_decay: 1.0e-4, trust_coefficient: 0.004}
       schedule:
         class_path: WarmupCosine
         init_args: {warmup_epochs: 1}
@@ -20,10 +20,10 @@ data:
   image_size: 24
   batch_size: 128
   views:
-    - {copies: 2, crop_scale: [0.55, 1.0], jitter: [0.4, 0.4, 0.0, 0.0], grey: 0.0}
+    - {copies: 2, crop_scale: [0.5, 1.0], flip: 0.0, jitter: [0.8, 0.8, 0.8, 0.0]}
 trainer:
   devices: 1
-  max_epochs: 14
+  max_epochs: 10
   check_val_every_n_epoch: 4
 trust_ratios:
   every_n_steps: 20

@@ -33,7 +33,8 @@ def embed(
     model = encoder.model.to(device)
 
     squares = Squares(found, encoder.image_size, encoder.eval_crop)
-    features, paths = [], []
+    features = []
+    paths: list[str] = []
     log = DamageLog(len(found), max_bad_share)
     for batch in squares.batches(batch_size, num_workers, log, "Embedding"):
         if len(batch.indices):

@@ -97,7 +97,7 @@ class RecipeCLI(LightningCLI):
 
         loggers: Any = False
         if settings.logger is not False:
-            place = {"save_dir": folder.parent, "name": "", "version": folder.name}
+            place: Any = {"save_dir": folder.parent, "name": "", "version": folder.name}
             loggers = [CSVLogger(**place), *_listed(settings.logger)]
             if self.config.tensorboard:
                 loggers.append(TensorBoardLogger(**place))

@@ -63,7 +63,7 @@ class Planner(Callback):
         batches, accumulation = self._shape
         per_epoch = None if math.isinf(batches) else math.ceil(batches / accumulation)
         by_epochs = per_epoch is not None and (trainer.max_epochs or -1) > 0
-        if by_epochs and (old := before.get("steps per epoch")) and old != per_epoch:
+        if by_epochs and per_epoch and (old := before.get("steps per epoch")) and old != per_epoch:
             # Epochs done stay done, however many steps they would take now.
             scheduler.last_epoch = round(scheduler.last_epoch * per_epoch / old)
             self._epoch_changed = self.optimization.total_steps is None

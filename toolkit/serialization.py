@@ -48,7 +48,7 @@ def from_plain(value: Any) -> Any:
     return value
 
 
-def _refuse(name: str, *_: Any) -> None:
+def _refuse(name: object, *_: Any) -> None:
     # Only on use: the checkpoint still serves for inference.
     raise ValueError(
         f"the checkpoint could not restore {name}, a function or a class that is not imported. "

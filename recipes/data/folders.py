@@ -77,7 +77,7 @@ def open_folder(root: Path, val_root: Path | None, labelled: bool | None, holdou
         raise ValueError(f"data.labelled is true, but {doubt}")
     if doubt:
         note += f"; kNN and the probe are off, as {doubt}"
-        return Splits(train.images([]), val and val.images([]), (), ignored, note)
+        return Splits(train.images([]), val.images([]) if val else None, (), ignored, note)
 
     classes = train.classes
     if loose := sum(len(side.by_folder.get(_LOOSE, ())) for side in (train, val) if side):

@@ -73,7 +73,7 @@ class Method(OptimizerMixin, LightningModule):
         else:
             self.backbone = self.architecture.build(pretrained)
         self.width = feature_width(self.backbone, image_size)
-        self.backbone.to(memory_format=self.layout)  # type: ignore[call-overload]
+        self.backbone.to(memory_format=self.layout)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images.contiguous(memory_format=self.layout))

@@ -33,7 +33,7 @@ class Head(nn.Module):
         for inputs, outputs in pairwise(widths[:-1]):
             norm = nn.BatchNorm1d(outputs) if batch_norm else nn.Identity()
             self.mlp += nn.Sequential(nn.Linear(inputs, outputs), norm, nn.GELU())
-        self.mlp.append(nn.Linear(*widths[-2:]))
+        self.mlp.append(nn.Linear(widths[-2], widths[-1]))
         for layer in self.mlp:
             if isinstance(layer, nn.Linear):
                 nn.init.trunc_normal_(layer.weight, std=0.02)

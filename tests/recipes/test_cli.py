@@ -64,7 +64,7 @@ def test_a_run_leaves_its_files_and_prints_its_results(capsys):
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "<img onerror" not in page
     assert page.count("src=") == page.count('src="data:image/png') > 50
     assert "Trust ratios" in page and "class_path" in page
-    assert SimCLR.load_from_checkpoint(folder / "last.ckpt", weights_only=True).temperature == 0.2
+    assert SimCLR.load_from_checkpoint(folder / "last.ckpt", weights_only=True).temperature == 0.3
 
 
 @pytest.mark.usefixtures("no_report")

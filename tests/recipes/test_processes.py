@@ -2,16 +2,19 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.images import tiny, write_splits
-from tests.processes import environment, on_two_ranks
+from tests.optimizer_cases import assert_same
+from tests.processes import environment, on_two_ranks, python
 from tests.recipes.method_cases import METHODS
 
 pytestmark = pytest.mark.xdist_group("recipes on two ranks")
@@ -38,6 +41,27 @@ def test_ranks_draw_apart_and_resume_bit_for_bit(results, storage):
     assert len(set(views)) == len(views) == 24
     assert first[f"resumed {storage}"] == second[f"resumed {storage}"] == [True] * 3
     assert first[f"knn {storage}"] == second[f"knn {storage}"] == 1
+
+
+def test_two_nodes_match_one_node_of_two_processes(images):
+    def launch(nodes, node, port):
+        launcher = ["-m", "torch.distributed.run", f"--nnodes={nodes}", f"--node-rank={node}"]
+        launcher += [f"--nproc-per-node={2 // nodes}", "--master-addr=127.0.0.1"]
+        more = [f"--trainer.num_nodes={nodes}", f"--trainer.devices={2 // nodes}"]
+        more += ["--data.batch_size=4", f"--trainer.default_root_dir=nodes-{nodes}"]
+        recipe = ["-m", "recipes.cli", "fit", *tiny(images, *more)]
+        python(*launcher, f"--master-port={port}", *recipe, OMP_NUM_THREADS="1")
+
+    checkpoints = []
+    for nodes in (1, 2):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(launch, [nodes] * nodes, range(nodes), [port] * nodes))
+        (path,) = Path(f"nodes-{nodes}").glob("*/last.ckpt")
+        checkpoints.append(torch.load(path, weights_only=True))
+    assert [checkpoint["global_step"] for checkpoint in checkpoints] == [3, 3]
+    assert_same(*(checkpoint["state_dict"].values() for checkpoint in checkpoints))
 
 
 def test_sigterm_to_every_process_leaves_a_checkpoint_and_a_report(images):

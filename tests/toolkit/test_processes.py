@@ -100,6 +100,10 @@ def test_knn_counts_each_of_201_images_once(ranks):
     assert [results["knn"] for results in ranks] == pytest.approx([expected] * 2, abs=1e-6)
 
 
+def test_the_sharding_examples_in_the_manual_train(ranks):
+    assert ranks[0]["manual"] == [[0.01] * 12] * 2
+
+
 def test_rules_see_through_ddp(ranks):
     assert ranks[0]["names"][0] == ["0.weight", "3.weight"]
 

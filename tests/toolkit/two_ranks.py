@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from tests.documents import run_examples
 from tests.modules import Record, Regressor, SaveAt, dataset, trainer
 from tests.toolkit.test_mixin import Thaw
 from toolkit import Optimization, Rule, WarmupCosine, param_groups
@@ -86,6 +87,11 @@ if RANK == 0:
     os.remove("8.ckpt")  # noqa: PTH107
 results["fsdp2"] = fsdp2(**monitored("fsdp2"))
 results["fsdp2 resumed"] = fsdp2(ckpt_path="8.ckpt")
+manual = run_examples("docs/scaling.md")
+results["manual"] = [
+    run(manual["Sharded"](), strategy=manual["strategy"])["lr"],
+    run(Regressor(manual["optimization"]))["lr"],
+]
 results["stop"] = failure(callbacks=[PoisonOneRank(), NonFiniteGuard()])
 with warnings.catch_warnings(action="ignore"):
     results["skip"] = run(callbacks=[PoisonOneRank(), NonFiniteGuard("skip")])

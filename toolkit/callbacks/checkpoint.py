@@ -96,7 +96,7 @@ class SafeCheckpoint(Checkpoint):
             batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
             loop["state_dict"].pop("combined_loader", None)
 
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._lightning_handler is not None:
             signal.signal(signal.SIGTERM, self._lightning_handler)
             self._lightning_handler = None

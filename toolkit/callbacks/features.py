@@ -80,9 +80,7 @@ class FeatureMonitor(Callback):
         joined[real:] = PADDING
         return torch.cat(features), joined
 
-    def _shard(
-        self, data: Data, limit: int | None, rank: int, ranks: int
-    ) -> tuple[DataLoader, int]:
+    def _shard(self, data: Any, limit: int | None, rank: int, ranks: int) -> tuple[DataLoader, int]:
         """A loader over this rank's share, padded to a common length, and the share's size."""
         if not isinstance(data, DataLoader) and not hasattr(data, "__getitem__"):
             data = data()
@@ -91,7 +89,7 @@ class FeatureMonitor(Callback):
         if isinstance(data.dataset, IterableDataset):
             raise ValueError(f"{type(self).__name__} needs a data set with a length and indices")
         whole = type(data.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
-        indices = range(len(data.dataset)) if whole else sorted(set(data.sampler))  # type: ignore[arg-type]
+        indices = range(len(data.dataset)) if whole else sorted(set(data.sampler))
         if not indices:
             raise ValueError(f"{type(self).__name__} was given no images")
         if limit and len(indices) > limit:

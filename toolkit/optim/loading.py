@@ -51,11 +51,11 @@ def align(saved: StateDict, groups: Sequence[Group]) -> StateDict:
             stacklevel=2,
         )
         return regroup(saved, groups)
-    old, new = (
+    had, has = (
         [len(group["params"]) for group in side] for side in (saved["param_groups"], groups)
     )
-    if old != new:
-        raise ValueError(f"the saved groups hold {old} parameters, but the optimizer's hold {new}")
+    if had != has:
+        raise ValueError(f"the saved groups hold {had} parameters, but the optimizer's hold {has}")
     merged = [{**group, **kept} for group, kept in zip(groups, saved["param_groups"], strict=True)]
     return {**saved, "param_groups": merged}
 

@@ -61,6 +61,20 @@ def test_float32(case, start, engine):
     assert error_after_replay(case, start, torch.float32, engine.backend, engine.device) < 1e-5
 
 
+@pytest.mark.parametrize("clip", [False, True])
+def test_larc_equals_timms_lars_with_the_groups_in_the_manual(clip):
+    def groups(params):
+        return [
+            {"params": params[:2], "weight_decay": 0.03, "adapt": True},
+            {"params": params[2:], "weight_decay": 0.0, "adapt": False},
+        ]
+
+    ours, theirs = (parameters(dtype=torch.float64) for _ in range(2))
+    take_steps(LARS(groups(ours), 0.1, variant="larc", clip=clip), ours, range(5))
+    take_steps(timm.optim.Lars(groups(theirs), 0.1, 0.9, trust_clip=clip), theirs, range(5))
+    assert_same(ours, theirs, 1e-10)
+
+
 def test_lamb_equals_timms_on_matrices():
     ours, theirs = (parameters((9, 4), (3, 5, 2), dtype=torch.float64) for _ in range(2))
     take_steps(LAMB(ours, lr=0.1, weight_decay=0.03), ours, range(6))

@@ -30,7 +30,8 @@ _CHUNK_COST = 128
 
 def launch(batch: Batch, kernel: str) -> Iterator[Tensor]:
     rule = import_module(f"{__package__}.{kernel}")
-    kind = (type(batch.scalars[0]), batch.dtype, batch.grads[0].dtype, bool(batch.compensation))
+    scalar_type: Any = type(batch.scalars[0])
+    kind = (scalar_type, batch.dtype, batch.grads[0].dtype, bool(batch.compensation))
     measure = chunk_kernel(rule.measure, *kind).address if hasattr(rule, "measure") else 0
     apply = chunk_kernel(rule.apply, *kind).address
 
