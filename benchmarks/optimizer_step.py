@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -161,15 +162,16 @@ def others(rounds: int) -> None:
 
     shapes = shapes_of("resnet50")
     jobs = {b: stepper(partial(wrapped, b), shapes) for b in ("fused", "foreach")}
-    seconds = median_seconds(jobs, rounds=3)
+    seconds = median_seconds(jobs, rounds)
     rows = [
         [f"LARSWrapper around fused SGD, {b}, ms", f"{1e3 * s:.1f}"] for b, s in seconds.items()
     ]
     with tempfile.TemporaryDirectory() as cache:
-        for state, limit in (("cold", 5), ("warm", 1)):
-            environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-            first = float(
-                subprocess.check_output([sys.executable, "-c", FIRST_STEP], env=environment)
+        command, variables = [sys.executable, "-c", FIRST_STEP], {"NUMBA_CACHE_DIR": cache}
+        for state, limit, runs in (("cold", 5, 1), ("warm", 1, 5)):
+            first = statistics.median(
+                float(subprocess.check_output(command, env=os.environ | variables))
+                for _ in range(runs)
             )
             rows.append([f"First LARS step, {state} cache, s", against(first, at_most=limit)])
     print_table(["ResNet-50", "Figure"], rows)
@@ -198,7 +200,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (models, extremes, others, compiled)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)

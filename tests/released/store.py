@@ -16,8 +16,9 @@ from recipes.export import export
 from tests.images import folder_of, run
 from tests.optimizer_cases import KERNEL_CASES, parameters, take_steps
 
+# With fewer channels, torch 2.14 can hang in a channels-last convolution on CPU.
 TINY_QUICKSTART = [
-    *("--config=quickstart", "--model.backbone_args={channels: [4, 4, 8, 8], stem_width: 2}"),
+    *("--config=quickstart", "--model.backbone_args={channels: [16, 16, 16, 16]}"),
     *("--model.hidden_dim=8", "--model.output_dim=4", "--data.bank_size=64"),
     *("--trainer.max_epochs=2", "--trainer.limit_train_batches=3", "--trainer.max_steps=4"),
     *("--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"),
