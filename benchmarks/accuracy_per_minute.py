@@ -85,7 +85,7 @@ def main() -> None:
     threads, workers = best = max(rates, key=rates.__getitem__)
     print(f"lightly is fastest with {threads} threads and {workers} workers")
     lengths = {
-        "layerwise": cli.trainer.max_steps,
+        "layerwise": cli.config.trainer.max_epochs * (len(data.splits.train) // data.batch_size),
         "layerwise, short": steps_in(SHORT_SHARE * args.minutes, ours(cli, 60, cores, True)),
     }
     curves = {}
