@@ -10,6 +10,7 @@ import io
 import time
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from matplotlib.figure import Figure
@@ -57,12 +58,17 @@ def curve(cli: RecipeCLI, model: Any, steps: int, threads: int, **data: Any) -> 
     return points
 
 
-def plot(curves: dict[str, Curve]) -> None:
+def minutes_to(goal: float, points: Curve) -> float:
+    minutes, accuracies = np.array(points).T
+    return float(np.interp(goal, np.maximum.accumulate(accuracies), minutes, right=np.inf))
+
+
+def plot(curves: dict[str, Curve], goal: float) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, points in curves.items():
         axes.plot(*zip(*points, strict=True), "o-", label=name)
-    axes.axhline(curves["lightly's parts"][-1][1], color="grey", linestyle=":")
+    axes.axhline(goal, color="grey", linestyle=":")
     axes.set(xlabel="minutes of training", ylabel="kNN top-1, %", xlim=(0, None))
     axes.legend()
     figure.savefig(FIGURES / "accuracy_per_minute.png", dpi=110)
@@ -97,14 +103,16 @@ def main() -> None:
     loader = lightly_loader(cli, workers)
     theirs = curve(cli, LightlySimCLR(cli, steps), steps, threads, train_dataloaders=loader)
 
-    their_minutes, goal = theirs[-1]
-    reached = [m for points in curves.values() for m, value in points if value >= goal]
-    share = against(min(reached, default=torch.inf) / their_minutes, at_most=0.4)
+    # The steps were planned from a brief trial, so the run may not end on time.
+    their_minutes = min(args.minutes, theirs[-1][0])
+    goal = float(np.interp(their_minutes, *np.array(theirs).T))
+    share = min(minutes_to(goal, points) for points in curves.values()) / their_minutes
     curves["lightly's parts"] = theirs
     rows = [[name, *(f"{x:.1f}" for x in points[-1])] for name, points in curves.items()]
     print_table(["Run", "Minutes", "kNN, %"], rows)
-    print(f"\nShare of lightly's time to reach its accuracy: {share}")
-    plot(curves)
+    print(f"\nlightly after {their_minutes:.1f} minutes: {goal:.1f}%")
+    print(f"Share of that time to reach it: {against(share, at_most=0.4)}")
+    plot(curves, goal)
 
 
 if __name__ == "__main__":

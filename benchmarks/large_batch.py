@@ -113,7 +113,7 @@ def tune_and_test(folder: Path, network: str, name: str, batch: int) -> tuple[fl
 def plot(network: str, results: dict[tuple[str, int], tuple[float, list[float]]]) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for name in CONTENDERS:
+    for name in dict.fromkeys(name for name, _ in results):
         runs = [results[name, batch][1] for batch in BATCHES]
         means, spreads = [list(map(f, runs)) for f in (statistics.mean, statistics.stdev)]
         axes.errorbar(BATCHES, means, spreads, fmt="o--" if "," in name else "o-", label=name)
@@ -127,10 +127,11 @@ def plot(network: str, results: dict[tuple[str, int], tuple[float, list[float]]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DEBIAN, help="folder of the four .gz files")
-    parser.add_argument("--network", choices=NETWORKS, default="plain")
+    parser.add_argument("--network", choices=NETWORKS, default="batchnorm")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()
-    start, cells = time.monotonic(), [(n, b) for b in reversed(BATCHES) for n in CONTENDERS]
+    start, cells = time.monotonic(), [(n, b) for b in reversed(BATCHES) for n in args.only]
     with multiprocessing.get_context("spawn").Pool(args.processes) as pool:
         outcomes = pool.starmap(partial(tune_and_test, args.data, args.network), cells, chunksize=1)
     results = dict(zip(cells, outcomes, strict=True))
@@ -138,7 +139,7 @@ def main() -> None:
     def cell(lr: float, runs: list[float]) -> str:
         return f"{statistics.mean(runs):.1f} ± {statistics.stdev(runs):.1f} ({lr:.2g})"
 
-    rows = [[name, *(cell(*results[name, batch]) for batch in BATCHES)] for name in CONTENDERS]
+    rows = [[name, *(cell(*results[name, batch]) for batch in BATCHES)] for name in args.only]
     print_table(["Test accuracy, % (lr)", *(f"{batch:,}" for batch in BATCHES)], rows)
     plot(args.network, results)
     print(f"\n{(time.monotonic() - start) / 60:.1f} minutes")
