@@ -13,32 +13,30 @@ from recipes.catalogue import find_config
 from toolkit import optim
 
 _CONFIG_FLAGS = ("--config", "-c")
+_OPTIMIZATION_FLAGS = ("--model.optimization", "--model.init_args.optimization")
 
 
 def prepare(arguments: Sequence[str]) -> tuple[list[str], str]:
     """The arguments, and a name for the run."""
+    ours = ("--config=", "--ckpt_path=", *_OPTIMIZATION_FLAGS)
     words = [
         part
         for word in arguments
-        for part in (
-            word.split("=", 1) if word.startswith(("--config=", "--ckpt_path=")) else [word]
-        )
+        for part in (word.split("=", 1) if word.startswith(ours) else [word])
     ]
     if "--ckpt_path" in words[:-1] and not set(_CONFIG_FLAGS) & set(words):
         checkpoint = Path(words[words.index("--ckpt_path") + 1])
         words = ["--config", str(checkpoint.with_name("config.yaml")), *words]
 
-    prepared, names = [], []
+    prepared: list[str] = []
+    names = []
     for flag, word in zip(["", *words], words, strict=False):
-        key, equals, value = word.partition("=") if word.startswith("--") else (flag, "", word)
         if flag in _CONFIG_FLAGS:
             path = find_config(word)
             names.append(path.stem)
             word = json.dumps(_spell_out(_read(path)), ensure_ascii=False, default=str)
-        elif key.removesuffix(".class_path").endswith(".optimizer") and value:
-            parsed = get_loader("yaml")(value)
-            value = json.dumps(_spell_out(parsed, True)) if "{" in value else _class_path(value)
-            word = f"{key}={value}" if equals else value
+        elif flag.startswith(_OPTIMIZATION_FLAGS) and _needs_nesting(flag, word):
+            prepared[-1], word = "--model", json.dumps(_spell_out(_nested(flag, word)))
         prepared.append(word)
     return prepared, names[0] if names and names[0] != "config" else "run"
 
@@ -51,6 +49,22 @@ def _read(path: Path) -> Any:
     if not isinstance(config, dict):
         raise ValueError(f"{path} holds no settings")
     return config
+
+
+def _needs_nesting(flag: str, text: str) -> bool:
+    # In a dotted option this deep, jsonargparse turns null into the text "None".
+    return "null" in text or "{" in text or flag.removesuffix(".class_path").endswith(".optimizer")
+
+
+def _nested(flag: str, text: str) -> Any:
+    """--model.a.b 1 as {a: {b: 1}}."""
+    try:
+        value = get_loader("yaml")(text)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{flag} {text} is not valid YAML: {error}") from error
+    for key in reversed(flag.split(".")[1:]):
+        value = {key: value}
+    return value
 
 
 def _spell_out(value: Any, names_optimizer: bool = False) -> Any:

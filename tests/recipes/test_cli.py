@@ -10,7 +10,7 @@ from recipes.methods import SimCLR
 from tests.images import run, tiny, write_classes
 from tests.modules import Record
 from tests.optimizer_cases import assert_same
-from toolkit import optim
+from toolkit import Rule, WarmupCosine, optim
 
 
 @pytest.mark.usefixtures("no_report")
@@ -92,6 +92,7 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--model.optimization.optimizer.lr", "-1"], "lr"),
         (["--model.optimization.optimizer.variant", "mocco"], "mocco"),
         (["--model.optimization.optimizer", "Adamaxx"], "Adamaxx"),
+        (["--model.optimization.optimizer", "{lr: 1"], "{lr: 1"),
         (["--model.optimization.schedule.warmup_epoch", "1"], "warmup_epoch"),
         (["--trainer.precision", "17"], "precision"),
         (["--trainer.accelerator", "abacus"], "abacus"),
@@ -110,6 +111,25 @@ def test_mistakes_get_a_short_message(arguments, named, images, capsys):
     message = capsys.readouterr().err.partition("layerwise: error:")[2]
     assert stop.value.code == 2 and named in message and len(message) < 400, message
     assert not list(Path().glob("runs/*/*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "changed"),
+    [
+        (["lr_scaling=null"], {"lr_scaling": None}),
+        (["schedule=null"], {"schedule": None}),
+        (
+            ["schedule.warmup_epochs=null", "schedule.warmup_steps=3"],
+            {"schedule": WarmupCosine(warmup_steps=3)},
+        ),
+        (["rules+={match: '*.bias', adapt: null}"], {"rules": (Rule("*.bias"),)}),
+    ],
+)
+def test_null_on_the_command_line_unsets_a_nested_setting(arguments, changed):
+    options = [f"--model.optimization.{argument}" for argument in arguments]
+    built = RecipeCLI(["--config=quickstart", *options]).model.optimization
+    expected = {"lr_scaling": "linear", "schedule": WarmupCosine(warmup_epochs=1)} | changed
+    assert {key: getattr(built, key) for key in expected} == expected
 
 
 def test_a_config_as_windows_saves_it_gives_the_same_run():
