@@ -17,34 +17,48 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import FIGURES, against, print_machine, print_table, quiet_trainer
 from benchmarks.lightly_simclr import LightlySimCLR, lightly_loader, recipe
-from benchmarks.training_speed import ours, peer, peer_layouts
+from benchmarks.training_speed import peer, peer_layouts
 from recipes.allocator import keep_freed_memory
 from recipes.fit import RecipeCLI
 from toolkit.callbacks import KNNMonitor
 
-SNAPSHOTS = 6
-SHORT_SHARE = 0.36  # of lightly's time, for a run of ours with a schedule of that length
+SNAPSHOTS = 8
+SHORT_SHARE = 0.38  # of lightly's time, for a run of ours with a schedule of that length
 Curve = list[tuple[float, float]]
 
 
 class Snapshots(Callback):
-    def __init__(self) -> None:
+    """Spread evenly over a run of so many minutes, which they end, or else over its steps."""
+
+    def __init__(self, minutes: float | None) -> None:
+        self.minutes = minutes
         self.taken: list[tuple[float, Any]] = []
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.start = time.monotonic()
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any, **__: Any) -> None:
-        if trainer.global_step * SNAPSHOTS >= (len(self.taken) + 1) * trainer.max_steps:
-            minutes = (time.monotonic() - self.start) / 60
-            self.taken.append((minutes, copy.deepcopy(module.backbone.state_dict())))
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        minutes = (time.monotonic() - self.start) / 60
+        done = minutes / self.minutes if self.minutes else trainer.global_step / trainer.max_steps
+        if done * SNAPSHOTS >= len(self.taken) + 1:
+            self.taken.append((minutes, copy.deepcopy(pl_module.backbone.state_dict())))
+        trainer.should_stop = done >= 1
 
 
-def curve(cli: RecipeCLI, model: Any, steps: int, threads: int, **data: Any) -> Curve:
+def curve(
+    cli: RecipeCLI,
+    model: Any,
+    threads: int,
+    steps: int = -1,
+    limit: float | None = None,
+    **data: Any,
+) -> Curve:
+    """Train for so many steps, or up to a limit in minutes."""
     cores = torch.get_num_threads()
     torch.set_num_threads(threads)
+    copies = Snapshots(limit)
     trainer = quiet_trainer(
-        accelerator="cpu", max_steps=steps, limit_val_batches=0, callbacks=[copies := Snapshots()]
+        accelerator="cpu", max_steps=steps, max_epochs=-1, limit_val_batches=0, callbacks=[copies]
     )
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.fit(model, **data)
@@ -54,7 +68,8 @@ def curve(cli: RecipeCLI, model: Any, steps: int, threads: int, **data: Any) -> 
     for minutes, weights in copies.taken:
         model.backbone.load_state_dict(weights)
         points.append((minutes, 100 * knn.measure(trainer, model)["val/knn_top1"]))
-    print(f"{steps} steps:", *(f"{m:.1f} min {value:.1f}%," for m, value in points), flush=True)
+    progress = ", ".join(f"{minutes:.1f} min {value:.1f}%" for minutes, value in points)
+    print(f"{trainer.global_step} steps: {progress}", flush=True)
     return points
 
 
@@ -84,34 +99,26 @@ def main() -> None:
     cli, cores = recipe(args.root, "--model.probe=false", *overrides), torch.get_num_threads()
     data, untrained = cli.datamodule, copy.deepcopy(cli.model.state_dict())
 
-    def steps_in(minutes: float, rate: float) -> int:
-        return round(60 * minutes * rate / data.batch_size)
+    def our_curve(steps: int) -> Curve:
+        cli.model.load_state_dict(untrained)
+        return curve(cli, cli.model, cores, steps, datamodule=data)
 
     rates = {layout: peer(cli, 30, *layout) for layout in peer_layouts(cores)}
-    threads, workers = best = max(rates, key=rates.__getitem__)
+    threads, workers = max(rates, key=rates.__getitem__)
     print(f"lightly is fastest with {threads} threads and {workers} workers")
-    lengths = {
-        "layerwise": cli.config.trainer.max_epochs * (len(data.splits.train) // data.batch_size),
-        "layerwise, short": steps_in(SHORT_SHARE * args.minutes, ours(cli, 60, cores, True)),
-    }
-    curves = {}
-    for name, steps in lengths.items():
-        cli.model.load_state_dict(untrained)
-        curves[name] = curve(cli, cli.model, steps, cores, datamodule=data)
+    steps = cli.config.trainer.max_epochs * (len(data.splits.train) // data.batch_size)
+    curves = {"layerwise": (full := our_curve(steps))}
+    curves["layerwise, short"] = our_curve(round(steps * SHORT_SHARE * args.minutes / full[-1][0]))
     cli.model.load_state_dict(untrained)
-    steps = steps_in(args.minutes, rates[best])
-    loader = lightly_loader(cli, workers)
-    theirs = curve(cli, LightlySimCLR(cli, steps), steps, threads, train_dataloaders=loader)
+    model, loader = LightlySimCLR(cli, args.minutes), lightly_loader(cli, workers)
+    theirs = curve(cli, model, threads, limit=args.minutes, train_dataloaders=loader)
 
-    # The steps were planned from a brief trial, so the run may not end on time.
-    their_minutes = min(args.minutes, theirs[-1][0])
-    goal = float(np.interp(their_minutes, *np.array(theirs).T))
-    share = min(minutes_to(goal, points) for points in curves.values()) / their_minutes
+    goal = theirs[-1][1]
+    share = min(minutes_to(goal, points) for points in curves.values()) / args.minutes
     curves["lightly's parts"] = theirs
     rows = [[name, *(f"{x:.1f}" for x in points[-1])] for name, points in curves.items()]
     print_table(["Run", "Minutes", "kNN, %"], rows)
-    print(f"\nlightly after {their_minutes:.1f} minutes: {goal:.1f}%")
-    print(f"Share of that time to reach it: {against(share, at_most=0.4)}")
+    print(f"\nShare of lightly's time to reach its accuracy: {against(share, at_most=0.4)}")
     plot(curves, goal)
 
 

@@ -24,6 +24,7 @@ from toolkit.optim import LAMB, LARS, Adamax, LaProp
 BATCHES = (256, 1024, 4096, 15_000)
 EPOCHS, WARMUP_EPOCHS, TRIALS, SEEDS = 10, 2, 6, (1, 2, 3)
 HELD_OUT = 10_000
+DIVERGED_BELOW = 20  # percent; chance is 10
 NETWORKS = {"plain": nn.Identity, "batchnorm": nn.BatchNorm1d}
 _LARS = partial(LARS, trust_coefficient=0.1, weight_decay=1e-4)
 # The optimizer, the lr that its search starts from, and whether biases and norms are excluded.
@@ -101,6 +102,8 @@ def tune_and_test(folder: Path, network: str, name: str, batch: int) -> tuple[fl
         power = next(best + step for step in steps if best + step not in scores)
         scores[power] = accuracy(folder, network, name, batch, start * 2**power, seed=None)
         best = max(scores, key=scores.__getitem__)
+        if scores[best] < DIVERGED_BELOW:
+            best = min(scores)
     lr = start * 2**best
     tested = [accuracy(folder, network, name, batch, lr, seed) for seed in SEEDS]
     tried = {f"{start * 2**power:g}": round(scores[power], 1) for power in sorted(scores)}
@@ -127,7 +130,7 @@ def plot(network: str, results: dict[tuple[str, int], tuple[float, list[float]]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DEBIAN, help="folder of the four .gz files")
-    parser.add_argument("--network", choices=NETWORKS, default="batchnorm")
+    parser.add_argument("--network", choices=NETWORKS, default="plain")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()

@@ -1,5 +1,6 @@
 """cifar10/simclr_small built from lightly's transform, loss and LARS, as a peer."""
 
+import time
 from typing import Any
 
 import torch
@@ -29,13 +30,13 @@ def recipe(root: str, *arguments: str) -> RecipeCLI:
 
 
 class LightlySimCLR(LightningModule):
-    """The same networks, groups and schedule as the recipe's."""
+    """The same networks, groups and schedule as the recipe's. The schedule lasts `minutes`."""
 
-    def __init__(self, cli: RecipeCLI, total_steps: int) -> None:
+    def __init__(self, cli: RecipeCLI, minutes: float) -> None:
         super().__init__()
         self.backbone, self.projector = cli.model.backbone, cli.model.projector
         self.loss = NTXentLoss(cli.model.temperature)
-        self.optimization, self.total_steps = cli.model.optimization, total_steps
+        self.optimization, self.minutes = cli.model.optimization, minutes
         self.batch_size = cli.datamodule.batch_size
         self.steps_per_epoch = len(cli.datamodule.splits.train) // self.batch_size
 
@@ -50,10 +51,13 @@ class LightlySimCLR(LightningModule):
         settings = {key: ours[key] for key in ("momentum", "weight_decay", "trust_coefficient")}
         # lightly's LARS leaves groups without decay unadapted, which is the same exclusion.
         optimizer = LARS(param_groups(self), lr=ours["lr"] * self.batch_size / 256, **settings)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(
-            optimizer,
-            lambda step: self.optimization.schedule(step, self.total_steps, self.steps_per_epoch),
-        )
+        start = time.monotonic()
+
+        def lr_factor(step: int) -> float:
+            total_steps = round((step + 1) * 60 * self.minutes / (time.monotonic() - start))
+            return self.optimization.schedule(step, total_steps, self.steps_per_epoch)
+
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lr_factor)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},

@@ -57,7 +57,7 @@ def ours(cli: RecipeCLI, steps: int, threads: int, with_data: bool) -> float:
 
 
 def peer(cli: RecipeCLI, steps: int, threads: int, workers: int) -> float:
-    model = LightlySimCLR(cli, total_steps=10_000)
+    model = LightlySimCLR(cli, minutes=10)
     return rate(cli, steps, model, threads, train_dataloaders=lightly_loader(cli, workers))
 
 
