@@ -23,7 +23,7 @@ data:
     - {copies: 2, crop_scale: [0.5, 1.0], flip: 0.0, jitter: [0.8, 0.8, 0.8, 0.0]}
 trainer:
   devices: 1
-  max_epochs: 10
+  max_epochs: 7
   check_val_every_n_epoch: 4
 trust_ratios:
   every_n_steps: 20

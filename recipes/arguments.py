@@ -69,6 +69,8 @@ def _nested(flag: str, text: str) -> Any:
 
 def _spell_out(value: Any, names_optimizer: bool = False) -> Any:
     if isinstance(value, dict):
+        if not isinstance(value.get("class_path", ""), str):
+            raise ValueError(f"class_path must name a class, but it is {value['class_path']!r}")
         return {
             key: _spell_out(item, key == "optimizer" or (names_optimizer and key == "class_path"))
             for key, item in value.items()

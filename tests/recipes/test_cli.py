@@ -101,11 +101,13 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--ckpt_path", "bad.yaml"], "bad.yaml"),
         (["--config", "bad.yaml"], "bad.yaml"),
         (["--config", "typo.yaml"], "max_epoch"),
+        (["--config", "blank.yaml"], "class_path"),
     ],
 )
 def test_mistakes_get_a_short_message(arguments, named, images, capsys):
     Path("bad.yaml").write_text("data: [")
     Path("typo.yaml").write_text("trainer: {max_epoch: 1}")
+    Path("blank.yaml").write_text("model:\n  class_path:")
     with pytest.raises(SystemExit) as stop:
         main(["fit", *tiny(images, *arguments)])
     message = capsys.readouterr().err.partition("layerwise: error:")[2]
