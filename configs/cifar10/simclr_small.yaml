@@ -1,4 +1,4 @@
-# SimCLR on a small ResNet: about ten minutes on two CPU cores. Our own settings.
+# SimCLR on a small ResNet: five to ten minutes on two CPU cores. Our own settings.
 model:
   class_path: SimCLR
   init_args:
