@@ -9,6 +9,7 @@ from torch.nn.functional import conv2d, pad
 ASPECT_RATIOS = (3 / 4, 4 / 3)
 BLUR_RADIUS = 6  # three times the largest sigma
 _ATTEMPTS = 10
+_MATRIX_BLUR_SIDE = 64  # up to here, two matrix products beat a convolution
 
 
 def draw_boxes(count: int, height: int, width: int, scale: tuple[float, float]) -> Tensor:
@@ -30,14 +31,18 @@ def draw_boxes(count: int, height: int, width: int, scale: tuple[float, float]) 
 
 def resized_crop(images: Tensor, boxes: Tensor, flips: Tensor, size: int) -> Tensor:
     """Antialiased bilinear resampling, as one matrix on each side of an image."""
-    count, channels, height, width = images.shape
+    height, width = images.shape[2:]
     top, left, box_height, box_width = boxes.to(images.device, non_blocking=True).T[..., None, None]
     flipped = flips.to(images.device, non_blocking=True).view(-1, 1, 1)
     centres = torch.arange(0.5, size, device=images.device).view(1, -1, 1)
     rows = _resampling(top, box_height, centres / size, height)
     columns = _resampling(left, box_width, (size - centres).where(flipped, centres) / size, width)
-    narrowed = images.reshape(count, -1, width) @ columns.mT
-    return rows[:, None] @ narrowed.view(count, channels, height, size)
+    return _on_both_sides(images, rows, columns)
+
+
+def _on_both_sides(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    narrowed = images.flatten(1, 2) @ columns.mT
+    return rows[:, None] @ narrowed.unflatten(1, images.shape[1:3])
 
 
 def _resampling(start: Tensor, extent: Tensor, places: Tensor, length: int) -> Tensor:
@@ -56,7 +61,17 @@ def gaussian_blur(images: Tensor, sigmas: Tensor) -> Tensor:
     offsets = torch.arange(-radius, radius + 1) / sigmas[:, None]
     # The floor keeps the tails from becoming denormal numbers, which CPUs are slow at.
     kernels = (-offsets.square() / 2).clamp(min=-20).softmax(dim=1)
-    kernels = kernels.repeat_interleave(channels, dim=0).to(images.device, non_blocking=True)
+    kernels = kernels.to(images.device, non_blocking=True)
+    if max(height, width) <= _MATRIX_BLUR_SIDE:
+        return _on_both_sides(images, _filtering(kernels, height), _filtering(kernels, width))
+    kernels = kernels.repeat_interleave(channels, dim=0)
     planes = pad(images.reshape(1, -1, height, width), [radius] * 4, mode="reflect")
     planes = conv2d(planes, kernels[:, None, :, None], groups=count * channels)
     return conv2d(planes, kernels[:, None, None, :], groups=count * channels).view_as(images)
+
+
+def _filtering(kernels: Tensor, length: int) -> Tensor:
+    """N x length x length weights that apply each kernel along a line with reflected ends."""
+    identity = torch.eye(length, device=kernels.device)
+    taps = pad(identity, [kernels.shape[1] // 2] * 2, mode="reflect").unfold(1, length, 1)
+    return torch.einsum("nt,sto->nos", kernels, taps)
