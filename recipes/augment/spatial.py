@@ -62,8 +62,9 @@ def gaussian_blur(images: Tensor, sigmas: Tensor) -> Tensor:
     # The floor keeps the tails from becoming denormal numbers, which CPUs are slow at.
     kernels = (-offsets.square() / 2).clamp(min=-20).softmax(dim=1)
     kernels = kernels.to(images.device, non_blocking=True)
-    if max(height, width) <= _MATRIX_BLUR_SIDE:
-        return _on_both_sides(images, _filtering(kernels, height), _filtering(kernels, width))
+    if height == width <= _MATRIX_BLUR_SIDE:
+        matrices = _filtering(kernels, height)
+        return _on_both_sides(images, matrices, matrices)
     kernels = kernels.repeat_interleave(channels, dim=0)
     planes = pad(images.reshape(1, -1, height, width), [radius] * 4, mode="reflect")
     planes = conv2d(planes, kernels[:, None, :, None], groups=count * channels)
