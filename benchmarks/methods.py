@@ -38,7 +38,10 @@ BACKBONES: dict[str, tuple[dict[str, Any], dict[str, Any], int]] = {
         500,
     ),
 }
-EXCEPTIONS = {("DINO", "vit_mini"): ["--model.optimization.optimizer.lr=2e-3"]}
+EXCEPTIONS = {
+    ("BYOL", "vit_mini"): ["--trainer.max_steps=1000"],  # the slowest to learn
+    ("DINO", "vit_mini"): ["--model.optimization.optimizer.lr=2e-3"],
+}
 IMAGE_SIZE = 16
 
 
