@@ -96,6 +96,7 @@ for storage in ("device", "stream"):
     ]
 
 dist.all_gather_object(ranks := [None, None], results)
+dist.barrier()  # exiting while gloo's thread still frees a collective's tensors aborts Python
 dist.destroy_process_group()
 if RANK == 0:
     for variable in ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE"):

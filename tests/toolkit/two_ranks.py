@@ -113,3 +113,5 @@ results["names"] = [g["param_names"] for g in param_groups(wrapped, [Rule("0.*",
 dist.all_gather_object(ranks := [None, None], results)
 if RANK == 0:
     print(json.dumps(ranks))
+dist.barrier()  # exiting while gloo's thread still frees a collective's tensors aborts Python
+dist.destroy_process_group()

@@ -93,4 +93,5 @@ for case in KERNEL_CASES:
     results[f"{case} zero"] = [distance(zero(case), single), 0]
 if RANK == 0:
     print(json.dumps(results))
+dist.barrier()  # exiting while gloo's thread still frees a collective's tensors aborts Python
 dist.destroy_process_group()
