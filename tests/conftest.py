@@ -26,3 +26,9 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the report takes longer than these runs, and has its own tests."""
+    monkeypatch.setattr("recipes.run.write_report", lambda *_, **__: None)

@@ -7,9 +7,3 @@ from tests.images import write_splits
 def images(tmp_path_factory):
     """24 training and 9 validation images of three colours."""
     return write_splits(tmp_path_factory.mktemp("images"))
-
-
-@pytest.fixture
-def no_report(monkeypatch):
-    """Drawing the report takes longer than these runs, and has its own tests."""
-    monkeypatch.setattr("recipes.run.write_report", lambda *_, **__: None)
