@@ -3,22 +3,16 @@
 They work in place, and follow torchvision's definitions.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
+
+from toolkit.devices import constant
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def per_image(factors: Tensor, images: Tensor) -> Tensor:
-    return factors.to(images.device, images.dtype, non_blocking=True).view(-1, 1, 1, 1)
-
-
-@cache
 def _per_channel(values: tuple[float, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(values, device=device).view(3, 1, 1)
+    return constant(values, torch.float32, device).view(3, 1, 1)
 
 
 def luma(images: Tensor) -> Tensor:
@@ -26,17 +20,22 @@ def luma(images: Tensor) -> Tensor:
     return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def blend_(images: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
-    """Brightness, contrast or saturation: for each image, at most one factor may differ from 1.
+def blend_weights(brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
+    """Those of an image, its mean grey and its greys. At most one factor may differ from 1."""
+    return torch.stack([brightness * contrast * saturation, 1 - contrast, 1 - saturation], dim=-1)
+
+
+def blend_(images: Tensor, weights: Tensor) -> Tensor:
+    """Brightness, contrast or saturation, by `blend_weights`.
 
     All three blend an image with something (black, its mean grey, its greys), so one pass serves
     a batch in which each image is due for another of them.
     """
+    of_image, of_mean, of_greys = weights.T[..., None, None, None]
     grey = luma(images)
-    mean = grey.mean(dim=(2, 3), keepdim=True).mul_(per_image(1 - contrast, images))
-    other = grey.mul_(per_image(1 - saturation, images)).add_(mean)
-    factor = per_image(brightness * contrast * saturation, images)
-    return torch.addcmul(other, images, factor, out=images).clamp_(0, 1)
+    mean = grey.mean(dim=(2, 3), keepdim=True).mul_(of_mean)
+    other = grey.mul_(of_greys).add_(mean)
+    return torch.addcmul(other, images, of_image, out=images).clamp_(0, 1)
 
 
 def rotate_hue_(images: Tensor, turns: Tensor) -> Tensor:
@@ -48,7 +47,7 @@ def rotate_hue_(images: Tensor, turns: Tensor) -> Tensor:
     sixths = (green + blue).sub_(red).sub_(low).div_(chroma.clamp(min=1e-12)).add_(1)
     hue = sixths.copysign_(green - blue).div_(6)
     # A channel is full within one sixth of its own hue, and gone beyond two.
-    shifts = per_image(turns, images) - _per_channel((0, 1 / 3, 2 / 3), images.device)
+    shifts = turns.view(-1, 1, 1, 1) - _per_channel((0, 1 / 3, 2 / 3), images.device)
     away = torch.add(hue, shifts, out=images)
     level = away.sub_(away.round()).abs_().mul_(-6).add_(2).clamp_(0, 1)
     return torch.addcmul(low, level, chroma, out=images)

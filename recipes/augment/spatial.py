@@ -1,10 +1,13 @@
 """Crop, resize, flip and blur, with other parameters for each image of a batch."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, pad
+
+Interpolation = Literal["bilinear", "bicubic"]
 
 ASPECT_RATIOS = (3 / 4, 4 / 3)
 BLUR_RADIUS = 6  # three times the largest sigma
@@ -29,15 +32,18 @@ def draw_boxes(count: int, height: int, width: int, scale: tuple[float, float]) 
     return torch.cat([corner, size], dim=1)
 
 
-def resized_crop(images: Tensor, boxes: Tensor, flips: Tensor, size: int) -> Tensor:
-    """Antialiased bilinear resampling, as one matrix on each side of an image."""
+def resized_crop(
+    images: Tensor, boxes: Tensor, flips: Tensor, size: int, interpolation: Interpolation
+) -> Tensor:
+    """Antialiased resampling, as one matrix on each side of an image. A flip is 0 or 1."""
     height, width = images.shape[2:]
-    top, left, box_height, box_width = boxes.to(images.device, non_blocking=True).T[..., None, None]
-    flipped = flips.to(images.device, non_blocking=True).view(-1, 1, 1)
+    top, left, box_height, box_width = boxes.T[..., None, None]
     centres = torch.arange(0.5, size, device=images.device).view(1, -1, 1)
-    rows = _resampling(top, box_height, centres / size, height)
-    columns = _resampling(left, box_width, (size - centres).where(flipped, centres) / size, width)
-    return _on_both_sides(images, rows, columns)
+    across = (centres - size * flips.view(-1, 1, 1)).abs_()
+    rows = _resampling(top, box_height, centres / size, height, interpolation)
+    columns = _resampling(left, box_width, across / size, width, interpolation)
+    resized = _on_both_sides(images, rows, columns)
+    return resized.clamp_(0, 1) if interpolation == "bicubic" else resized  # it overshoots
 
 
 def _on_both_sides(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -45,23 +51,43 @@ def _on_both_sides(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return rows[:, None] @ narrowed.unflatten(1, images.shape[1:3])
 
 
-def _resampling(start: Tensor, extent: Tensor, places: Tensor, length: int) -> Tensor:
-    """N x size x length weights: a triangle at each place, as wide as the step between them."""
+def _resampling(
+    start: Tensor, extent: Tensor, places: Tensor, length: int, interpolation: Interpolation
+) -> Tensor:
+    """N x size x length weights: a filter at each place, widened to the step between them."""
     pixels = torch.arange(0.5, length, device=start.device) - start
     steepness = (places.shape[1] / extent).clamp(max=1)
-    weights = (pixels - places * extent).abs_().mul_(-steepness).add_(1).clamp_(min=0)
+    distances = (pixels - places * extent).abs_()
+    if interpolation == "bilinear":
+        weights = distances.mul_(-steepness).add_(1).clamp_(min=0)
+    else:
+        weights = _cubic(distances.mul_(steepness))
     weights *= ((pixels > 0) & (pixels < extent)).to(weights.dtype)
     return weights.div_(weights.sum(dim=2, keepdim=True))
 
 
-def gaussian_blur(images: Tensor, sigmas: Tensor) -> Tensor:
-    """Separable, with reflected edges."""
-    count, channels, height, width = images.shape
-    radius = min(BLUR_RADIUS, height - 1, width - 1)
+def _cubic(distances: Tensor) -> Tensor:
+    """Keys's kernel with a = -1/2, as in Pillow. With x₊ = max(x, 0), twice the kernel is
+
+    (2 − d)₊² (1 − d) + 4 (1 − d)₊² (d − 1/2), and the weights are normalised afterwards.
+    """
+    inner = 1 - distances
+    outer = (inner + 1).clamp_(min=0).square_().mul_(inner)
+    return outer.addcmul_(inner.clamp_(min=0).square_(), distances.sub_(0.5), value=4)
+
+
+def blur_kernels(sigmas: Tensor, side: int) -> Tensor:
+    """A row of Gaussian taps for each sigma, for images whose shorter side is `side`."""
+    radius = min(BLUR_RADIUS, side - 1)
     offsets = torch.arange(-radius, radius + 1) / sigmas[:, None]
     # The floor keeps the tails from becoming denormal numbers, which CPUs are slow at.
-    kernels = (-offsets.square() / 2).clamp(min=-20).softmax(dim=1)
-    kernels = kernels.to(images.device, non_blocking=True)
+    return (-offsets.square() / 2).clamp(min=-20).softmax(dim=1)
+
+
+def gaussian_blur(images: Tensor, kernels: Tensor) -> Tensor:
+    """Separable, with reflected edges."""
+    count, channels, height, width = images.shape
+    radius = kernels.shape[1] // 2
     if height == width <= _MATRIX_BLUR_SIDE:
         matrices = _filtering(kernels, height)
         return _on_both_sides(images, matrices, matrices)

@@ -1,31 +1,26 @@
 """One augmented view."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from recipes.augment import colour, spatial
+from recipes.augment.rendering import HUE, Draws, render
+from recipes.augment.spatial import Interpolation, draw_boxes
 
 BLUR_SIGMAS = (0.1, 2.0)
-HUE = 3  # its place among brightness, contrast, saturation and hue
-# On a CPU, work through a batch in pieces of about this many values, which stay in the cache.
-_CPU_PIECE = 1 << 20
 
 
-class Draws(NamedTuple):
-    """The random choices for a batch, on the CPU: acting on them never waits for the device."""
+class PendingView(NamedTuple):
+    """A view whose random choices are made, and whose pixels are not computed yet."""
 
-    flip: Tensor
-    jitter: Tensor
-    factors: Tensor  # N x 4
-    order: Tensor  # N x 4, a permutation in each row
-    grey: Tensor
-    blur: Tensor
-    sigma: Tensor
-    solarize: Tensor
+    images: Tensor
+    draws: Draws
+    boxes: Tensor | None
+    size: int
+    interpolation: Interpolation
 
 
 @dataclass(frozen=True)
@@ -45,6 +40,7 @@ class Augment:
         blur: The probability of a Gaussian blur, with sigma between 0.1 and 2 pixels.
         solarize: The probability of inverting the values above one half.
         copies: How many such views a data module makes of each image, as for multi-crop.
+        interpolation: How the crop is resized. Both kinds are antialiased.
     """
 
     size: int | None = None
@@ -57,6 +53,7 @@ class Augment:
     blur: float = 0.0
     solarize: float = 0.0
     copies: int = 1
+    interpolation: Interpolation = "bilinear"
 
     def __post_init__(self) -> None:
         for name in ("flip", "jitter_probability", "grey", "blur", "solarize"):
@@ -68,32 +65,22 @@ class Augment:
             raise ValueError(f"jitter is four strengths from 0, hue at most 0.5: got {self.jitter}")
         if self.copies < 1 or (self.size is not None and self.size < 1):
             raise ValueError(f"size and copies must be positive: got {self.size}, {self.copies}")
+        if self.interpolation not in get_args(Interpolation):
+            raise ValueError(f"interpolation is bilinear or bicubic, got {self.interpolation!r}")
 
     def __call__(self, images: Tensor, *, cropped: bool = False) -> Tensor:
         """With `cropped`, a loader's workers have done the random resized crop already."""
+        return render(*self.prepare(images, cropped=cropped))
+
+    def prepare(self, images: Tensor, *, cropped: bool = False) -> PendingView:
         if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
             raise ValueError(
                 f"expected uint8 N x 3 x H x W, got {images.dtype} {list(images.shape)}"
             )
         count, _, height, width = images.shape
-        size = self.size or min(height, width)
         draws = self.draw(count)
-        boxes = None if cropped else spatial.draw_boxes(count, height, width, self.crop_scale)
-        values = 3 * max(height * width, size * size)
-        step = max(_CPU_PIECE // values if images.is_cpu else count, 1)
-
-        view = torch.empty(count, 3, size, size, device=images.device)
-        with torch.autocast(images.device.type, enabled=False):
-            for start in range(0, count, step):
-                rows = slice(start, start + step)
-                piece = Draws(*(choice[rows] for choice in draws))
-                pixels = images[rows].contiguous().float().div_(255)
-                if boxes is None:
-                    _on_rows(pixels, piece.flip, lambda some: some.flip(-1))
-                else:
-                    pixels = spatial.resized_crop(pixels, boxes[rows], piece.flip, size)
-                view[rows] = colour.normalise(recolour_(pixels, piece))
-        return view
+        boxes = None if cropped else draw_boxes(count, height, width, self.crop_scale)
+        return PendingView(images, draws, boxes, self.size or min(height, width), self.interpolation)
 
     def draw(self, count: int) -> Draws:
         strengths = torch.tensor(self.jitter, dtype=torch.float32)
@@ -111,43 +98,26 @@ class Augment:
         )
 
 
-def recolour_(pixels: Tensor, draws: Draws) -> Tensor:
-    """Everything after the crop and the flip."""
-    _jitter_(pixels, draws)
-    _on_rows(pixels, draws.grey, colour.greyscale_)
-    _on_rows(pixels, draws.blur, spatial.gaussian_blur, draws.sigma)
-    _on_rows(pixels, draws.solarize, colour.solarize_)
-    return pixels
+def render_together(pending: Sequence[PendingView]) -> list[Tensor]:
+    """Views of one kind share their launches and uploads. A CPU has none, and takes each alone."""
+    kinds: dict[object, list[int]] = {}
+    for place, view in enumerate(pending):
+        kind = (view.images.shape[1:], view.boxes is None, view.size, view.interpolation)
+        kinds.setdefault(place if view.images.is_cpu else kind, []).append(place)
+    views = {}
+    for places in kinds.values():
+        alike = [pending[place] for place in places]
+        rendered = render(*_joined(alike)).split([len(view.images) for view in alike])
+        views.update(zip(places, rendered, strict=True))
+    return [views[place] for place in range(len(pending))]
 
 
-def _jitter_(pixels: Tensor, draws: Draws) -> None:
-    """Each image takes the four steps in its own order.
-
-    Sorted by when their hue is due, the images that need a step form slices, which are views.
-    """
-    rows = draws.jitter.nonzero()[:, 0]
-    if not len(rows):
-        return
-    hue_turn, by_turn = (draws.order[rows] == HUE).max(dim=1).indices.sort(stable=True)
-    rows = rows[by_turn]
-    order, factors = draws.order[rows], draws.factors[rows]
-    blends = order[order != HUE].view(-1, 3, 1) == torch.arange(3)
-    blend_factors = factors[:, None, :HUE].where(blends, 1)  # image, turn, kind
-    counts = hue_turn.bincount(minlength=4).tolist()
-
-    rows = rows.to(pixels.device, non_blocking=True)
-    chosen = pixels.index_select(0, rows)
-    slices = zip(chosen.split(counts), factors[:, HUE].split(counts), strict=True)
-    for turn, (images, hue) in enumerate(slices):
-        if hue.any():
-            colour.rotate_hue_(images, hue)
-        if turn < 3 and (blend_factors[:, turn] != 1).any():
-            colour.blend_(chosen, *blend_factors[:, turn].T)
-    pixels.index_copy_(0, rows, chosen)
-
-
-def _on_rows(pixels: Tensor, mask: Tensor, change: Callable[..., Tensor], *draws: Tensor) -> None:
-    if mask.any():
-        rows = mask.nonzero()[:, 0].to(pixels.device, non_blocking=True)
-        changed = change(pixels.index_select(0, rows), *(values[mask] for values in draws))
-        pixels.index_copy_(0, rows, changed)
+def _joined(alike: list[PendingView]) -> PendingView:
+    if len(alike) == 1:
+        return alike[0]
+    boxes = [view.boxes for view in alike if view.boxes is not None]
+    return alike[0]._replace(
+        images=torch.cat([view.images for view in alike]),
+        draws=Draws(*map(torch.cat, zip(*(view.draws for view in alike), strict=True))),
+        boxes=torch.cat(boxes) if boxes else None,
+    )

@@ -44,7 +44,3 @@ class PlainImages(Dataset):
             pixels = torch.zeros(len(rows), 3, self.size, self.size, dtype=torch.uint8)
             pixels[usable] = decoded.pixels[0]
         return normalise(pixels), self.images.labels[rows].where(usable, UNLABELLED)
-
-
-def already_batched(batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    return batch

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
@@ -13,12 +13,18 @@ from torch.utils.data import DataLoader
 from recipes.augment import Augment
 from recipes.data import resident
 from recipes.data.damage import DamageLog
-from recipes.data.evaluation import PADDING, PlainImages, already_batched
+from recipes.data.evaluation import PADDING, PlainImages
 from recipes.data.folders import open_folder
 from recipes.data.images import Images, Indices, Splits
 from recipes.data.named import NAMES, open_named
 from recipes.data.training import TrainingBatches
-from recipes.data.workers import outlive_sigterm
+from recipes.data.workers import worker_loader
+
+DEFAULT_BATCH_SIZE = 256
+BOTH_BATCH_SIZES = (
+    "give data.batch_size or data.global_batch_size, not both. To take a global batch in smaller "
+    "parts, raise trainer.accumulate_grad_batches"
+)
 
 
 class ImageData(LightningDataModule):
@@ -29,7 +35,7 @@ class ImageData(LightningDataModule):
         val_root: A separate folder of validation images.
         image_size: The side of the network's input.
         views: The views of each training image. By default two of the same kind.
-        batch_size: Images for each process.
+        batch_size: Images for each process, unless `global_batch_size` is given.
         num_workers: Processes that decode files, for each training process.
         storage: "device" decodes once and keeps the images on the training device; "stream" reads
             files as it goes. "auto" takes "device" up to 96 pixels and 4 GiB.
@@ -39,6 +45,8 @@ class ImageData(LightningDataModule):
         bank_size: At most this many training images vote in the kNN.
         max_bad_share: Unreadable files are skipped up to this share; more is an error.
         download_dir: Where torchvision keeps the named sets.
+        global_batch_size: Images for each optimizer step, shared among the processes and the
+            accumulated batches. Give it in place of `batch_size`.
     """
 
     def __init__(
@@ -47,7 +55,7 @@ class ImageData(LightningDataModule):
         val_root: str | None = None,
         image_size: int = 224,
         views: list[Augment] | None = None,
-        batch_size: int = 256,
+        batch_size: int = DEFAULT_BATCH_SIZE,
         num_workers: int = 0,
         storage: Literal["auto", "device", "stream"] = "auto",
         labelled: bool | None = None,
@@ -56,12 +64,17 @@ class ImageData(LightningDataModule):
         bank_size: int = 50_000,
         max_bad_share: float = 0.1,
         download_dir: str = "data",
+        global_batch_size: int | None = None,
     ) -> None:
         super().__init__()
+        whole = self.global_batch_size = global_batch_size
+        if whole is not None and batch_size != DEFAULT_BATCH_SIZE:
+            raise ValueError(BOTH_BATCH_SIZES)
         for name, value, valid, expected in (
             ("image_size", image_size, image_size >= 1, "positive"),
             ("views", views, views is None or len(views) > 0, "at least one view"),
             ("batch_size", batch_size, batch_size >= 1, "positive"),
+            ("global_batch_size", whole, whole is None or whole >= 1, "positive"),
             ("num_workers", num_workers, num_workers >= 0, "0 or more"),
             ("storage", storage, storage in ("auto", "device", "stream"), "auto, device or stream"),
             ("holdout", holdout, 0 < holdout < 1, "between 0 and 1"),
@@ -98,6 +111,14 @@ class ImageData(LightningDataModule):
             open_named(str(self.root), self.download_dir)
 
     def setup(self, stage: str) -> None:
+        processes, accumulation = self.trainer.world_size, self.trainer.accumulate_grad_batches
+        if self.global_batch_size is not None:
+            self.batch_size, rest = divmod(self.global_batch_size, processes * accumulation)
+            if rest:
+                raise ValueError(
+                    f"data.global_batch_size {self.global_batch_size} cannot be shared evenly "
+                    f"among {processes} processes x {accumulation} accumulated batches"
+                )
         if not hasattr(self, "splits"):
             self.splits = self._load()
         device = self.trainer.strategy.root_device
@@ -109,12 +130,12 @@ class ImageData(LightningDataModule):
         )
         assert train is not None
         self.splits = replace(self.splits, train=train, val=val)
-        processes, accumulation = self.trainer.world_size, self.trainer.accumulate_grad_batches
         if len(train) < (needed := self.batch_size * processes * accumulation) and stage == "fit":
+            setting = "batch_size" if self.global_batch_size is None else "global_batch_size"
             raise ValueError(
                 f"{self.root} has {len(train)} training images, fewer than one global batch of "
                 f"{needed} ({self.batch_size} x {processes} processes x {accumulation} "
-                "accumulated): lower data.batch_size"
+                f"accumulated): lower data.{setting}"
             )
 
     def _load(self) -> Splits:
@@ -171,13 +192,10 @@ class ImageData(LightningDataModule):
         return self.plain_loader(self.splits.train, _evenly(labelled, self.bank_size))
 
     def plain_loader(self, images: Images, rows: Indices) -> DataLoader:
-        collate: Any = already_batched
-        return DataLoader(
+        return worker_loader(
             PlainImages(images, rows, self.image_size, self.eval_crop),
-            self.batch_size,
-            collate_fn=collate,
-            num_workers=self.num_workers if images.pixels is None else 0,
-            worker_init_fn=outlive_sigterm,
+            self.num_workers if images.pixels is None else 0,
+            batch_size=self.batch_size,
         )
 
 

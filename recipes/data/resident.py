@@ -12,7 +12,7 @@ from rich.progress import track
 from recipes.data.damage import DamageLog
 from recipes.data.images import Images
 from recipes.data.reading import UnreadableImage, centre_square
-from recipes.data.workers import BatchReader, Decoded, read_batches
+from recipes.data.workers import BatchReader, Decoded, ReaderPool
 
 MAX_IMAGE_SIZE = 96
 MAX_BYTES = 4 << 30
@@ -48,7 +48,7 @@ class Squares(BatchReader):
     ) -> Iterator[Decoded]:
         everything = range(len(self.images))
         tasks = [everything[start : start + batch_size] for start in everything[::batch_size]]
-        batches = read_batches(self, tasks, workers, log)
+        batches = ReaderPool(self, workers).read(tasks, log)
         yield from track(batches, progress or "", len(tasks), disable=progress is None)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.v2.functional import resize
 
 from recipes.augment import Augment
@@ -47,7 +47,8 @@ class Crops(BatchReader):
                         image, view.crop_scale, ASPECT_RATIOS
                     )
                     box = image[:, top : top + height, left : left + width]
-                    batch[row] = resize(box, batch.shape[2:], antialias=True)
+                    mode = InterpolationMode(view.interpolation)
+                    batch[row] = resize(box, batch.shape[2:], mode, antialias=True)
         return Decoded(crops, torch.tensor(indices), errors)
 
     def _readable(self, index: int, min_side: int, errors: list[str]) -> tuple[torch.Tensor, int]:

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,17 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from recipes.augment import Augment
+from recipes.augment.view import render_together
 from recipes.data.damage import DamageLog
 from recipes.data.images import Images, Indices
 from recipes.data.streaming import Crops
-from recipes.data.workers import read_batches
+from recipes.data.workers import ReaderPool
+from toolkit.devices import upload, upload_together
 
 _CROPPING, _AUGMENTING = range(2)
+# Small batches would leave a card waiting for launches, so several are augmented together: up to
+# this many, and this many values.
+_MAX_TOGETHER, _MAX_VALUES = 4, 1 << 25
 
 
 @dataclass
@@ -44,33 +51,62 @@ class TrainingBatches:
         started = time.perf_counter()
         epoch = self.trainer.current_epoch
         numbers = range(self.trainer.fit_loop.epoch_loop.batch_idx + 1, len(self))
-        device, resident = self.trainer.strategy.root_device, self.images.pixels is not None
+        batches = zip(numbers, self._pixels(epoch, numbers), strict=True)
+        while together := list(islice(batches, self._batches_together)):
+            for batch in self._augmented(epoch, together):
+                self.seconds_spent += time.perf_counter() - started
+                yield batch
+                started = time.perf_counter()
 
-        for number, (pixels, indices) in zip(numbers, self._pixels(epoch, numbers), strict=True):
-            torch.manual_seed(self._seed(epoch, number, _AUGMENTING))
-            views = [
-                view(batch.to(device, non_blocking=True), cropped=not resident)
-                for view, batch in zip(self.views, pixels, strict=True)
-            ]
-            labels = self.images.labels[indices].to(device, non_blocking=True)
-            self.seconds_spent += time.perf_counter() - started
-            yield views, labels
-            started = time.perf_counter()
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device
+
+    @property
+    def _batches_together(self) -> int:
+        values = self.batch_size * sum(3 * (view.size or 1) ** 2 for view in self.views)
+        return 1 if self._device.type == "cpu" else min(_MAX_VALUES // values or 1, _MAX_TOGETHER)
+
+    def _augmented(
+        self, epoch: int, batches: list[tuple[int, tuple[list[Tensor], Tensor]]]
+    ) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Each batch comes with the random state that it would have if augmented alone."""
+        resident = self.images.pixels
+        indices = torch.stack([rows for _, (_, rows) in batches])
+        indices, labels = upload_together([indices, self.images.labels[indices]], self._device)
+        pending, random_states = [], []
+        for (number, (crops, _)), rows in zip(batches, indices, strict=True):
+            if resident is None:
+                sources = [upload(crop, self._device) for crop in crops]
+            else:
+                sources = [resident.index_select(0, rows)] * len(self.views)
+            torch.default_generator.manual_seed(seed := self._seed(epoch, number, _AUGMENTING))
+            for view, images in zip(self.views, sources, strict=True):
+                pending.append(view.prepare(images, cropped=resident is None))
+            random_states.append((seed, torch.get_rng_state()))
+
+        views = iter(render_together(pending))
+        for (seed, state), batch_labels in zip(random_states, labels, strict=True):
+            torch.manual_seed(seed)
+            torch.set_rng_state(state)
+            yield list(islice(views, len(self.views))), batch_labels
 
     def _pixels(self, epoch: int, numbers: range) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Each batch's crops, of which images in memory need none, and its images' indices."""
         shape = (len(self), self.trainer.world_size, self.batch_size)
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self.images))
         rows: Indices = order[: np.prod(shape)].reshape(shape)[:, self.trainer.global_rank]
-        if (pixels := self.images.pixels) is not None:
-            for indices in torch.from_numpy(rows[numbers.start :]):
-                batch = pixels.index_select(0, indices.to(pixels.device, non_blocking=True))
-                yield [batch] * len(self.views), indices
+        if self.images.pixels is not None:
+            yield from (([], indices) for indices in torch.from_numpy(rows[numbers.start :]))
             return
         tasks = ((rows[number], self._seed(epoch, number, _CROPPING)) for number in numbers)
-        pin = self.trainer.strategy.root_device.type == "cuda"
-        reader = Crops(self.images, self.views)
-        for decoded in read_batches(reader, tasks, self.workers, self.damage, pin):
+        for decoded in self._readers.read(tasks, self.damage):
             yield decoded.pixels, decoded.indices
+
+    @cached_property
+    def _readers(self) -> ReaderPool:
+        crops = Crops(self.images, self.views)
+        return ReaderPool(crops, self.workers, pin=self._device.type == "cuda")
 
     def _seed(self, epoch: int, number: int, purpose: int) -> int:
         key = (epoch, number, self.trainer.global_rank, purpose)

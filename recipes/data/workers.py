@@ -1,17 +1,21 @@
 """Loader workers that read whole batches and report trouble as data."""
 
+import os
 import signal
+import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from recipes.data.damage import DamageLog
 from recipes.data.reading import ImageTooLarge
 
-_GRACE_SECONDS = 30
+_GRACE_SECONDS = 120
 
 
 class Decoded(NamedTuple):
@@ -31,26 +35,81 @@ class BatchReader(Dataset):
             return str(error)
 
 
-def read_batches(
-    reader: BatchReader, tasks: Iterable[Any], workers: int, log: DamageLog, pin: bool = False
-) -> Iterator[Decoded]:
-    loader = DataLoader(
-        reader,
-        batch_size=None,
-        sampler=tasks,
+class ReaderPool:
+    """Workers that stay from one list of tasks to the next: to spawn one takes seconds."""
+
+    def __init__(self, reader: BatchReader, workers: int, pin: bool = False) -> None:
+        self._tasks: list[Any] = []
+        self._loader = worker_loader(
+            reader,
+            workers,
+            batch_size=None,
+            sampler=self._tasks,
+            pin_memory=pin,
+            generator=torch.Generator(),  # or starting it would draw from the global one
+        )
+
+    def read(self, tasks: Iterable[Any], log: DamageLog) -> Iterator[Decoded]:
+        self._tasks[:] = tasks
+        for batch in self._loader:
+            if isinstance(batch, str):
+                raise ImageTooLarge(batch)
+            log.record(len(batch.indices) + len(batch.errors), batch.errors)
+            yield batch
+
+
+def worker_loader(batches: Dataset, workers: int, **settings: Any) -> DataLoader:
+    """A loader for a data set that makes whole batches itself."""
+    return DataLoader(
+        batches,
         num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=outlive_sigterm,
-        generator=torch.Generator(),  # or starting it would draw from the global one
+        collate_fn=_for_delivery,
+        worker_init_fn=_obey_only_the_parent,
+        persistent_workers=workers > 0,
+        **settings,
     )
-    for batch in loader:
-        if isinstance(batch, str):
-            raise ImageTooLarge(batch)
-        log.record(len(batch.indices) + len(batch.errors), batch.errors)
-        yield batch
 
 
-def outlive_sigterm(_: int) -> None:
+def _for_delivery(batch: Any) -> Any:
+    return batch if get_worker_info() is None else tree_map_only(Tensor, _shared, batch)
+
+
+def _shared(tensor: Tensor) -> Any:
+    """torch would do this in a thread, where a failure loses the batch and hangs the run."""
+    try:
+        return tensor.share_memory_()
+    except RuntimeError:
+        warnings.warn(
+            "shared memory (/dev/shm) is full, so batches go through a pipe, which is slower. "
+            "Enlarge it (for Docker, --shm-size) or lower data.num_workers",
+            stacklevel=1,
+        )
+        return _ThroughThePipe(tensor)
+
+
+class _ThroughThePipe:
+    """Arrives as the tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.values = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self.values,)
+
+
+def _obey_only_the_parent(_: int) -> None:
     """Schedulers signal every process of a job; a dead worker would abort the last checkpoint."""
-    if hasattr(signal, "alarm"):
-        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
+    if os.name != "posix":
+        return
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    # Where the sender cannot be told, the worker leaves the run time to save.
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_told, args=[os.getppid()], daemon=True).start()
+
+
+def _exit_when_told(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)

@@ -1,9 +1,9 @@
 """A last checkpoint that is always whole, and that SIGTERM brings up to date."""
 
+import math
 import os
 import shutil
 import signal
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,22 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from toolkit.callbacks.checkpoint_io import DirectCheckpointIO
+from toolkit.callbacks.polling import Voter, poll
+from toolkit.devices import upload
+from toolkit.files import partial_path
 
-class SafeCheckpoint(Checkpoint):
+
+class SafeCheckpoint(Voter, Checkpoint):
     """Keeps `last.ckpt`: after each epoch, at intervals, when the run ends, and on SIGTERM.
 
     It is written beside the old one and then renamed over it. SIGTERM to any rank lets the present
-    optimizer step finish, saves, and ends the run.
+    optimizer step or validation batch finish, saves, and ends the run.
 
     Args:
         folder: By default the Trainer's `log_dir`. It may not hold another run's `last.ckpt`.
@@ -38,55 +45,110 @@ class SafeCheckpoint(Checkpoint):
                 raise ValueError(f"{name} must be positive or None, got {value}")
         self.folder = folder
         self.every_n_steps, self.every_n_minutes = every_n_steps, every_n_minutes
-        self._terminated = self._written = False
-        self._lightning_handler: Any = None
+        self._written = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._terminated = self._save_is_due = self._accumulating = False
+        self._step: int | None = None  # None until training starts
+        self._saved_time = time.monotonic()
+        self._before_validation: dict[str, Any] | None = None
+        self._position: dict[str, Any] | None = None  # to store in place of the loop's present one
+        self._polled = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._reset()
+        if stage != "fit":
+            return
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = DirectCheckpointIO()
+        # Lightning's handler starts a collective wherever it interrupts a rank, which deadlocks.
+        # No hook comes early enough to replace it once it is installed, so ours is put in its place.
+        vars(trainer._signal_connector)["_sigterm_notifier_fn"] = self._note_sigterm
+
+    def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        vars(trainer._signal_connector).pop("_sigterm_notifier_fn", None)
+
+    on_exception = teardown
+
+    def _note_sigterm(self, *_: Any) -> None:
+        self._terminated = True
+
+    def flags(self) -> list[bool]:
+        minutes = (time.monotonic() - self._saved_time) / 60
+        return [self._terminated, minutes >= (self.every_n_minutes or math.inf)]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder = trainer.strategy.broadcast(self.folder) or trainer.log_dir
-        self.path = Path(folder or trainer.default_root_dir) / "last.ckpt"
-        resumed = trainer.ckpt_path and Path(trainer.ckpt_path).resolve() == self.path.resolve()
-        if trainer.strategy.broadcast(self.path.exists() and not resumed and not self._written):
+        self.path = Path(folder or trainer.default_root_dir).expanduser() / "last.ckpt"
+        source = trainer.ckpt_path and Path(trainer.ckpt_path).expanduser().resolve()
+        ours = self._written or source == self.path.resolve()
+        if trainer.strategy.broadcast(self.path.exists() and not ours):
             raise FileExistsError(
                 f"{self.path} is another run's: resume from it with ckpt_path, or save elsewhere"
             )
         self._step = self._saved_step = trainer.global_step
         self._saved_time = time.monotonic()
-        self._terminated = trainer.received_sigterm
-        if threading.current_thread() is threading.main_thread():
-            # Lightning's handler would stop in mid-accumulation, and starts its own collective.
-            self._lightning_handler = signal.signal(signal.SIGTERM, self._note_sigterm)
-
-    def _note_sigterm(self, *_: Any) -> None:
-        self._terminated = True
+        self._polled = None
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.global_step == self._step:  # accumulated gradients cannot be saved
+        self._accumulating = trainer.global_step == self._step
+        if self._accumulating:  # accumulated gradients cannot be saved
             return
         self._step = trainer.global_step
-        minutes = (time.monotonic() - self._saved_time) / 60
-        terminated, stale, stopping = _on_any_rank(
-            trainer,
-            self._terminated,
-            self.every_n_minutes is not None and minutes >= self.every_n_minutes,
-            trainer.should_stop or self._step == trainer.max_steps,
-        )
+        terminated, stale = self.agreed_flags(trainer)
+        stopping = trainer.should_stop or self._step == trainer.max_steps
         counted = self.every_n_steps is not None and self._step % self.every_n_steps == 0
-        if terminated or stale or stopping or counted:
+        self._save_is_due = terminated or stale or stopping or counted
+        # Resumed from right after its last batch, a stateful loader would yield an empty epoch.
+        # The next hook saves instead.
+        if self._save_is_due and not trainer.is_last_batch:
             self._save(trainer)
-        # Resumed from after its last batch, a stateful loader would yield an empty epoch.
-        if terminated and not trainer.is_last_batch:
-            self._exit(trainer)
+            if terminated:
+                self._exit(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        self._before_validation = trainer.fit_loop.state_dict()
+        counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        batches = torch.tensor([sum(counts), -sum(counts)], dtype=torch.float32)
+        most, minus_fewest = poll(trainer, upload(batches, trainer.strategy.root_device))
+        # A poll after each batch needs all ranks to have as many.
+        self._in_step = trainer.world_size == 1 or most + minus_fewest == 0
+        self.stop_if_terminated(trainer)
+        if self._save_is_due:
+            self._save(trainer)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.state.fn == TrainerFn.FITTING and self._in_step:
+            self.stop_if_terminated(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before_validation = None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # An epoch that was cut short would count as done in a checkpoint written here.
         if trainer.is_last_batch or self._saved_step != trainer.global_step:
             self._save(trainer)
-        if _on_any_rank(trainer, self._terminated)[0]:
+        if self.agreed_flags(trainer)[0]:
+            self._exit(trainer)
+
+    def stop_if_terminated(self, trainer: Trainer) -> None:
+        """For long work between steps, such as an evaluation. All ranks must call it together."""
+        terminated, _ = self.agreed_flags(trainer)
+        if terminated and not self._accumulating:
+            if self._step is not None and self._step != self._saved_step:
+                # A validation that is cut short is left out, not resumed with part of its batches.
+                self._position = self._before_validation
+                self._save(trainer)
             self._exit(trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if self._position is not None:
+            checkpoint["loops"]["fit_loop"], self._position = self._position, None
         # Under max_steps, Lightning would resume an ended epoch as a further one with no batches.
         loop = checkpoint["loops"]["fit_loop"]
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
@@ -96,15 +158,8 @@ class SafeCheckpoint(Checkpoint):
             batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
             loop["state_dict"].pop("combined_loader", None)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self._lightning_handler is not None:
-            signal.signal(signal.SIGTERM, self._lightning_handler)
-            self._lightning_handler = None
-
-    on_exception = on_train_end
-
     def _save(self, trainer: Trainer) -> None:
-        unfinished = self.path.with_name(".last.ckpt.partial")
+        unfinished = partial_path(self.path)
         try:
             trainer.save_checkpoint(unfinished, weights_only=False)
             if trainer.is_global_zero:
@@ -113,20 +168,21 @@ class SafeCheckpoint(Checkpoint):
             if trainer.is_global_zero and unfinished.is_file():
                 unfinished.unlink()
         trainer.strategy.barrier()
-        self._written = True
+        self._written, self._save_is_due = True, False
         self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
 
     def _exit(self, trainer: Trainer) -> None:
-        rank_zero_info(f"SIGTERM: saved step {trainer.global_step} to {self.path}")
+        saved = f"saved step {trainer.global_step} to {self.path}" if self._written else None
+        rank_zero_info(f"SIGTERM: {saved or 'stopped with nothing new to save'}")
         # Launchers kill rank 0 when another rank fails, and it may still have files to write.
         raise SIGTERMException(128 + signal.SIGTERM if trainer.is_global_zero else 0)
 
 
-def _on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
-    if trainer.world_size == 1:
-        return list(flags)
-    counts = torch.tensor(flags, dtype=torch.int32, device=trainer.strategy.root_device)
-    return trainer.strategy.reduce(counts, reduce_op="sum").bool().tolist()
+def stop_if_terminated(trainer: Trainer) -> None:
+    """Let the Trainer's SafeCheckpoint, if it has one, save and end a fit that got SIGTERM."""
+    for callback in trainer.checkpoint_callbacks if trainer.state.fn == TrainerFn.FITTING else ():
+        if isinstance(callback, SafeCheckpoint):
+            callback.stop_if_terminated(trainer)
 
 
 def _replace(new: Path, path: Path) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -18,10 +19,14 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from toolkit.callbacks.checkpoint import stop_if_terminated
+
 Data = DataLoader | Dataset | Callable[[], DataLoader]
 Features = str | Callable[[Tensor], Tensor]
 
 UNLABELLED, PADDING = -1, -2
+# Loaders whose workers persist, each for as long as the loader that it was made from.
+_PERSISTENT: WeakKeyDictionary[DataLoader, dict[Any, tuple[DataLoader, int]]] = WeakKeyDictionary()
 
 
 class FeatureMonitor(Callback):
@@ -71,10 +76,12 @@ class FeatureMonitor(Callback):
         with _untouched(module), trainer.precision_plugin.forward_context():
             loader, real = self._shard(data, limit, trainer.global_rank, trainer.world_size)
             for batch in loader:
+                stop_if_terminated(trainer)
                 batch = move_data_to_device(batch, module.device)
                 images, *rest = batch if isinstance(batch, list | tuple) else [batch]
-                rows = encode(trainer.precision_plugin.convert_input(images)).flatten(1).float()
-                features.append(rows)
+                rows = encode(trainer.precision_plugin.convert_input(images)).flatten(1)
+                # A copy: a ViT's features are a view that would keep all its tokens alive.
+                features.append(rows.to(torch.float32, copy=True))
                 labels.append(_labels(rest, rows))
         joined = torch.cat(labels)
         joined[real:] = PADDING
@@ -86,6 +93,8 @@ class FeatureMonitor(Callback):
             data = data()
         if not isinstance(data, DataLoader):
             data = DataLoader(data, self.batch_size)
+        if kept := _PERSISTENT.get(data, {}).get((limit, rank, ranks)):
+            return kept
         if isinstance(data.dataset, IterableDataset):
             raise ValueError(f"{type(self).__name__} needs a data set with a length and indices")
         whole = type(data.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
@@ -103,7 +112,11 @@ class FeatureMonitor(Callback):
             collate_fn=data.collate_fn,
             num_workers=data.num_workers,
             worker_init_fn=data.worker_init_fn,
+            multiprocessing_context=data.multiprocessing_context,
+            persistent_workers=data.persistent_workers,
         )
+        if data.persistent_workers:
+            _PERSISTENT.setdefault(data, {})[limit, rank, ranks] = loader, len(share)
         return loader, len(share)
 
 

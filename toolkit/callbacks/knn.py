@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from torchmetrics.classification import MulticlassAccuracy
 
+from toolkit.callbacks.checkpoint import stop_if_terminated
 from toolkit.callbacks.features import Data, FeatureMonitor, Features, gather_rows, validation_data
 
 QUERY_CHUNK, BANK_CHUNK = 512, 32_768
@@ -56,9 +57,11 @@ class KNNMonitor(FeatureMonitor):
             raise ValueError("KNNMonitor needs labels of two classes, but every image is class 0")
 
         classes, known = max(highest) + 1, votes >= 0
-        bank, votes = normalize(bank[known]), votes[known]
+        bank, votes = bank[known], votes[known]
+        normalize(bank, out=bank)
         accuracy = MulticlassAccuracy(classes, average="micro", ignore_index=-1).to(labels.device)
         for chunk, truth in zip(queries.split(QUERY_CHUNK), labels.split(QUERY_CHUNK), strict=True):
+            stop_if_terminated(trainer)
             accuracy.update(self._vote(normalize(chunk), bank, votes, classes), truth.clamp(min=-1))
         return {"val/knn_top1": accuracy.compute().item()}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from toolkit.callbacks.polling import poll
 from toolkit.naming import parameter_names
 
 
@@ -56,7 +57,7 @@ class NonFiniteGuard(Callback):
         losses, self._losses = self._losses, []
         grads = [_local(param.grad) for param in pl_module.parameters() if param.grad is not None]
         flags = torch.stack([_any_bad(side, pl_module.device) for side in (losses, grads)])
-        bad_loss, bad_grads = trainer.strategy.reduce(flags.float(), reduce_op="sum").tolist()
+        bad_loss, bad_grads = poll(trainer, flags)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         overflow = bad_grads and scaler is not None and scaler.get_scale() > 1
         if not bad_loss and (overflow or not bad_grads):
@@ -86,7 +87,7 @@ def _local(tensor: Tensor) -> Tensor:
 def _any_bad(tensors: list[Tensor], device: torch.device) -> Tensor:
     # The largest magnitude, unlike a sum, cannot overflow.
     filled = [tensor for tensor in tensors if tensor.numel()] or [torch.zeros(1, device=device)]
-    if device.type == "cuda":
+    if device.type != "cpu":
         extremes = torch._foreach_norm(filled, torch.inf)
     else:
         extremes = tuple(value for tensor in filled for value in tensor.aminmax())  # vectorised

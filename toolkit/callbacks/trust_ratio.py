@@ -42,7 +42,7 @@ class TrustRatioMonitor(Callback):
         before = {p: p.detach().clone() for p in params if p.grad is not None and p in names}
 
         def log(*_: Any) -> None:
-            metrics = _ratios(optimizer, names) | _norms(before, names)
+            metrics = _metrics(optimizer, before, names)
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=step)
 
@@ -58,32 +58,32 @@ class TrustRatioMonitor(Callback):
             self._hook = None
 
 
-def _ratios(optimizer: Optimizer, names: dict[Any, str]) -> dict[str, float]:
+def _metrics(
+    optimizer: Optimizer, before: dict[Tensor, Tensor], names: dict[Any, str]
+) -> dict[str, float]:
     part = layerwise_part(optimizer)
     applied = part.trust_ratios() if part else {}
-    values = _to_floats(list(applied.values()))
-    ratios = {f"trust_ratio/{names[p]}": value for p, value in zip(applied, values, strict=True)}
+    scalars = {f"trust_ratio/{names[p]}": ratio for p, ratio in applied.items()}
+    scalars |= _norms(before, names)
+    values = torch.stack(list(scalars.values())).tolist() if scalars else []  # one wait for all
+    metrics = dict(zip(scalars, values, strict=True))
     if not any(map(is_zero, layers(optimizer))):
-        return ratios
+        return metrics
     shares: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shares, ratios)
+    dist.all_gather_object(shares, metrics)
     return {name: value for share in shares for name, value in share.items()}
 
 
 @torch.no_grad()
-def _norms(before: dict[Tensor, Tensor], names: dict[Any, str]) -> dict[str, float]:
+def _norms(before: dict[Tensor, Tensor], names: dict[Any, str]) -> dict[str, Tensor]:
     norms = {}
     for param, old in before.items():
         old = old.to(torch.promote_types(old.dtype, torch.float32))
         norms[f"weight_norm/{names[param]}"] = _norm(old)
         norms[f"update_norm/{names[param]}"] = _norm(old.sub_(param))
-    return dict(zip(norms, _to_floats(list(norms.values())), strict=True))
+    return norms
 
 
 def _norm(tensor: Tensor) -> Tensor:
     total = tensor.square().sum()  # unlike norm(), sum() does not drift on large tensors
     return (total.full_tensor() if isinstance(total, DTensor) else total).sqrt()
-
-
-def _to_floats(scalars: list[Tensor]) -> list[float]:
-    return torch.stack(scalars).tolist() if scalars else []

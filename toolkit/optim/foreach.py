@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 
 import torch
 from torch import Tensor
 
+from toolkit.devices import constant
 from toolkit.optim.batch import Batch, is_half, state_dtype
 from toolkit.optim.checks import Group
+from toolkit.optim.workspace import Workspace
 
 
 def widened(batch: Batch, tensors: list[Tensor]) -> list[Tensor]:
     dtype = state_dtype(batch.dtype)
-    return tensors if tensors[0].dtype is dtype else [tensor.to(dtype) for tensor in tensors]
+    return tensors if tensors[0].dtype is dtype else Workspace(tensors, dtype).tensors
 
 
 @contextmanager
@@ -28,7 +31,9 @@ def master_weights(batch: Batch) -> Iterator[list[Tensor]]:
     if is_half(batch.dtype):
         torch._foreach_copy_(batch.weights, weights)
     if batch.compensation:
-        torch._foreach_sub_(weights, batch.weights)
+        # Widened first, as arithmetic on mixed dtypes takes a launch for each tensor.
+        torch._foreach_copy_(batch.compensation, batch.weights)
+        torch._foreach_sub_(weights, batch.compensation)
         torch._foreach_copy_(batch.compensation, weights)
 
 
@@ -50,13 +55,15 @@ def column(batch: Batch, name: str) -> list[float]:
 
 
 def device_column(batch: Batch, name: str) -> Tensor:
-    values = torch.tensor(column(batch, name), dtype=sum_dtype(batch.device))
-    return values.to(batch.device, non_blocking=True)
+    return constant(tuple(column(batch, name)), sum_dtype(batch.device), batch.device)
 
 
-def scale_(tensors: Sequence[Tensor], factors: Tensor) -> None:
-    """Multiply each tensor by its own factor, which stays on the device."""
-    torch._foreach_mul_(list(tensors), factors.to(tensors[0].dtype).unbind())
+def add_decay_(batch: Batch, steps: list[Tensor], weights: list[Tensor]) -> None:
+    """s ← s + λw. A batch has one λ, though some of its tensors may be exempt."""
+    decays = column(batch, "decay")
+    if decay := max(decays):
+        decayed = [list(compress(side, decays)) for side in (steps, weights)]
+        torch._foreach_add_(decayed[0], decayed[1], alpha=decay)
 
 
 def decay_and_adapt(param: Tensor, group: Group, exclude_bias_n_norm: bool) -> tuple[float, bool]:
@@ -68,24 +75,44 @@ def decay_and_adapt(param: Tensor, group: Group, exclude_bias_n_norm: bool) -> t
     return group["weight_decay"], True
 
 
-def is_adapted(batch: Batch, norms: Tensor) -> Tensor:
-    """Where a trust ratio applies: elsewhere it is 1. A NaN norm counts, so that it shows."""
-    return (device_column(batch, "adapt") != 0) & (norms != 0).all(dim=0)
+def adapt_(batch: Batch, weights: list[Tensor], steps: Workspace, eta: float) -> Iterator[Tensor]:
+    """s ← qs, with q = η‖w‖/‖s‖."""
+    if _adapts_nothing(batch):
+        return
+    yield (sums := squared_norms(weights, steps.tensors))
+    norms = sums.sqrt()
+    batch.ratios = (eta * norms[0] / norms[1]).where(_is_adapted(batch, norms), 1)
+    steps.scale_(batch.ratios)
 
 
-def larc_directions(
-    batch: Batch, weights: list[Tensor], grads: list[Tensor], norms: Tensor
-) -> list[Tensor]:
-    """q(g + λw) with LARC's ratio, given ‖w‖ and ‖g‖."""
-    shared, decay = batch.scalars[0], device_column(batch, "decay")
-    adapted = is_adapted(batch, norms)
+def larc_(batch: Batch, weights: list[Tensor], grads: Workspace) -> Iterator[Tensor]:
+    """g ← q(g + λw), with LARC's ratio."""
+    if _adapts_nothing(batch):
+        add_decay_(batch, grads.tensors, weights)
+        return
+    yield (sums := squared_norms(weights, grads.tensors))
+    norms, shared, decay = sums.sqrt(), batch.scalars[0], max(column(batch, "decay"))
     ratios = shared.eta * norms[0] / (norms[1] + decay * norms[0] + shared.eps)
     if shared.clip:
         ratios = (ratios / shared.lr).clamp(max=1) if shared.lr else torch.ones_like(ratios)
-    batch.ratios = ratios.where(adapted, 1)
-    # A zero norm also switches the decay off.
-    decay = decay.where(adapted | (device_column(batch, "adapt") == 0), 0)
-    directions = list(torch._foreach_mul(weights, decay.to(weights[0].dtype).unbind()))
-    torch._foreach_add_(directions, grads)
-    scale_(directions, batch.ratios)
-    return directions
+    batch.ratios = ratios.where(_is_adapted(batch, norms), 1)
+    add_decay_(batch, grads.tensors, weights)
+    # A zero gradient also switches the decay off, which leaves no step at all.
+    grads.scale_(batch.ratios.masked_fill(_adapts(batch) & (norms[1] == 0), 0))
+
+
+def _adapts(batch: Batch) -> Tensor:
+    return constant(tuple(column(batch, "adapt")), torch.bool, batch.device)
+
+
+def _is_adapted(batch: Batch, norms: Tensor) -> Tensor:
+    """Where a trust ratio applies: elsewhere it is 1. A NaN norm counts, so that it shows."""
+    return _adapts(batch) & (norms != 0).all(dim=0)
+
+
+def _adapts_nothing(batch: Batch) -> bool:
+    """Such a batch needs no norms. This notes its ratios, which are all 1."""
+    if any(column(batch, "adapt")):
+        return False
+    batch.ratios = torch.ones(len(batch.params), dtype=sum_dtype(batch.device), device=batch.device)
+    return True

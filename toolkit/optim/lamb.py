@@ -10,7 +10,8 @@ from torch.optim.optimizer import ParamsT
 from toolkit.optim import checks, foreach
 from toolkit.optim.backends import Backend
 from toolkit.optim.base import MultiTensorOptimizer, count_step
-from toolkit.optim.batch import Batch
+from toolkit.optim.batch import Batch, state_dtype
+from toolkit.optim.workspace import Workspace
 
 
 class Scalars(NamedTuple):
@@ -103,13 +104,12 @@ class LAMB(MultiTensorOptimizer):
         scales = torch._foreach_mul(v, foreach.column(batch, "v_debias"))
         torch._foreach_sqrt_(scales)
         torch._foreach_add_(scales, shared.eps)
+        steps = Workspace(m, state_dtype(batch.dtype))
+        torch._foreach_mul_(steps.tensors, foreach.column(batch, "m_debias"))
+        torch._foreach_div_(steps.tensors, scales)
+        del scales
 
         with foreach.master_weights(batch) as weights:
-            steps = torch._foreach_mul(weights, foreach.column(batch, "decay"))
-            torch._foreach_addcdiv_(steps, m, scales, foreach.column(batch, "m_debias"))
-            del scales
-            yield (sums := foreach.squared_norms(weights, steps))
-            norms = sums.sqrt()
-            batch.ratios = (norms[0] / norms[1]).where(foreach.is_adapted(batch, norms), 1)
-            foreach.scale_(steps, batch.ratios)
-            torch._foreach_add_(weights, steps, alpha=-shared.lr)
+            foreach.add_decay_(batch, steps.tensors, weights)
+            yield from foreach.adapt_(batch, weights, steps, eta=1.0)
+            torch._foreach_add_(weights, steps.tensors, alpha=-shared.lr)

@@ -12,6 +12,7 @@ from toolkit.optim import checks, foreach
 from toolkit.optim.backends import Backend
 from toolkit.optim.base import MultiTensorOptimizer
 from toolkit.optim.batch import Batch
+from toolkit.optim.workspace import Workspace
 
 MIN_AGREEMENT = 1e-3
 
@@ -109,7 +110,7 @@ class LaProp(MultiTensorOptimizer):
         torch._foreach_addcdiv_(m, grads, scales, value=shared.m_gain)
         del scales
 
-        steps = torch._foreach_mul(m, foreach.column(batch, "step_size"))
+        step_sizes = foreach.column(batch, "step_size")
         if batch.group["caution"]:
             # Signs, because the product of two tiny numbers underflows.
             agree = torch._foreach_sign(m)
@@ -117,8 +118,13 @@ class LaProp(MultiTensorOptimizer):
             torch._foreach_clamp_min_(agree, 0)
             yield (counts := foreach.squared_norms(agree))
             shares = counts[0] / foreach.device_column(batch, "size")
+            workspace = Workspace(m, m[0].dtype)
+            steps = workspace.tensors
+            torch._foreach_mul_(steps, step_sizes)
             torch._foreach_mul_(steps, agree)
-            foreach.scale_(steps, 1 / shares.clamp(min=MIN_AGREEMENT))
+            workspace.scale_(1 / shares.clamp(min=MIN_AGREEMENT))
+        else:
+            steps = list(torch._foreach_mul(m, step_sizes))
 
         with foreach.master_weights(batch) as weights:
             torch._foreach_sub_(weights, steps)

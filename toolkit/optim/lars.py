@@ -10,7 +10,8 @@ from torch.optim.optimizer import ParamsT
 from toolkit.optim import checks, foreach
 from toolkit.optim.backends import Backend
 from toolkit.optim.base import MultiTensorOptimizer
-from toolkit.optim.batch import Batch
+from toolkit.optim.batch import Batch, state_dtype
+from toolkit.optim.workspace import Workspace
 
 Variant = Literal["moco", "simclr", "simclr_popular", "larc"]
 
@@ -122,21 +123,16 @@ class LARS(MultiTensorOptimizer):
 
     def _foreach(self, batch: Batch) -> Iterator[Tensor]:
         variant, lr = batch.group["variant"], batch.scalars[0].lr
-        grads = foreach.widened(batch, batch.grads)
+        workspace = Workspace(batch.grads, state_dtype(batch.dtype))
+        steps = workspace.tensors
         with foreach.master_weights(batch) as weights:
             if variant == "larc":
-                yield (sums := foreach.squared_norms(weights, grads))
-                steps = foreach.larc_directions(batch, weights, grads, sums.sqrt())
+                yield from foreach.larc_(batch, weights, workspace)
             else:
-                steps = list(torch._foreach_mul(weights, foreach.column(batch, "decay")))
-                torch._foreach_add_(steps, grads)
+                foreach.add_decay_(batch, steps, weights)
                 if variant == "simclr_popular":
                     _through_momentum_(batch, steps)
-                yield (sums := foreach.squared_norms(weights, steps))
-                norms = sums.sqrt()
-                ratios = batch.group["trust_coefficient"] * norms[0] / norms[1]
-                batch.ratios = ratios.where(foreach.is_adapted(batch, norms), 1)
-                foreach.scale_(steps, batch.ratios)
+                yield from foreach.adapt_(batch, weights, workspace, batch.scalars[0].eta)
 
             if variant == "simclr":
                 torch._foreach_mul_(steps, lr)

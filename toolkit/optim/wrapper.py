@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from toolkit.optim import checks, foreach, loading
 from toolkit.optim.backends import Backend, check_backend
 from toolkit.optim.base import MultiTensorOptimizer
-from toolkit.optim.batch import Batch
+from toolkit.optim.batch import Batch, state_dtype
 from toolkit.optim.lars import Scalars
+from toolkit.optim.workspace import Workspace
 
 # State that torch's optimizers keep in the shape of its parameter.
 _ELEMENTWISE = {"momentum_buffer", "exp_avg", "exp_avg_sq", "exp_inf", "square_avg"}
@@ -91,10 +92,9 @@ class LARSWrapper(MultiTensorOptimizer):
         return "wrapper"
 
     def _foreach(self, batch: Batch) -> Iterator[Tensor]:
-        weights, grads = (foreach.widened(batch, side) for side in (batch.weights, batch.grads))
-        yield (sums := foreach.squared_norms(weights, grads))
-        scaled = foreach.larc_directions(batch, weights, grads, sums.sqrt())
-        torch._foreach_copy_(batch.grads, scaled)
+        scaled = Workspace(batch.grads, state_dtype(batch.dtype))
+        yield from foreach.larc_(batch, foreach.widened(batch, batch.weights), scaled)
+        torch._foreach_copy_(batch.grads, scaled.tensors)
 
     def _update(self) -> None:
         super()._update()

@@ -12,8 +12,9 @@ from numba import types
 
 _ELEMENTS = {torch.float32: types.float32, torch.bfloat16: types.uint16}
 
-# Never `fastmath=True`, which assumes that there is no NaN. Sums need "reassoc" to vectorise.
-_FASTMATH = {"measure": {"contract", "reassoc"}, "apply": {"contract"}}
+# Never `fastmath=True`, which assumes that there is no NaN. Nor "reassoc": it would cancel the
+# rounding errors that the sums keep.
+_FASTMATH = {"contract"}
 
 helper = numba.njit(inline="always", error_model="numpy")
 
@@ -50,4 +51,4 @@ def chunk_kernel(
         types.CPointer(types.NamedUniTuple(types.float32, len(scalars._fields), scalars)),
         types.CPointer(types.float64),
     )
-    return compiled(numba.cfunc, function, signature, fastmath=_FASTMATH[function.__name__])
+    return compiled(numba.cfunc, function, signature, fastmath=_FASTMATH)

@@ -6,7 +6,8 @@ import numpy as np
 
 from toolkit.optim.kernels.cpu.compiling import helper
 from toolkit.optim.kernels.cpu.memory import load, load_weight, store_weight
-from toolkit.optim.kernels.cpu.trust import plain_ratio, square
+from toolkit.optim.kernels.cpu.squares import sum_squares
+from toolkit.optim.kernels.cpu.trust import plain_ratio
 
 ADAPTS = True
 
@@ -16,16 +17,24 @@ def _direction(weight: Any, momentum: Any, variance: Any, s: Any) -> Any:
     return momentum * s.m_debias / (np.sqrt(variance * s.v_debias) + s.eps) + s.decay * weight
 
 
+@helper
+def _weight_and_step(arguments: Any, i: int) -> Any:
+    w, _, c, m, v, s = arguments
+    weight = load_weight(w, c, i)
+    return weight, _direction(weight, m[i], v[i], s)
+
+
+@helper
+def _after_moments(arguments: Any, i: int) -> Any:
+    w, g, c, m, v, s = arguments
+    weight, grad = load_weight(w, c, i), load(g, i)
+    m[i] = momentum = s.beta1 * m[i] + s.m_gain * grad
+    v[i] = variance = s.beta2 * v[i] + s.v_gain * grad * grad
+    return weight, _direction(weight, momentum, variance, s)
+
+
 def measure(w: Any, g: Any, c: Any, m: Any, v: Any, n: int, scalars: Any, results: Any) -> None:
-    s = scalars[0]
-    weight_sum = step_sum = 0.0
-    for i in range(n):
-        weight, grad = load_weight(w, c, i), load(g, i)
-        m[i] = momentum = s.beta1 * m[i] + s.m_gain * grad
-        v[i] = variance = s.beta2 * v[i] + s.v_gain * grad * grad
-        weight_sum += square(weight)
-        step_sum += square(_direction(weight, momentum, variance, s))
-    results[0], results[1] = weight_sum, step_sum
+    sum_squares(_after_moments, _weight_and_step, (w, g, c, m, v, scalars[0]), n, results)
 
 
 def apply(w: Any, g: Any, c: Any, m: Any, v: Any, n: int, scalars: Any, results: Any) -> None:

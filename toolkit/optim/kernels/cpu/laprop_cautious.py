@@ -21,10 +21,10 @@ def _agreement(momentum: Any, grad: Any) -> Any:
 
 def measure(w: Any, g: Any, c: Any, m: Any, v: Any, n: int, scalars: Any, results: Any) -> None:
     s = scalars[0]
-    count = np.float32(0)  # exact, as a chunk is shorter than 2²⁴
+    count = np.int32(0)
     for i in range(n):
         grad = load(g, i)
-        count += _agreement(update_moments(grad, m, v, i, s), grad)
+        count = np.int32(count + (_agreement(update_moments(grad, m, v, i, s), grad) != 0))
     results[0] = count
 
 

@@ -4,21 +4,26 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.optim.kernels.cpu.compiling import helper
 from toolkit.optim.kernels.cpu.memory import load, load_weight, store_weight
-from toolkit.optim.kernels.cpu.trust import larc_ratio_and_decay, plain_ratio, square
+from toolkit.optim.kernels.cpu.squares import sum_squares
+from toolkit.optim.kernels.cpu.trust import larc_ratio_and_decay, plain_ratio
 
 ADAPTS = True
 
 
+@helper
+def _weight_and_step(arguments: Any, i: int) -> Any:
+    w, g, c, decay = arguments
+    weight = load_weight(w, c, i)
+    return weight, load(g, i) + decay * weight
+
+
 def measure(w: Any, g: Any, c: Any, m: Any, v: Any, n: int, scalars: Any, results: Any) -> None:
     s = scalars[0]
-    decay = np.float32(0) if s.larc else s.decay
-    weight_sum = step_sum = 0.0
-    for i in range(n if s.adapt else 0):
-        weight = load_weight(w, c, i)
-        weight_sum += square(weight)
-        step_sum += square(load(g, i) + decay * weight)
-    results[0], results[1] = weight_sum, step_sum
+    if s.adapt:
+        decay = np.float32(0) if s.larc else s.decay
+        sum_squares(_weight_and_step, _weight_and_step, (w, g, c, decay), n, results)
 
 
 def apply(w: Any, g: Any, c: Any, m: Any, v: Any, n: int, scalars: Any, results: Any) -> None:

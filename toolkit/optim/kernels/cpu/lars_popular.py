@@ -6,7 +6,8 @@ import numpy as np
 
 from toolkit.optim.kernels.cpu.compiling import helper
 from toolkit.optim.kernels.cpu.memory import load, load_weight, store_weight
-from toolkit.optim.kernels.cpu.trust import plain_ratio, square
+from toolkit.optim.kernels.cpu.squares import sum_squares
+from toolkit.optim.kernels.cpu.trust import plain_ratio
 
 ADAPTS = True
 
@@ -18,14 +19,17 @@ def _momentum_and_step(weight: Any, grad: Any, previous: Any, s: Any) -> Any:
     return momentum, decayed + s.momentum * momentum if s.nesterov else momentum
 
 
+@helper
+def _weight_and_step(arguments: Any, i: int) -> Any:
+    w, g, c, m, s = arguments
+    weight = load_weight(w, c, i)
+    return weight, _momentum_and_step(weight, load(g, i), m[i], s)[1]
+
+
 def measure(w: Any, g: Any, c: Any, m: Any, v: Any, n: int, scalars: Any, results: Any) -> None:
     s = scalars[0]
-    weight_sum = step_sum = 0.0
-    for i in range(n if s.adapt else 0):
-        weight = load_weight(w, c, i)
-        weight_sum += square(weight)
-        step_sum += square(_momentum_and_step(weight, load(g, i), m[i], s)[1])
-    results[0], results[1] = weight_sum, step_sum
+    if s.adapt:
+        sum_squares(_weight_and_step, _weight_and_step, (w, g, c, m, s), n, results)
 
 
 def apply(w: Any, g: Any, c: Any, m: Any, v: Any, n: int, scalars: Any, results: Any) -> None:

@@ -9,12 +9,6 @@ from toolkit.optim.kernels.tables import RATIO
 
 
 @helper
-def square(value: Any) -> Any:
-    # float64 neither drifts nor underflows, and the loop waits for memory anyway.
-    return np.float64(value) * np.float64(value)
-
-
-@helper
 def plain_ratio(adapt: Any, eta: Any, results: Any) -> Any:
     """η‖w‖/‖d‖."""
     ratio = 1.0

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from toolkit.optim.kernels.cuda import common
-from toolkit.optim.kernels.cuda.common import plain_ratio, square
+from toolkit.optim.kernels.cuda.common import plain_ratio
 from toolkit.optim.lamb import Scalars
 
 ADAPTS = True
@@ -27,7 +27,7 @@ def measure(
 ) -> tuple:
     m = tl.load(s + BETA1) * m + tl.load(s + M_GAIN) * g
     v = tl.load(s + BETA2) * v + tl.load(s + V_GAIN) * g * g
-    return w, g, m, v, square(w), square(_direction(w, m, v, s))
+    return w, g, m, v, w, _direction(w, m, v, s)
 
 
 @triton.jit
@@ -35,5 +35,5 @@ def apply(
     w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
 ) -> tuple:
     ratio = plain_ratio(tl.load(s + ADAPT), 1.0, results)
-    scale = (tl.load(s + LR) * ratio).to(tl.float32)
+    scale = tl.load(s + LR) * ratio
     return w - scale * _direction(w, m, v, s), g, m, v, ratio, ratio

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from toolkit.optim.kernels.cuda import common
-from toolkit.optim.kernels.cuda.common import larc_ratio_and_decay, plain_ratio, square
+from toolkit.optim.kernels.cuda.common import larc_ratio_and_decay, plain_ratio
 from toolkit.optim.lars import Scalars
 
 ADAPTS = True
@@ -20,7 +20,7 @@ def measure(
     w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
 ) -> tuple:
     decay = tl.where(tl.load(s + LARC) != 0, 0.0, tl.load(s + DECAY))
-    return w, g, m, v, square(w), square(g + decay * w)
+    return w, g, m, v, w, g + decay * w
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def apply(
         ratio = plain_ratio(tl.load(s + ADAPT), tl.load(s + ETA), results)
         decay = tl.load(s + DECAY)
     lr, inside, momentum = tl.load(s + LR), tl.load(s + LR_IN_MOMENTUM) != 0, tl.load(s + MOMENTUM)
-    scaled = tl.where(inside, ratio * lr, ratio).to(tl.float32) * (g + decay * w)
+    scaled = tl.where(inside, ratio * lr, ratio) * (g + decay * w)
     m = momentum * m + scaled
     step = tl.where(tl.load(s + NESTEROV) != 0, scaled + momentum * m, m)
     return w - tl.where(inside, 1.0, lr) * step, g, m, v, ratio, ratio

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from toolkit.optim.kernels.cuda import common
-from toolkit.optim.kernels.cuda.common import plain_ratio, square
+from toolkit.optim.kernels.cuda.common import plain_ratio
 from toolkit.optim.lars import Scalars
 
 ADAPTS = True
@@ -27,7 +27,7 @@ def measure(
     w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
 ) -> tuple:
     _, step = _momentum_and_step(w, g, m, s)
-    return w, g, m, v, square(w), square(step)
+    return w, g, m, v, w, step
 
 
 @triton.jit
@@ -36,4 +36,4 @@ def apply(
 ) -> tuple:
     ratio = plain_ratio(tl.load(s + ADAPT), tl.load(s + ETA), results)
     m, step = _momentum_and_step(w, g, m, s)
-    return w - (tl.load(s + LR) * ratio).to(tl.float32) * step, g, m, v, ratio, ratio
+    return w - tl.load(s + LR) * ratio * step, g, m, v, ratio, ratio

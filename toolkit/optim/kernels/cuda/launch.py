@@ -10,6 +10,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from toolkit.devices import upload
 from toolkit.optim.batch import Batch
 from toolkit.optim.kernels import tables
 from toolkit.optim.kernels.cuda.sweep import add_up, sweep
@@ -66,9 +67,7 @@ def constants(batch: Batch, rule: Any, measures: bool) -> dict[str, Any]:
 
 
 def _upload(table: NDArray[Any], device: torch.device) -> Tensor:
-    host = torch.from_numpy(table)
-    # A copy from pageable memory may wait for the stream. The interpreter reads host memory.
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+    return upload(torch.from_numpy(table), device)
 
 
 @lru_cache(maxsize=256)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from toolkit.optim.kernels import tables
-from toolkit.optim.kernels.cuda.common import FIRST_STATE, GRAD, SECOND_STATE, WEIGHT
+from toolkit.optim.kernels.cuda.common import FIRST_STATE, GRAD, SECOND_STATE, WEIGHT, sum_of_squares
 from toolkit.optim.kernels.cuda.memory import load, pointers, store
 
 RESULTS, RATIO = tl.constexpr(tables.RESULTS), tl.constexpr(tables.RATIO)
@@ -58,8 +58,8 @@ def _block(
     if MEASURES:
         if not FULL:
             first, second = tl.where(mask, first, 0), tl.where(mask, second, 0)
-        tl.store(partials, tl.sum(first).to(tl.float64))
-        tl.store(partials + 1, tl.sum(second).to(tl.float64))
+        tl.store(partials, sum_of_squares(first))
+        tl.store(partials + 1, sum_of_squares(second))
     else:
         tl.store(results + RATIO, first)  # the same value from every chunk of the tensor
 

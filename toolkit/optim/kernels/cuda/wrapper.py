@@ -18,4 +18,4 @@ def apply(
     w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
 ) -> tuple:
     ratio, decay = larc_ratio_and_decay(s, results)
-    return w, ratio.to(tl.float32) * (g + decay * w), m, v, ratio, ratio
+    return w, ratio * (g + decay * w), m, v, ratio, ratio

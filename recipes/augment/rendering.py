@@ -1,0 +1,124 @@
+"""From a batch's random choices to its pixels, with two uploads and no wait for the device."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from recipes.augment import colour, spatial
+from toolkit.devices import upload_together
+
+HUE = 3  # its place among brightness, contrast, saturation and hue
+# On a CPU, work through a batch in pieces of about this many values, which stay in the cache.
+_CPU_PIECE = 1 << 20
+
+
+class Draws(NamedTuple):
+    """The random choices for a batch, on the CPU: acting on them never waits for the device."""
+
+    flip: Tensor
+    jitter: Tensor
+    factors: Tensor  # N x 4
+    order: Tensor  # N x 4, a permutation in each row
+    grey: Tensor
+    blur: Tensor
+    sigma: Tensor
+    solarize: Tensor
+
+
+class _Plan(NamedTuple):
+    """Draws as the device needs them: the rows that each operation changes, and their numbers."""
+
+    boxes: Tensor
+    flips: Tensor
+    flipped: Tensor
+    jittered: Tensor  # sorted by how many blends come before their hue
+    blends: Tensor  # for each of those: 3 turns x 3 weights
+    hues: Tensor
+    grey: Tensor
+    blurred: Tensor
+    kernels: Tensor
+    solarized: Tensor
+
+
+def render(
+    images: Tensor,
+    draws: Draws,
+    boxes: Tensor | None,
+    size: int,
+    interpolation: spatial.Interpolation,
+) -> Tensor:
+    """uint8 images to normalised views. Without `boxes`, they have been cropped already."""
+    count, _, height, width = images.shape
+    values = 3 * max(height * width, size * size)
+    step = max(_CPU_PIECE // values if images.is_cpu else count, 1)
+    view = torch.empty(count, 3, size, size, device=images.device)
+    with torch.autocast(images.device.type, enabled=False):
+        for start in range(0, count, step):
+            rows = slice(start, start + step)
+            piece = Draws(*(choice[rows] for choice in draws))
+            on_host, hue_counts = _plan(piece, None if boxes is None else boxes[rows], size)
+            plan = _Plan(*upload_together(on_host, images.device))
+            pixels = images[rows].contiguous().float().div_(255)
+            if boxes is None:
+                _on_rows(pixels, plan.flipped, lambda some: some.flip(-1))
+            else:
+                pixels = spatial.resized_crop(pixels, plan.boxes, plan.flips, size, interpolation)
+            _on_rows(pixels, plan.jittered, _jitter_, plan, on_host, hue_counts)
+            _on_rows(pixels, plan.grey, colour.greyscale_)
+            _on_rows(pixels, plan.blurred, spatial.gaussian_blur, plan.kernels)
+            _on_rows(pixels, plan.solarized, colour.solarize_)
+            if step >= count:
+                return colour.normalise(pixels)
+            view[rows] = colour.normalise(pixels)
+    return view
+
+
+def _plan(draws: Draws, boxes: Tensor | None, size: int) -> tuple[_Plan, list[int]]:
+    """The plan, and how many jittered images have their hue after 0, 1, 2 and 3 blends."""
+    masks = (draws.flip, draws.jitter, draws.grey, draws.blur, draws.solarize)
+    flipped, jittered, grey, blurred, solarized = (mask.nonzero()[:, 0] for mask in masks)
+    hue_turn, by_turn = (draws.order[jittered] == HUE).max(dim=1).indices.sort(stable=True)
+    jittered = jittered[by_turn]
+    order, factors = draws.order[jittered], draws.factors[jittered]
+    is_due = order[order != HUE].view(-1, 3, 1) == torch.arange(3)  # image, turn, kind
+    plan = _Plan(
+        boxes=torch.empty(0) if boxes is None else boxes,
+        flips=draws.flip.float(),
+        flipped=flipped,
+        jittered=jittered,
+        blends=colour.blend_weights(*factors[:, None, :HUE].where(is_due, 1).unbind(dim=2)),
+        hues=factors[:, HUE],
+        grey=grey,
+        blurred=blurred,
+        kernels=spatial.blur_kernels(draws.sigma[blurred], size),
+        solarized=solarized,
+    )
+    return plan, hue_turn.bincount(minlength=4).tolist()
+
+
+def _jitter_(images: Tensor, plan: _Plan, on_host: _Plan, hue_counts: list[int]) -> Tensor:
+    """Each image takes the four steps in its own order.
+
+    Sorted by when their hue is due, the images that need a step form slices, which are views.
+    """
+
+    def blend(turn: int, rows: slice) -> None:
+        if (on_host.blends[rows, turn, 0] != 1).any():
+            colour.blend_(images[rows], plan.blends[rows, turn])
+
+    hue_done = list(accumulate(hue_counts[:3]))  # by each turn, in this many leading images
+    for turn, done in enumerate(hue_done):
+        blend(turn, slice(done, None))
+    if on_host.hues.any():
+        colour.rotate_hue_(images, plan.hues)
+    for turn, done in enumerate(hue_done):
+        blend(turn, slice(done))
+    return images
+
+
+def _on_rows(pixels: Tensor, rows: Tensor, change: Callable[..., Tensor], *more: object) -> None:
+    if len(rows):
+        pixels.index_copy_(0, rows, change(pixels.index_select(0, rows), *more))

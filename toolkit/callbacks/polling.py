@@ -1,0 +1,46 @@
+"""How the callbacks agree across ranks, with one collective and one wait between them."""
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+
+from toolkit.devices import upload
+
+
+class Voter(Callback):
+    """A callback with flags that all ranks must act on together."""
+
+    _polled: list[bool] | None = None
+
+    def flags(self) -> list[bool]:
+        """This rank's own."""
+        raise NotImplementedError
+
+    def agreed_flags(self, trainer: Trainer) -> list[bool]:
+        """Each is true if it is on any rank. A poll that has been held since last time serves."""
+        if trainer.world_size == 1:
+            return self.flags()
+        if self._polled is None:
+            poll(trainer, torch.empty(0, device=trainer.strategy.root_device))
+        agreed, self._polled = self._polled, None
+        assert agreed is not None
+        return agreed
+
+
+def poll(trainer: Trainer, values: Tensor) -> list[float]:
+    """The highest of each value over the ranks. The voters' flags travel with them."""
+    if trainer.world_size == 1:
+        return values.tolist()
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    votes = {voter: voter.flags() for voter in callbacks if isinstance(voter, Voter)}
+    flags = torch.tensor([flag for vote in votes.values() for flag in vote], dtype=torch.float32)
+    joined = torch.cat([upload(flags, values.device), values.float()])
+    if dist.is_initialized():
+        dist.all_reduce(joined, dist.ReduceOp.MAX)  # the strategy's `reduce` adds a barrier
+    else:
+        joined = trainer.strategy.all_gather(joined).amax(dim=0)
+    results = iter(joined.tolist())
+    for voter, vote in votes.items():
+        voter._polled = [bool(next(results)) for _ in vote]
+    return list(results)

@@ -1,0 +1,40 @@
+"""Getting small tensors onto a device without waiting for it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a CPU tensor to `device`. The caller may drop the tensor at once.
+
+    Only CUDA is asynchronous: it keeps pinned memory until the copy is done, whereas MPS may read
+    memory that has been freed (pytorch issue 139550).
+    """
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def upload_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """One copy for each dtype, however many tensors there are."""
+    uploaded = list(tensors)
+    if device.type == "cpu":
+        return uploaded
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        places = [place for place, tensor in enumerate(tensors) if tensor.dtype is dtype]
+        joined = upload(torch.cat([tensors[place].flatten() for place in places]), device)
+        parts = joined.split([tensors[place].numel() for place in places])
+        for place, part in zip(places, parts, strict=True):
+            uploaded[place] = part.view(tensors[place].shape)
+    return uploaded
+
+
+@lru_cache(maxsize=512)
+def constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A vector that is uploaded once and then shared, so it must not be written to."""
+    with torch.inference_mode(False):
+        return upload(torch.tensor(values, dtype=dtype), device)
