@@ -29,7 +29,7 @@ bench: .venv/.bench
 gpu-check: gpu-kernels gpu-training
 
 gpu-kernels: .venv/.dev
-	$(BIN)/python -c "import torch; torch.cuda.is_available() or exit('there is no CUDA device')"
+	$(BIN)/layerwise doctor --require cuda
 	$(BIN)/python -m pytest -q -n 4 tests/toolkit/optim -k "triton or cuda or gpu"
 	$(BIN)/python -m benchmarks.gpu_step
 

@@ -1,44 +1,126 @@
 """Prepare `layerwise fit`'s arguments for the parser: find configs and spell out short names."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 from jsonargparse import get_loader
+from lightning.pytorch.utilities import rank_zero_info
 
-from recipes.catalogue import find_config
+from recipes.catalogue import EDITION, find_config
+from recipes.data.module import BOTH_BATCH_SIZES, DEFAULT_BATCH_SIZE
+from recipes.run_dir import CHECKPOINT, CONFIG
+from recipes.stored_run import StoredRun
 from toolkit import optim
 
 _CONFIG_FLAGS = ("--config", "-c")
 _OPTIMIZATION_FLAGS = ("--model.optimization", "--model.init_args.optimization")
+_PER_PROCESS, _GLOBAL = "data.batch_size", "data.global_batch_size"
+_READ_HERE = ("config", "ckpt_path", "run_dir", "model", "data", _PER_PROCESS, _GLOBAL)
 
 
-def prepare(arguments: Sequence[str]) -> tuple[list[str], str]:
-    """The arguments, and a name for the run."""
-    ours = ("--config=", "--ckpt_path=", *_OPTIMIZATION_FLAGS)
+@dataclass(frozen=True)
+class Command:
+    arguments: list[str]  # for the parser
+    name: str
+    run_dir: Path | None
+    stored: StoredRun | None  # the run to go on with
+
+
+def prepare(arguments: Sequence[str]) -> Command:
+    ours = (*(f"--{key}=" for key in _READ_HERE), *_OPTIMIZATION_FLAGS)
     words = [
         part
         for word in arguments
         for part in (word.split("=", 1) if word.startswith(ours) else [word])
     ]
-    if "--ckpt_path" in words[:-1] and not set(_CONFIG_FLAGS) & set(words):
-        checkpoint = Path(words[words.index("--ckpt_path") + 1])
-        words = ["--config", str(checkpoint.with_name("config.yaml")), *words]
+    run_dir, named = (_last_path(words, key) for key in ("run_dir", "ckpt_path"))
+    continues = run_dir is not None and (run_dir / CHECKPOINT).exists()
+    checkpoint = run_dir / CHECKPOINT if run_dir and continues else named
+    stored = StoredRun.read(checkpoint) if checkpoint else None
 
     prepared: list[str] = []
+    if not set(_CONFIG_FLAGS) & set(words):
+        if named and continues and named.exists():  # the same base as the first time
+            prepared = _own_config(StoredRun.read(named))
+        elif stored and (named or "--model" not in words):
+            prepared = _own_config(stored)
+        elif run_dir and (run_dir / CONFIG).is_file() and "--model" not in words:
+            prepared = ["--config", _as_argument(_read(run_dir / CONFIG))]
     names = []
     for flag, word in zip(["", *words], words, strict=False):
         if flag in _CONFIG_FLAGS:
-            path = find_config(word)
+            path = find_config(word, stored.edition if stored else EDITION)
+            if path != find_config(word):
+                rank_zero_info(f"{word} has changed since this run began, which keeps {path}")
             names.append(path.stem)
-            word = json.dumps(_spell_out(_read(path)), ensure_ascii=False, default=str)
+            word = _as_argument(_read(path))
         elif flag.startswith(_OPTIMIZATION_FLAGS) and _needs_nesting(flag, word):
             prepared[-1], word = "--model", json.dumps(_spell_out(_nested(flag, word)))
         prepared.append(word)
-    return prepared, names[0] if names and names[0] != "config" else "run"
+    name = names[0] if names and names[0] != "config" else "run"
+    return Command([*prepared, *_unset_the_earlier_batch_size(prepared)], name, run_dir, stored)
+
+
+def _as_argument(settings: dict[str, Any]) -> str:
+    return json.dumps(_spell_out(settings), ensure_ascii=False, default=str)
+
+
+def _own_config(stored: StoredRun) -> list[str]:
+    """The config beside a checkpoint, or else the one in it, made to hold in any directory."""
+    beside = stored.path.with_name(CONFIG)
+    settings = _read(beside) if beside.is_file() else stored.harmless_settings()
+    data, started_in = settings.get("data") or {}, stored.working_dir.resolve()
+    for key in ("root", "val_root", "download_dir") if started_in != Path.cwd() else ():
+        if isinstance(data.get(key), str) and (started_in / data[key]).is_dir():
+            data[key] = str(started_in / data[key])
+    return ["--config", _as_argument(settings | {"ckpt_path": None, "run_dir": None})]
+
+
+def _last_path(words: list[str], key: str) -> Path | None:
+    """A top-level setting, which is needed before the parser can run."""
+    value = None
+    for flag, word in pairwise(words):
+        if flag in _CONFIG_FLAGS:
+            value = _read(find_config(word)).get(key, value)
+        elif flag == f"--{key}":
+            value = None if word == "null" else word
+    if value == "":
+        raise ValueError(f"{key} is empty: give a path")
+    return None if value is None else Path(str(value)).expanduser()
+
+
+def _batch_sizes(prepared: list[str]) -> Iterator[tuple[str, bool]]:
+    """Each mention of a batch size, in order: which of the two, and whether it is an option."""
+    for flag, word in pairwise(prepared):
+        if flag.removeprefix("--") in (_PER_PROCESS, _GLOBAL) and word != "null":
+            yield flag.removeprefix("--"), True
+        elif flag in (*_CONFIG_FLAGS, "--data"):
+            given = _read(Path(word)) if word.endswith((".yaml", ".yml")) else _nested(flag, word)
+            data = given.get("data") if flag != "--data" else given
+            data = data if isinstance(data, dict) else {}
+            if data.get("global_batch_size") is None:
+                yield from [(_PER_PROCESS, False)] * ("batch_size" in data)
+            elif data.get("batch_size", DEFAULT_BATCH_SIZE) != DEFAULT_BATCH_SIZE:
+                raise ValueError(BOTH_BATCH_SIZES)
+            else:
+                yield _GLOBAL, False
+
+
+def _unset_the_earlier_batch_size(prepared: list[str]) -> list[str]:
+    """The two are one setting, so that either overrides a config's."""
+    mentions = list(_batch_sizes(prepared))
+    if len({key for key, is_option in mentions if is_option}) == 2:
+        raise ValueError(BOTH_BATCH_SIZES)
+    if not mentions:
+        return []
+    by_process = mentions[-1][0] == _PER_PROCESS
+    return [f"--{_GLOBAL}=null" if by_process else f"--{_PER_PROCESS}={DEFAULT_BATCH_SIZE}"]
 
 
 def _read(path: Path) -> Any:

@@ -8,7 +8,7 @@ import timm
 import torch
 import torchvision
 from lightning.pytorch.utilities import rank_zero_warn
-from timm.layers import build_sincos2d_pos_embed
+from timm.layers import DropPath, build_sincos2d_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
@@ -61,6 +61,15 @@ class Architecture:
         elif by_patches:
             args = {"image_size": image_size} | args
         return cls(library, name, args, small_stem)
+
+    def as_settings(self) -> dict[str, Any]:
+        """A method's arguments that build it, with no need for the weights that it started from."""
+        return {
+            "pretrained": False,
+            "backbone": f"{self.library}/{self.name}",
+            "backbone_args": self.args,
+            "small_stem": self.small_stem,
+        }
 
     def build(self, pretrained: bool = False) -> nn.Module:
         if pretrained and self.small_stem:
@@ -137,3 +146,28 @@ def fix_positions(vit: Any, keep_values: bool) -> None:
     if not keep_values:
         prefix = vit.pos_embed.shape[1] - vit.patch_embed.num_patches
         vit.pos_embed.copy_(sincos_positions(vit.patch_embed.grid_size, vit.embed_dim, prefix))
+
+
+@torch.no_grad()
+def xavier_(model: nn.Module, *, split_qkv: bool = False) -> None:
+    """Start linear layers and patch embeddings from uniform Xavier weights.
+
+    With `split_qkv`, a fused query, key and value layer counts as three.
+    """
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) or name.endswith("patch_embed.proj"):
+            weight = layer.get_parameter("weight")
+            outputs = len(weight) // 3 if split_qkv and name.endswith("qkv") else len(weight)
+            bound = (6 / (weight[0].numel() + outputs)) ** 0.5
+            weight.uniform_(-bound, bound)
+            if isinstance(layer.bias, Tensor):
+                layer.bias.zero_()
+
+
+def set_drop_path(backbone: nn.Module, rate: float) -> None:
+    """Stochastic depth that rises from 0 in the first block to `rate` in the last."""
+    blocks = [block for block in backbone.modules() if hasattr(block, "drop_path2")]
+    if not blocks:
+        raise ValueError(f"drop_path needs one of timm's ViTs, not a {type(backbone).__name__}")
+    for block, share in zip(blocks, torch.linspace(0, rate, len(blocks)).tolist(), strict=True):
+        block.drop_path1, block.drop_path2 = DropPath(share), DropPath(share)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from recipes.catalogue import print_configs
+from recipes.supervision import supervised
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,15 +26,18 @@ def _parser() -> argparse.ArgumentParser:
     embed.add_argument("--batch_size", type=int, default=128)
     embed.add_argument("--num_workers", type=int, default=0)
     embed.add_argument("--max_bad_share", type=float, default=0.1)
+    doctor = commands.add_parser("doctor", help="check the install, the devices and the kernels")
+    doctor.add_argument("--require", choices=["cuda"], help="fail unless this device can be used")
     return parser
 
 
 def _dispatch(arguments: Sequence[str]) -> None:
     # Commands import what they need, so that help and listings do not wait for torch.
     if arguments and arguments[0] == "fit":
-        from recipes.fit import fit
+        with supervised():
+            from recipes.fit import fit
 
-        fit(arguments[1:])
+            fit(arguments[1:])
         return
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
@@ -45,6 +49,11 @@ def _dispatch(arguments: Sequence[str]) -> None:
         from recipes.embed import embed
 
         embed(**options)
+    elif command == "doctor":
+        from recipes.doctor import doctor
+
+        if not doctor(**options):
+            raise SystemExit(1)
     else:
         print_configs()
 

@@ -1,9 +1,10 @@
 """What the methods need across processes."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
@@ -37,7 +38,15 @@ class SyncNorms(TorchSyncBatchNorm):
     """
 
     def apply(self, model: nn.Module) -> nn.Module:
-        return convert_sync_batchnorm(model) if next(model.parameters()).is_cuda else model
+        # The weights are still on the CPU here, but the module already names their next device.
+        if cast(LightningModule, model).device.type == "cpu":
+            return model
+        kinds = {name: type(layer) for name, layer in model.named_modules(remove_duplicate=False)}
+        model = convert_sync_batchnorm(model)
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.SyncBatchNorm):
+                vars(layer).setdefault("replaced", kinds[name])  # for rules that name a type
+        return model
 
     def revert(self, model: nn.Module) -> nn.Module:
         return model

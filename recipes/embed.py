@@ -10,6 +10,8 @@ from recipes.data.damage import DamageLog
 from recipes.data.folders import Listing
 from recipes.data.resident import Squares
 from recipes.encoder import Encoder
+from recipes.hardware import cuda_problem
+from toolkit.devices import upload
 
 
 @torch.inference_mode()
@@ -29,17 +31,26 @@ def embed(
         raise FileExistsError(f"{output} exists already: remove it or choose another name")
     encoder, found = Encoder.load(checkpoint), Listing(Path(images)).images([])
     output.parent.mkdir(parents=True, exist_ok=True)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    problem = cuda_problem() if torch.cuda.device_count() else None
+    if problem:
+        print(f"Using the CPU: there is a GPU, but {problem}")
+    device = torch.device("cuda" if torch.cuda.device_count() and not problem else "cpu")
     model = encoder.model.to(device)
 
     squares = Squares(found, encoder.image_size, encoder.eval_crop)
-    features = []
-    paths: list[str] = []
+    features, rows = torch.empty(0), 0
+    kept = np.empty(len(found), np.int64)
     log = DamageLog(len(found), max_bad_share)
     for batch in squares.batches(batch_size, num_workers, log, "Embedding"):
-        if len(batch.indices):
-            features.append(model(normalise(batch.pixels[0].to(device))).cpu())
-            paths += map(found.name, batch.indices.tolist())
+        if count := len(batch.indices):
+            batch_features = model(normalise(upload(batch.pixels[0], device)))
+            if not rows:
+                features = torch.empty(len(found), batch_features.shape[1])
+            # A copy: a ViT's features are a view that would keep all its tokens alive.
+            features[rows : rows + count] = batch_features
+            kept[rows : rows + count] = batch.indices.numpy()
+            rows += count
+    paths = np.array([found.name(index) for index in kept[:rows]])
     with output.open("wb") as file:
-        np.savez(file, features=torch.cat(features).numpy(), paths=np.array(paths))
-    print(f"Wrote {len(paths):,} rows of {features[0].shape[1]} features to {output}")
+        np.savez(file, features=features[:rows].numpy(), paths=paths)
+    print(f"Wrote {rows:,} rows of {features.shape[1]} features to {output}")

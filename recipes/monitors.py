@@ -1,5 +1,6 @@
 """The toolkit's monitors on a recipe's data, and some small ones of the recipes' own."""
 
+import copy
 import time
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.pytorch.callbacks import RichProgressBar
 
 from recipes.augment import to_pixels
 from recipes.data import ImageData
+from recipes.metrics_file import MetricsFile
 from toolkit.callbacks import CollapseMonitor, KNNMonitor
 
 
@@ -28,24 +30,36 @@ class Neighbours(KNNMonitor):
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         data = data_of(trainer)
-        self.bank, self.queries = data.bank_dataloader, data.val_dataloader
-        return super().measure(trainer, module) if data.can_evaluate else {}
+        if not data.can_evaluate:
+            return {}
+        if self.bank is None:  # the same loaders every time, and with them the same workers
+            self.bank, self.queries = data.bank_dataloader(), data.val_dataloader()
+        return super().measure(trainer, module)
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self.bank = self.queries = None
 
     def on_raw_pixels(self, trainer: Trainer, module: LightningModule) -> float | None:
-        baseline = Neighbours(self.k, self.temperature)
+        baseline = copy.copy(self)
         baseline.features = to_pixels
         return baseline.measure(trainer, module).get("val/knn_top1")
 
 
 class Collapse(CollapseMonitor):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.data = data_of(trainer).val_dataloader
+        self.data = data_of(trainer).val_dataloader()
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self.data = None
 
 
 class ShortProgressBar(RichProgressBar):
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
-        metrics = super().get_metrics(trainer, pl_module).items()
-        short = {name.split("/")[-1].removesuffix("_top1"): value for name, value in metrics}
+        # On a card, the loss is the last one logged: to read each would wait for the card.
+        logged = trainer.logger.writer.latest if isinstance(trainer.logger, MetricsFile) else {}
+        metrics = {name: value for name, value in logged.items() if name == "train/loss"}
+        metrics |= super().get_metrics(trainer, pl_module)
+        short = {name.split("/")[-1].removesuffix("_top1"): v for name, v in metrics.items()}
         return {name: value for name, value in short.items() if name != "v_num"}
 
 

@@ -1,7 +1,5 @@
 """A run's folder: its config, its report, and the summary at the end."""
 
-import secrets
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,31 +8,61 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from recipes import run_dir
+from recipes.catalogue import EDITION
 from recipes.monitors import Neighbours, data_of
 from recipes.report import read_metrics, write_report
+from recipes.stored_run import StoredRun
+from toolkit.files import write_whole
 
 _ACCURACIES = {"val/knn_top1": "kNN", "val/probe_top1": "linear probe", "val/top1": "classifier"}
 
 
-def new_folder_name(name: str) -> str:
-    return f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-
 class RunFolder(Callback):
-    """Writes `config.yaml` at the start, and `report.html` however the run ends."""
+    """Writes `config.yaml` at the start, and `report.html` however the run ends.
 
-    def __init__(self, folder: Path, config: str, pixel_baseline: Neighbours | None) -> None:
+    A run that was stopped after its last step trains no more when it is resumed. Its report is
+    then written after a `validate`.
+    """
+
+    def __init__(
+        self, folder: Path, config: str, pixel_baseline: Neighbours | None, stored: StoredRun | None
+    ) -> None:
         self.folder, self.config, self.pixel_baseline = folder, config, pixel_baseline
-        self.baselines: dict[str, float] = {}
-        self.earlier: list[tuple[str, int]] = []  # runs that this one resumes, up to which step
+        self.stored, state = stored, stored.state if stored else {}
+        self.baselines: dict[str, float] = state.get("baselines", {})
+        # Other folders that this run has used, up to which step.
+        self.earlier: list[tuple[str, int]] = state.get("earlier", [])
+        if stored and stored.path == folder / run_dir.CHECKPOINT:
+            self.earlier = self.earlier[:-1]
         self._accuracies: dict[str, float] = {}
-        self._started = False
+        self._owes_report = self._trained = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    @property
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """Old and new values. A setting that the stored run's release lacked is no change."""
+        old = dict(_flatten(self.stored.settings)) if self.stored else {}
+        new = dict(_flatten(yaml.safe_load(self.config)))
+        shared = (key for key in old if key in new and key != "ckpt_path")
+        return {key: (old[key], new[key]) for key in shared if old[key] != new[key]}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        resumes = self.stored is not None
+        if trainer.strategy.broadcast(resumes) != resumes:
+            raise FileNotFoundError(f"{self.folder} must be on a disk that all machines share")
+        for key, (old, new) in self.changes.items() if stage == "fit" else ():
+            if ".optimization." not in key:  # the mixin reports those
+                rank_zero_info(f"Changed {key}: {old} -> {new}")
+
+    def _open(self, trainer: Trainer) -> None:
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / "config.yaml").write_text(self.config, encoding="utf-8")
-            self._started = True
+            run_dir.mark_unfinished(self.folder)
+            write_whole(self.folder / run_dir.CONFIG, self.config.encode())
+            self._owes_report = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(trainer)
         if trainer.global_step > 0:
             return
         if (untrained := trainer.callback_metrics.get("val/knn_top1")) is not None:
@@ -42,12 +70,18 @@ class RunFolder(Callback):
         if self.pixel_baseline and (raw := self.pixel_baseline.on_raw_pixels(trainer, pl_module)):
             self.baselines["raw pixels"] = raw
 
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._trained = True
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._report(trainer, pl_module, "finished")
+        if self._trained:
+            self._finish(trainer, pl_module)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        if isinstance(exception, SystemExit) and not self._trained:
+            return  # nothing new to report, and a scheduler is waiting
         cause = "" if isinstance(exception, SystemExit | KeyboardInterrupt) else f": {exception}"
         try:
             self._report(trainer, pl_module, f"interrupted{cause}")
@@ -55,25 +89,34 @@ class RunFolder(Callback):
             rank_zero_warn(f"could not write the report: {error}")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.is_global_zero and self.folder.exists():
+        if stage == "validate" and self.stored and not self._trained:
+            self._open(trainer)
+            self._finish(trainer, pl_module)
+        if trainer.is_global_zero and run_dir.has_finished(self.folder):
             for name, accuracy in self._accuracies.items():
                 print(f"{name:<32}{accuracy:>7.2%}")
-            files = ", ".join(sorted(path.name for path in self.folder.iterdir()))
+            files = ", ".join(sorted(path.name for path in self.folder.glob("[!.]*")))
             print(f"Files are in {self.folder}: {files}")
 
+    def _finish(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._owes_report:
+            self._report(trainer, module, "finished")
+            run_dir.mark_finished(self.folder, yaml.safe_load(self.config))
+
     def _report(self, trainer: Trainer, module: LightningModule, outcome: str) -> None:
-        if not self._started:
+        if not self._owes_report:
             return
-        self._started = False
+        self._owes_report = False
+        step = trainer.global_step or (self.stored.step if self.stored else 0)
         for logger in trainer.loggers:
             logger.save()
         self._accuracies = {f"kNN top-1, {name}": value for name, value in self.baselines.items()}
         for key, name in _ACCURACIES.items():
-            if key in trainer.callback_metrics and trainer.global_step > 0:
+            if key in trainer.callback_metrics and step > 0:
                 self._accuracies[f"{name} top-1, trained"] = trainer.callback_metrics[key].item()
         write_report(
             self.folder / "report.html",
-            summary=f"{type(module).__name__}, {trainer.global_step:,} steps, {outcome}",
+            summary=f"{type(module).__name__}, {step:,} steps, {outcome}",
             accuracies=self._accuracies,
             baselines=self.baselines,
             metrics=read_metrics([*self.earlier, (str(self.folder), None)]),
@@ -82,22 +125,17 @@ class RunFolder(Callback):
             config=self.config,
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"baselines": self.baselines, "earlier": self.earlier, "config": self.config}
-
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        this_run = (str(self.folder.resolve()), trainer.global_step)
-        checkpoint["callbacks"][self.state_key]["earlier"] = [*self.earlier, this_run]
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.baselines, self.earlier = state_dict["baselines"], state_dict["earlier"]
-        old, new = (dict(_flatten(yaml.safe_load(c))) for c in (state_dict["config"], self.config))
-        for key in old | new:
-            # The mixin reports the optimization's own changes.
-            if old.get(key) != new.get(key) and key != "ckpt_path" and ".optimization." not in key:
-                rank_zero_info(f"Changed {key}: {old.get(key)} -> {new.get(key)}")
+        """`StoredRun` reads this back."""
+        checkpoint["callbacks"][self.state_key] = {
+            "baselines": self.baselines,
+            "earlier": [*self.earlier, (str(self.folder.resolve()), trainer.global_step)],
+            "config": self.config,
+            "edition": self.stored.edition if self.stored else EDITION,
+            "working_dir": str(Path.cwd()),
+        }
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

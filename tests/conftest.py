@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.images import write_splits
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -32,3 +34,9 @@ def _isolated(tmp_path, monkeypatch):
 def no_report(monkeypatch):
     """Drawing the report takes longer than these runs, and has its own tests."""
     monkeypatch.setattr("recipes.run.write_report", lambda *_, **__: None)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """24 training and 9 validation images of three colours."""
+    return write_splits(tmp_path_factory.mktemp("images"))

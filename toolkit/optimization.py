@@ -20,6 +20,8 @@ from toolkit.scheduler import GroupScheduler
 from toolkit.schedules import Schedule
 from toolkit.unfreezing import LateGradientSync
 
+_EXPONENTS = {"linear": 1.0, "sqrt": 0.5, None: 0.0}
+
 
 @dataclass
 class Optimization:
@@ -89,6 +91,10 @@ class Optimization:
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
+
+    def lr_factor(self, global_batch: int) -> float:
+        """What `lr_scaling` multiplies the lr by."""
+        return (global_batch / self.reference_batch_size) ** _EXPONENTS[self.lr_scaling]
 
     def _check_settings_apply(self, optimizer: Optimizer) -> None:
         name, layerwise = algorithm(optimizer), layerwise_part(optimizer)

@@ -17,8 +17,6 @@ from toolkit.schedules import WarmupConstant
 if TYPE_CHECKING:
     from toolkit.optimization import Optimization
 
-_EXPONENTS = {"linear": 1.0, "sqrt": 0.5}
-
 
 class Planner(Callback):
     """Plans when training starts.
@@ -118,8 +116,7 @@ class Planner(Callback):
                 "lr_scaling needs the batch size, which cannot be read from the training loader: "
                 "set Optimization(batch_size=...) to the size of one process's batch"
             )
-        ratio = global_batch / self.optimization.reference_batch_size
-        return ratio ** _EXPONENTS[self.optimization.lr_scaling]
+        return self.optimization.lr_factor(global_batch)
 
     def _table(self) -> Table:
         optimizer, run = self.scheduler.optimizer, self.scheduler.run

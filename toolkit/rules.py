@@ -123,10 +123,15 @@ def _matching(
             every = [name for known in names.values() for name in known]
             hint = f". Near names: {', '.join(difflib.get_close_matches(match, every, cutoff=0))}"
     elif isinstance(match, type):
-        owners = (owner for _, owner in named_modules(module) if isinstance(owner, match))
+        owners = (owner for _, owner in named_modules(module) if _is_a(owner, match))
         found = {param for owner in owners for param in owner.parameters()}
     else:
         found = {p for p, known in names.items() if any(match(name, p) for name in known)}
     if not found:
         raise ValueError(f"the rule for {match!r} matches no parameter{hint}")
     return found
+
+
+def _is_a(module: nn.Module, kind: type) -> bool:
+    # A synchronised BatchNorm may say what it replaced, so that a rule holds on any number of GPUs.
+    return isinstance(module, kind) or issubclass(getattr(module, "replaced", object), kind)

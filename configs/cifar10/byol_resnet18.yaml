@@ -1,4 +1,9 @@
 # BYOL, ResNet-18. Follows solo-learn's CIFAR-10 settings.
+# Departures:
+# - ImageNet's mean and std, not CIFAR's: every encoder and export here takes the same input.
+# - The stem pads by 1, not 2: programs that load an export build the stem that way.
+# - The online probe starts with BatchNorm, so that one lr suits any scale of features.
+# - float32, not 16-mixed, so that it also runs on a CPU. On a card, set --trainer.precision.
 model:
   class_path: BYOL
   init_args:
@@ -8,6 +13,7 @@ model:
     hidden_dim: 4096
     output_dim: 256
     momentum: [0.99, 1.0]
+    probe_lr: 0.1
     optimization:
       optimizer:
         class_path: LARS
@@ -19,10 +25,10 @@ model:
 data:
   root: cifar10
   image_size: 32
-  batch_size: 256
+  global_batch_size: 256
   views:
-    - {solarize: 0.0}
-    - {solarize: 0.2}
+    - {solarize: 0.0, interpolation: bicubic}
+    - {solarize: 0.2, interpolation: bicubic}
 trainer:
   max_epochs: 1000
   check_val_every_n_epoch: 10

@@ -1,4 +1,9 @@
 # DINO, ResNet-18. Follows solo-learn's CIFAR-10 settings.
+# Departures:
+# - ImageNet's mean and std, not CIFAR's: every encoder and export here takes the same input.
+# - The stem pads by 1, not 2: programs that load an export build the stem that way.
+# - The online probe starts with BatchNorm, so that one lr suits any scale of features.
+# - float32, not 16-mixed, so that it also runs on a CPU. On a card, set --trainer.precision.
 model:
   class_path: DINO
   init_args:
@@ -12,6 +17,7 @@ model:
     teacher_temperature: [0.07, 0.07]
     momentum: [0.9995, 1.0]
     frozen_prototype_epochs: 1
+    probe_lr: 0.1
     optimization:
       optimizer:
         class_path: LARS
@@ -23,10 +29,10 @@ model:
 data:
   root: cifar10
   image_size: 32
-  batch_size: 256
+  global_batch_size: 256
   views:
-    - {solarize: 0.0}
-    - {solarize: 0.2}
+    - {solarize: 0.0, interpolation: bicubic}
+    - {solarize: 0.2, interpolation: bicubic}
 trainer:
   max_epochs: 1000
   check_val_every_n_epoch: 10

@@ -1,4 +1,7 @@
 # Linear evaluation of --model.pretrained RUN/last.ckpt. Follows MAE's probe, at a smaller batch.
+# Departures:
+# - A batch of 1,024: MAE's 16,384 would leave three steps in an epoch.
+# - Evaluation resizes bilinearly, not bicubically, as it does for every encoder here.
 model:
   class_path: LinearEvaluation
   init_args:
@@ -14,9 +17,9 @@ model:
 data:
   root: cifar10
   image_size: 32
-  batch_size: 1024
+  global_batch_size: 1024
   views:
-    - {crop_scale: [0.08, 1.0], jitter_probability: 0.0, grey: 0.0}
+    - {crop_scale: [0.08, 1.0], jitter_probability: 0.0, grey: 0.0, interpolation: bicubic}
 trainer:
   max_epochs: 90
   check_val_every_n_epoch: 10

@@ -1,28 +1,35 @@
-# MAE, ViT-S/4. Follows solo-learn's CIFAR-10 settings; the length and pooling are ours.
+# MAE, ViT-S/4. Follows solo-learn's CIFAR-10 settings.
+# Departures:
+# - ImageNet's mean and std, not CIFAR's: every encoder and export here takes the same input.
+# - Features are the mean of the patches, not the class token, which the loss does not train.
+# - The online probe starts with BatchNorm, so that one lr suits any scale of features.
+# - float32, not 16-mixed, so that it also runs on a CPU. On a card, set --trainer.precision.
 model:
   class_path: MAE
   init_args:
     backbone: vit_small_patch16_224
     patch_size: 4
-    backbone_args: {global_pool: avg, fc_norm: false}
+    backbone_args: {num_heads: 12, global_pool: avg, fc_norm: false}
     mask_ratio: 0.75
     decoder_dim: 512
     decoder_depth: 8
     normalise_pixels: true
+    xavier: true
     optimization:
       optimizer:
         class_path: AdamW
-        init_args: {lr: 2.0e-4, weight_decay: 0.05}
+        init_args: {lr: 2.0e-4, betas: [0.9, 0.95], weight_decay: 0.05}
       schedule:
         class_path: WarmupCosine
         init_args: {warmup_epochs: 10}
       lr_scaling: linear
+      exclude_bias_and_norm: false
 data:
   root: cifar10
   image_size: 32
-  batch_size: 256
+  global_batch_size: 256
   views:
-    - {crop_scale: [0.08, 1.0], jitter_probability: 0.0, grey: 0.0}
+    - {crop_scale: [0.08, 1.0], jitter_probability: 0.0, grey: 0.0, interpolation: bicubic}
 trainer:
   max_epochs: 1000
   check_val_every_n_epoch: 10

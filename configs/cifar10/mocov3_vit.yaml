@@ -1,12 +1,19 @@
 # MoCo v3, ViT-S/4. Follows MoCo v3's ViT settings, with LaProp in place of AdamW.
+# Departures:
+# - LaProp, to show it on a transformer. --model.optimization.optimizer AdamW gives the source's.
+# - Patches of 4, no blur and a batch of 256, not 4,096: the source's are for ImageNet.
+# - float32, not 16-mixed, so that it also runs on a CPU. On a card, set --trainer.precision.
 model:
   class_path: MoCoV3
   init_args:
     backbone: vit_small_patch16_224
     patch_size: 4
+    backbone_args: {num_heads: 12}
     stable_vit: true
     projector_layers: 3
     temperature: 0.2
+    xavier: true
+    predictor_end: batch_norm
     optimization:
       optimizer:
         class_path: LaProp
@@ -15,10 +22,11 @@ model:
         class_path: WarmupCosine
         init_args: {warmup_epochs: 40}
       lr_scaling: linear
+      exclude_bias_and_norm: false
 data:
   root: cifar10
   image_size: 32
-  batch_size: 256
+  global_batch_size: 256
   views:
     - {solarize: 0.0}
     - {solarize: 0.2}

@@ -1,4 +1,9 @@
 # SimCLR, ResNet-18. Follows solo-learn's CIFAR-10 settings.
+# Departures:
+# - ImageNet's mean and std, not CIFAR's: every encoder and export here takes the same input.
+# - The stem pads by 1, not 2: programs that load an export build the stem that way.
+# - The online probe starts with BatchNorm, so that one lr suits any scale of features.
+# - float32, not 16-mixed, so that it also runs on a CPU. On a card, set --trainer.precision.
 model:
   class_path: SimCLR
   init_args:
@@ -8,6 +13,8 @@ model:
     hidden_dim: 2048
     output_dim: 256
     temperature: 0.2
+    batch_norm: false
+    probe_lr: 0.1
     optimization:
       optimizer:
         class_path: LARS
@@ -19,9 +26,9 @@ model:
 data:
   root: cifar10
   image_size: 32
-  batch_size: 256
+  global_batch_size: 256
   views:
-    - {copies: 2, jitter: [0.8, 0.8, 0.8, 0.2], blur: 0.5}
+    - {copies: 2, jitter: [0.8, 0.8, 0.8, 0.2], blur: 0.5, interpolation: bicubic}
 trainer:
   max_epochs: 1000
   check_val_every_n_epoch: 10

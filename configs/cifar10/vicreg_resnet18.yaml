@@ -1,4 +1,9 @@
 # VICReg, ResNet-18. Follows solo-learn's CIFAR-10 settings.
+# Departures:
+# - ImageNet's mean and std, not CIFAR's: every encoder and export here takes the same input.
+# - The stem pads by 1, not 2: programs that load an export build the stem that way.
+# - The online probe starts with BatchNorm, so that one lr suits any scale of features.
+# - float32, not 16-mixed, so that it also runs on a CPU. On a card, set --trainer.precision.
 model:
   class_path: VICReg
   init_args:
@@ -7,7 +12,8 @@ model:
     channels_last: true
     hidden_dim: 2048
     output_dim: 2048
-    weights: [25.0, 25.0, 1.0]
+    weights: [25.0, 50.0, 1.0]  # solo-learn's 25, 25, 1: we halve the variance term, and it does not
+    probe_lr: 0.1
     optimization:
       optimizer:
         class_path: LARS
@@ -19,9 +25,9 @@ model:
 data:
   root: cifar10
   image_size: 32
-  batch_size: 256
+  global_batch_size: 256
   views:
-    - {copies: 2, crop_scale: [0.2, 1.0], solarize: 0.1}
+    - {copies: 2, crop_scale: [0.2, 1.0], solarize: 0.1, interpolation: bicubic}
 trainer:
   max_epochs: 1000
   check_val_every_n_epoch: 10

@@ -1,4 +1,8 @@
 # MoCo v3, ResNet-50. Follows MoCo v3's 100-epoch settings (global batch 4,096).
+# Departures:
+# - bf16-mixed, not 16-mixed: it needs no loss scaling.
+# - An online probe and a kNN run beside it. They leave the encoder's training as it is.
+# On few cards, add --trainer.accumulate_grad_batches N; each loss then has 1/N of the negatives.
 model:
   class_path: MoCoV3
   init_args:
@@ -7,6 +11,8 @@ model:
     channels_last: true
     temperature: 1.0
     momentum: [0.99, 1.0]
+    predictor_end: plain
+    probe_lr: 0.1
     optimization:
       optimizer:
         class_path: LARS
@@ -18,7 +24,7 @@ model:
 data:
   root: data/imagenet
   image_size: 224
-  batch_size: 256
+  global_batch_size: 4096
   eval_crop: 0.875
   num_workers: 8
   views:

@@ -1,4 +1,8 @@
 # MoCo v3, ViT-S/16. Follows MoCo v3's 300-epoch settings (global batch 4,096).
+# Departures:
+# - bf16-mixed, not 16-mixed: it needs no loss scaling.
+# - An online probe and a kNN run beside it. They leave the encoder's training as it is.
+# On few cards, add --trainer.accumulate_grad_batches N; each loss then has 1/N of the negatives.
 model:
   class_path: MoCoV3
   init_args:
@@ -8,6 +12,8 @@ model:
     projector_layers: 3
     temperature: 0.2
     momentum: [0.99, 1.0]
+    xavier: true
+    predictor_end: batch_norm
     optimization:
       optimizer:
         class_path: AdamW
@@ -16,10 +22,11 @@ model:
         class_path: WarmupCosine
         init_args: {warmup_epochs: 40}
       lr_scaling: linear
+      exclude_bias_and_norm: false
 data:
   root: data/imagenet
   image_size: 224
-  batch_size: 256
+  global_batch_size: 4096
   eval_crop: 0.875
   num_workers: 8
   views:

@@ -80,7 +80,9 @@ class Augment:
         count, _, height, width = images.shape
         draws = self.draw(count)
         boxes = None if cropped else draw_boxes(count, height, width, self.crop_scale)
-        return PendingView(images, draws, boxes, self.size or min(height, width), self.interpolation)
+        return PendingView(
+            images, draws, boxes, self.size or min(height, width), self.interpolation
+        )
 
     def draw(self, count: int) -> Draws:
         strengths = torch.tensor(self.jitter, dtype=torch.float32)
@@ -104,7 +106,7 @@ def render_together(pending: Sequence[PendingView]) -> list[Tensor]:
     for place, view in enumerate(pending):
         kind = (view.images.shape[1:], view.boxes is None, view.size, view.interpolation)
         kinds.setdefault(place if view.images.is_cpu else kind, []).append(place)
-    views = {}
+    views: dict[int, Tensor] = {}
     for places in kinds.values():
         alike = [pending[place] for place in places]
         rendered = render(*_joined(alike)).split([len(view.images) for view in alike])

@@ -23,7 +23,7 @@ from toolkit.devices import upload, upload_together
 _CROPPING, _AUGMENTING = range(2)
 # Small batches would leave a card waiting for launches, so several are augmented together: up to
 # this many, and this many values.
-_MAX_TOGETHER, _MAX_VALUES = 4, 1 << 25
+_MAX_TOGETHER, _MAX_VALUES = 4, 1 << 26
 
 
 @dataclass

@@ -1,17 +1,21 @@
 """What every method shares: the backbone, the classifier on top, and the checkpoint."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, replace
+from itertools import compress
 from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torchmetrics.classification import MulticlassAccuracy
 
 from recipes import encoder
 from recipes.backbones import Architecture, feature_width
-from recipes.methods.parts import classification_loss, linear_classifier
+from recipes.methods.clipping import clip_each_
+from recipes.methods.parts import check_positive, classification_loss, linear_classifier
 from toolkit import Optimization, OptimizerMixin, Rule
 
 
@@ -30,6 +34,8 @@ class Method(OptimizerMixin, LightningModule):
         probe: Train a linear probe on detached features, where there are labels.
         channels_last: Use that memory format.
         compile: Run the backbone through torch.compile.
+        probe_lr: The online probe's own peak lr, at any batch size. By default the backbone's.
+        clip_per_tensor: `trainer.gradient_clip_val` bounds each gradient's own norm.
     """
 
     view_count: ClassVar[int | None] = 2  # None for two or more
@@ -49,12 +55,17 @@ class Method(OptimizerMixin, LightningModule):
         probe: bool = True,
         channels_last: bool = False,
         compile: bool = False,
+        probe_lr: float | None = None,
+        clip_per_tensor: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
         self.optimization = optimization
         self.image_size, self.pretrained = image_size, bool(pretrained)
         self.probe, self.compiled = probe and not self.supervised, compile
+        if probe_lr is not None:
+            check_positive(probe_lr=probe_lr)
+        self.probe_lr, self.clip_per_tensor = probe_lr, clip_per_tensor
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.classes: list[str] = []
         self.classifier: nn.Module | None = None
@@ -88,7 +99,8 @@ class Method(OptimizerMixin, LightningModule):
     def training_step(self, batch: tuple[list[Tensor], Tensor]) -> Tensor:
         views, labels = batch
         loss, features = self.loss(views, labels)
-        self.log("train/loss", loss, prog_bar=True)
+        # For the bar, Lightning reads the value at every step, which waits for a card.
+        self.log("train/loss", loss, prog_bar=loss.is_cpu)
         if self.probe and self.classifier is not None:
             with torch.no_grad():
                 features = self(views[0]) if features is None else features.detach()
@@ -121,22 +133,45 @@ class Method(OptimizerMixin, LightningModule):
             self.classes, self.classifier = classes, self.make_classifier(len(classes))
             self.accuracy = MulticlassAccuracy(len(classes), average="micro", ignore_index=-1)
 
+    @property
+    def _probe_parameters(self) -> set[Tensor]:
+        return set(self.classifier.parameters()) if self.probe and self.classifier else set()
+
     def rules(self) -> list[Rule]:
         """The method's own rules, which the user's come on top of."""
-        probing = self.probe and self.classifier is not None
-        return [Rule("classifier.*", weight_decay=0, adapt=False)] if probing else []
+        return [Rule("classifier.*", weight_decay=0, adapt=False)] if self._probe_parameters else []
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        rules = [*self.rules(), *self.optimization.rules]
-        return replace(self.optimization, rules=rules).configure(self)
+        optimization = replace(self.optimization, rules=[*self.rules(), *self.optimization.rules])
+        if self.probe_lr is not None:
+            optimization.optimizer = self._optimizer_with_probe_lr
+        return optimization.configure(self)
 
-    def configure_gradient_clipping(self, *args: Any, **kwargs: Any) -> None:
+    def _optimizer_with_probe_lr(self, groups: Iterable[dict[str, Any]]) -> Optimizer:
+        assert self.probe_lr is not None
+        batch = self.optimization.batch_size or self._data.batch_size
+        batch *= self.trainer.world_size * self.trainer.accumulate_grad_batches
+        unscaled = self.probe_lr / self.optimization.lr_factor(batch)
+        probe, others, own = self._probe_parameters, [], []
+        for group in groups:
+            others.append(_part_of(group, set(group["params"]) - probe))
+            own.append(_part_of(group, probe, lr=unscaled, name=f"probe_{group['name']}"))
+        return self.optimization.optimizer([group for group in others + own if group["params"]])
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
         # The norm spans the whole optimizer, so the probe would change the backbone's clipping.
-        probe = self.classifier.parameters() if self.probe and self.classifier else ()
-        hidden = {param: param.grad for param in probe}
+        hidden = {param: param.grad for param in self._probe_parameters}
         for param in hidden:
             param.grad = None
-        super().configure_gradient_clipping(*args, **kwargs)
+        if self.clip_per_tensor and gradient_clip_val and gradient_clip_algorithm != "value":
+            clip_each_([p.grad for p in self.parameters() if p.grad is not None], gradient_clip_val)
+        else:
+            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
         for param, grad in hidden.items():
             param.grad = grad
 
@@ -150,12 +185,7 @@ class Method(OptimizerMixin, LightningModule):
             "classes": self.classes,
         }
         if self.pretrained:  # loading this checkpoint must not need the one that it started from
-            checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].update(
-                pretrained=False,
-                backbone=f"{built.library}/{built.name}",
-                backbone_args=built.args,
-                small_stem=built.small_stem,
-            )
+            checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].update(built.as_settings())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         about = checkpoint[encoder.KEY]
@@ -168,3 +198,9 @@ class Method(OptimizerMixin, LightningModule):
                         "To start a new run from its encoder, give it as model.pretrained"
                     )
         self._set_classes(about["classes"])
+
+
+def _part_of(group: dict[str, Any], members: set[Tensor], **settings: Any) -> dict[str, Any]:
+    kept = [param in members for param in group["params"]]
+    lists = {key: list(compress(group[key], kept)) for key in ("params", "param_names")}
+    return group | lists | settings

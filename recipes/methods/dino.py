@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
+from recipes.backbones import set_drop_path
 from recipes.distributed import gather
 from recipes.methods.parts import check_positive, in_float32
 from recipes.methods.teacher import TeacherMethod
@@ -57,6 +58,7 @@ class DINO(TeacherMethod):
         temperature_warmup_epochs: The length of that warm-up.
         centre_momentum: That of the running mean of the teacher's logits.
         frozen_prototype_epochs: The prototypes stand still for this long.
+        drop_path: The rate of stochastic depth in a ViT's last block, for the student alone.
     """
 
     view_count = None
@@ -74,6 +76,7 @@ class DINO(TeacherMethod):
         temperature_warmup_epochs: float = 0,
         centre_momentum: float = 0.9,
         frozen_prototype_epochs: int = 1,
+        drop_path: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -89,6 +92,10 @@ class DINO(TeacherMethod):
         )
         self.frozen_prototype_epochs = frozen_prototype_epochs
         self.add_teacher()
+        if not 0 <= drop_path < 1:
+            raise ValueError(f"drop_path must be in [0, 1), got {drop_path}")
+        if drop_path:
+            set_drop_path(self.backbone, drop_path)
 
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
         features = [self(view) for view in views]

@@ -7,7 +7,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn.functional import pixel_unshuffle
 
-from recipes.backbones import fix_positions, require_vit, sincos_positions
+from recipes.backbones import fix_positions, require_vit, sincos_positions, xavier_
 from recipes.methods.base import Method
 from recipes.methods.parts import check_positive, in_float32
 
@@ -34,6 +34,8 @@ class MAE(Method):
         decoder_depth: Its number of blocks.
         decoder_heads: Its number of attention heads.
         normalise_pixels: Standardise each target patch.
+        xavier: Start the decoder, and a ViT that is not pretrained, from uniform Xavier weights, as
+            the authors do.
     """
 
     view_count = 1
@@ -47,6 +49,7 @@ class MAE(Method):
         decoder_depth: int = 8,
         decoder_heads: int = 16,
         normalise_pixels: bool = True,
+        xavier: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -71,6 +74,12 @@ class MAE(Method):
         blocks = (Block(decoder_dim, decoder_heads, qkv_bias=True) for _ in range(decoder_depth))
         self.decoder = nn.Sequential(*blocks, nn.LayerNorm(decoder_dim))
         self.to_pixels = nn.Linear(decoder_dim, 3 * self.patch_size**2)
+        if xavier:
+            xavier_(nn.ModuleList([self.to_decoder, self.decoder, self.to_pixels]))
+        if xavier and not self.pretrained:
+            xavier_(vit)
+            if vit.cls_token is not None:
+                nn.init.normal_(vit.cls_token, std=0.02)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -1,15 +1,17 @@
 """MoCo v3 (Chen, Xie and He 2021, arXiv:2104.02057)."""
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from recipes.backbones import fix_positions, require_vit
+from recipes.backbones import fix_positions, require_vit, xavier_
 from recipes.distributed import gather
 from recipes.methods.parts import check_positive, in_float32, mlp
 from recipes.methods.teacher import TeacherMethod
+
+PredictorEnd = Literal["bias", "plain", "batch_norm"]
 
 
 @in_float32
@@ -29,6 +31,9 @@ class MoCoV3(TeacherMethod):
         projector_layers: The paper has 2 for ResNets and 3 for ViTs.
         temperature: Divides the cosine similarities.
         stable_vit: Freeze a ViT's patch embedding, and fix its positions at sines and cosines.
+        xavier: Start a ViT that is not pretrained from uniform Xavier weights, as the authors do.
+        predictor_end: The authors' predictor has no last bias ("plain"), and for a ViT it ends in
+            BatchNorm.
     """
 
     def __init__(
@@ -39,18 +44,25 @@ class MoCoV3(TeacherMethod):
         projector_layers: int = 2,
         temperature: float = 0.2,
         stable_vit: bool = False,
+        xavier: bool = False,
+        predictor_end: PredictorEnd = "bias",
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         check_positive(hidden_dim=hidden_dim, output_dim=output_dim)
         check_positive(projector_layers=projector_layers, temperature=temperature)
+        if predictor_end not in get_args(PredictorEnd):
+            raise ValueError(f"predictor_end is bias, plain or batch_norm, got {predictor_end!r}")
+        if xavier and not self.pretrained:
+            xavier_(self.backbone, split_qkv=True)
         if stable_vit:
             vit = require_vit(self.backbone, "stable_vit")
             vit.patch_embed.requires_grad_(False)
             fix_positions(vit, keep_values=self.pretrained)
         hidden = [hidden_dim] * (projector_layers - 1)
         self.projector = mlp(self.width, *hidden, output_dim, last_norm=True)
-        self.predictor = mlp(output_dim, hidden_dim, output_dim)
+        ending = {"last_norm": predictor_end == "batch_norm", "last_bias": predictor_end == "bias"}
+        self.predictor = mlp(output_dim, hidden_dim, output_dim, **ending)
         self.temperature = temperature
         self.add_teacher()
 

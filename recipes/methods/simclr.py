@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from recipes.distributed import gather
@@ -27,6 +27,7 @@ class SimCLR(Method):
         hidden_dim: The projector's hidden width.
         output_dim: The embeddings' width.
         temperature: Divides the cosine similarities.
+        batch_norm: Use BatchNorm in the projector, as the paper does and solo-learn does not.
     """
 
     def __init__(
@@ -35,11 +36,17 @@ class SimCLR(Method):
         hidden_dim: int = 2048,
         output_dim: int = 256,
         temperature: float = 0.2,
+        batch_norm: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         check_positive(hidden_dim=hidden_dim, output_dim=output_dim, temperature=temperature)
-        self.projector = mlp(self.width, hidden_dim, output_dim)
+        if batch_norm:
+            self.projector = mlp(self.width, hidden_dim, output_dim)
+        else:
+            self.projector = nn.Sequential(
+                nn.Linear(self.width, hidden_dim), nn.ReLU(), nn.Linear(hidden_dim, output_dim)
+            )
         self.temperature = temperature
 
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from recipes.data import ImageData
 from recipes.report import pictures, plots
 from recipes.report.metrics import Metrics, read_metrics
+from toolkit.files import write_whole
 
 __all__ = ["read_metrics", "write_report"]
 
@@ -37,4 +38,4 @@ def write_report(
         config=config,
     )
     # File names need not be valid UTF-8.
-    path.write_text(page, encoding="utf-8", errors="replace")
+    write_whole(path, page.encode(errors="replace"))

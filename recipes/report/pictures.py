@@ -54,7 +54,8 @@ def nearest_neighbours(model: LightningModule, data: ImageData) -> list[list[Pic
     loader = data.plain_loader(images, rows)
     modes = {layer: layer.training for layer in model.modules()}
     model.eval()
-    features = torch.cat([model(batch.to(model.device, model.dtype)) for batch, _ in loader])
+    # Copies: a ViT's features are a view that would keep all its tokens alive.
+    features = torch.cat([model(x.to(model.device, model.dtype)).clone() for x, _ in loader])
     for layer, mode in modes.items():
         layer.training = mode
     features = normalize(features.float().cpu())

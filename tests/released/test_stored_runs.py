@@ -14,16 +14,16 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/own_modu
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
-def assert_reaches_the_stored_weights(model, folder):
+def assert_reaches_the_stored_weights(weights, folder):
     """To within a hundredth of the way that they moved, as processors round differently."""
     start = torch.load(folder / "last.ckpt", weights_only=True)["state_dict"]
     reached = torch.load(folder / "reached.pt", weights_only=True)["weights"]
-    assert model.state_dict().keys() == reached.keys()
+    assert weights.keys() == reached.keys()
     # A bias that a softmax or a BatchNorm cancels has only rounding errors for a gradient.
     names = [name for name in reached if not name.endswith(("qkv.bias", "backbone.norm.bias"))]
     start, reached, ours = (
         torch.cat([side[name].flatten() for name in names if side[name].ndim])
-        for side in (start, reached, model.state_dict())
+        for side in (start, reached, weights)
     )
     assert (ours - reached).norm() < 0.01 * (reached - start).norm()
 
@@ -37,7 +37,7 @@ def test_recipes_resume_on_the_same_data(release, name, command):
     cli = run([*arguments, f"--ckpt_path={release / name / 'last.ckpt'}"], inputs := Inputs())
     stored = torch.load(release / name / "reached.pt", weights_only=True)["inputs"]
     torch.testing.assert_close(inputs.seen, {s: stored[s] for s in range(STOPPED_AT, STEPS)})
-    assert_reaches_the_stored_weights(cli.model, release / name)
+    assert_reaches_the_stored_weights(cli.model.state_dict(), release / name)
 
 
 @pytest.mark.parametrize("built", ["anew", "from the checkpoint"])
@@ -46,4 +46,4 @@ def test_a_users_module_resumes(release, built):
     anew = built == "anew"
     model = own_module() if anew else Regressor.load_from_checkpoint(path, weights_only=True)
     trainer(max_steps=STEPS).fit(model, loader(), ckpt_path=path, weights_only=True)
-    assert_reaches_the_stored_weights(model, path.parent)
+    assert_reaches_the_stored_weights(model.state_dict(), path.parent)

@@ -63,7 +63,7 @@ class SafeCheckpoint(Voter, Checkpoint):
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = DirectCheckpointIO()
         # Lightning's handler starts a collective wherever it interrupts a rank, which deadlocks.
-        # No hook comes early enough to replace it once it is installed, so ours is put in its place.
+        # No hook comes right after it is installed, so Lightning is given ours to install.
         vars(trainer._signal_connector)["_sigterm_notifier_fn"] = self._note_sigterm
 
     def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -87,7 +87,7 @@ class SafeCheckpoint(Voter, Checkpoint):
             raise FileExistsError(
                 f"{self.path} is another run's: resume from it with ckpt_path, or save elsewhere"
             )
-        self._step = self._saved_step = trainer.global_step
+        self._step = self.saved_step = trainer.global_step
         self._saved_time = time.monotonic()
         self._polled = None
 
@@ -111,7 +111,9 @@ class SafeCheckpoint(Voter, Checkpoint):
         if trainer.state.fn != TrainerFn.FITTING:
             return
         self._before_validation = trainer.fit_loop.state_dict()
-        counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        counts = (
+            trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        )
         batches = torch.tensor([sum(counts), -sum(counts)], dtype=torch.float32)
         most, minus_fewest = poll(trainer, upload(batches, trainer.strategy.root_device))
         # A poll after each batch needs all ranks to have as many.
@@ -129,7 +131,7 @@ class SafeCheckpoint(Voter, Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # An epoch that was cut short would count as done in a checkpoint written here.
-        if trainer.is_last_batch or self._saved_step != trainer.global_step:
+        if trainer.is_last_batch or self.saved_step != trainer.global_step:
             self._save(trainer)
         if self.agreed_flags(trainer)[0]:
             self._exit(trainer)
@@ -138,7 +140,7 @@ class SafeCheckpoint(Voter, Checkpoint):
         """For long work between steps, such as an evaluation. All ranks must call it together."""
         terminated, _ = self.agreed_flags(trainer)
         if terminated and not self._accumulating:
-            if self._step is not None and self._step != self._saved_step:
+            if self._step is not None and self._step != self.saved_step:
                 # A validation that is cut short is left out, not resumed with part of its batches.
                 self._position = self._before_validation
                 self._save(trainer)
@@ -169,7 +171,7 @@ class SafeCheckpoint(Voter, Checkpoint):
                 unfinished.unlink()
         trainer.strategy.barrier()
         self._written, self._save_is_due = True, False
-        self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
+        self.saved_step, self._saved_time = trainer.global_step, time.monotonic()
 
     def _exit(self, trainer: Trainer) -> None:
         saved = f"saved step {trainer.global_step} to {self.path}" if self._written else None

@@ -36,6 +36,11 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
 
 
+def default_backend(device_type: str) -> Backend:
+    """What "auto" takes for float32 weights on "cpu", "cuda" or another kind of device."""
+    return "fused" if device_type in AUTOMATIC else "foreach"
+
+
 def choose_launcher(batch: Batch, backend: Backend) -> Launcher | None:
     """The function that runs a batch's kernels, or None for the foreach update."""
     if backend == "foreach" or (backend == "auto" and batch.device.type not in AUTOMATIC):

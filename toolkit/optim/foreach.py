@@ -10,7 +10,7 @@ from torch import Tensor
 from toolkit.devices import constant
 from toolkit.optim.batch import Batch, is_half, state_dtype
 from toolkit.optim.checks import Group
-from toolkit.optim.workspace import Workspace
+from toolkit.workspace import Workspace
 
 
 def widened(batch: Batch, tensors: list[Tensor]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from toolkit.optim import checks, foreach
 from toolkit.optim.backends import Backend
 from toolkit.optim.base import MultiTensorOptimizer, count_step
 from toolkit.optim.batch import Batch, state_dtype
-from toolkit.optim.workspace import Workspace
+from toolkit.workspace import Workspace
 
 
 class Scalars(NamedTuple):

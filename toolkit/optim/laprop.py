@@ -12,7 +12,7 @@ from toolkit.optim import checks, foreach
 from toolkit.optim.backends import Backend
 from toolkit.optim.base import MultiTensorOptimizer
 from toolkit.optim.batch import Batch
-from toolkit.optim.workspace import Workspace
+from toolkit.workspace import Workspace
 
 MIN_AGREEMENT = 1e-3
 

@@ -11,7 +11,7 @@ from toolkit.optim import checks, foreach
 from toolkit.optim.backends import Backend
 from toolkit.optim.base import MultiTensorOptimizer
 from toolkit.optim.batch import Batch, state_dtype
-from toolkit.optim.workspace import Workspace
+from toolkit.workspace import Workspace
 
 Variant = Literal["moco", "simclr", "simclr_popular", "larc"]
 

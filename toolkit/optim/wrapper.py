@@ -12,7 +12,7 @@ from toolkit.optim.backends import Backend, check_backend
 from toolkit.optim.base import MultiTensorOptimizer
 from toolkit.optim.batch import Batch, state_dtype
 from toolkit.optim.lars import Scalars
-from toolkit.optim.workspace import Workspace
+from toolkit.workspace import Workspace
 
 # State that torch's optimizers keep in the shape of its parameter.
 _ELEMENTWISE = {"momentum_buffer", "exp_avg", "exp_avg_sq", "exp_inf", "square_avg"}

@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 
 from toolkit.optim.kernels import tables
-from toolkit.optim.kernels.cuda.common import FIRST_STATE, GRAD, SECOND_STATE, WEIGHT, sum_of_squares
+from toolkit.optim.kernels.cuda.common import (
+    FIRST_STATE,
+    GRAD,
+    SECOND_STATE,
+    WEIGHT,
+    sum_of_squares,
+)
 from toolkit.optim.kernels.cuda.memory import load, pointers, store
 
 RESULTS, RATIO = tl.constexpr(tables.RESULTS), tl.constexpr(tables.RATIO)

@@ -1,0 +1,32 @@
+# DINO, ResNet-18. Follows solo-learn's CIFAR-10 settings.
+model:
+  class_path: DINO
+  init_args:
+    backbone: resnet18
+    small_stem: true
+    channels_last: true
+    hidden_dim: 2048
+    output_dim: 256
+    prototypes: 4096
+    temperature: 0.1
+    teacher_temperature: [0.07, 0.07]
+    momentum: [0.9995, 1.0]
+    frozen_prototype_epochs: 1
+    optimization:
+      optimizer:
+        class_path: LARS
+        init_args: {variant: larc, clip: true, trust_coefficient: 0.02, lr: 0.3, weight_decay: 1.0e-6}
+      schedule:
+        class_path: WarmupCosine
+        init_args: {warmup_epochs: 10}
+      lr_scaling: linear
+data:
+  root: cifar10
+  image_size: 32
+  batch_size: 256
+  views:
+    - {solarize: 0.0}
+    - {solarize: 0.2}
+trainer:
+  max_epochs: 1000
+  check_val_every_n_epoch: 10

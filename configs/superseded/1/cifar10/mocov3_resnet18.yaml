@@ -1,0 +1,29 @@
+# MoCo v3, ResNet-18. Follows solo-learn's CIFAR-10 settings.
+model:
+  class_path: MoCoV3
+  init_args:
+    backbone: resnet18
+    small_stem: true
+    channels_last: true
+    hidden_dim: 4096
+    output_dim: 256
+    temperature: 0.2
+    momentum: [0.99, 1.0]
+    optimization:
+      optimizer:
+        class_path: LARS
+        init_args: {variant: larc, clip: true, trust_coefficient: 0.02, lr: 0.3, weight_decay: 1.0e-6}
+      schedule:
+        class_path: WarmupCosine
+        init_args: {warmup_epochs: 10}
+      lr_scaling: linear
+data:
+  root: cifar10
+  image_size: 32
+  batch_size: 256
+  views:
+    - {solarize: 0.0}
+    - {solarize: 0.2}
+trainer:
+  max_epochs: 1000
+  check_val_every_n_epoch: 10

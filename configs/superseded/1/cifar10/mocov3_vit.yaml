@@ -1,0 +1,27 @@
+# MoCo v3, ViT-S/4. Follows MoCo v3's ViT settings, with LaProp in place of AdamW.
+model:
+  class_path: MoCoV3
+  init_args:
+    backbone: vit_small_patch16_224
+    patch_size: 4
+    stable_vit: true
+    projector_layers: 3
+    temperature: 0.2
+    optimization:
+      optimizer:
+        class_path: LaProp
+        init_args: {lr: 1.5e-4, weight_decay: 0.1}
+      schedule:
+        class_path: WarmupCosine
+        init_args: {warmup_epochs: 40}
+      lr_scaling: linear
+data:
+  root: cifar10
+  image_size: 32
+  batch_size: 256
+  views:
+    - {solarize: 0.0}
+    - {solarize: 0.2}
+trainer:
+  max_epochs: 300
+  check_val_every_n_epoch: 10

@@ -1,0 +1,25 @@
+# Linear evaluation of --model.pretrained RUN/last.ckpt. Follows MAE's probe (global batch 16,384).
+model:
+  class_path: LinearEvaluation
+  init_args:
+    channels_last: true
+    optimization:
+      optimizer:
+        class_path: LARS
+        init_args: {lr: 0.1, weight_decay: 0.0}
+      schedule:
+        class_path: WarmupCosine
+        init_args: {warmup_epochs: 10}
+      lr_scaling: linear
+data:
+  root: data/imagenet
+  image_size: 224
+  batch_size: 512
+  eval_crop: 0.875
+  num_workers: 8
+  views:
+    - {crop_scale: [0.08, 1.0], jitter_probability: 0.0, grey: 0.0}
+trainer:
+  max_epochs: 90
+  check_val_every_n_epoch: 5
+  precision: bf16-mixed

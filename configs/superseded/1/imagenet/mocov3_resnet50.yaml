@@ -1,0 +1,30 @@
+# MoCo v3, ResNet-50. Follows MoCo v3's 100-epoch settings (global batch 4,096).
+model:
+  class_path: MoCoV3
+  init_args:
+    backbone: resnet50
+    backbone_args: {zero_init_residual: true}
+    channels_last: true
+    temperature: 1.0
+    momentum: [0.99, 1.0]
+    optimization:
+      optimizer:
+        class_path: LARS
+        init_args: {lr: 0.6, weight_decay: 1.0e-6, trust_coefficient: 0.001}
+      schedule:
+        class_path: WarmupCosine
+        init_args: {warmup_epochs: 10}
+      lr_scaling: linear
+data:
+  root: data/imagenet
+  image_size: 224
+  batch_size: 256
+  eval_crop: 0.875
+  num_workers: 8
+  views:
+    - {crop_scale: [0.2, 1.0], blur: 1.0}
+    - {crop_scale: [0.2, 1.0], blur: 0.1, solarize: 0.2}
+trainer:
+  max_epochs: 100
+  check_val_every_n_epoch: 5
+  precision: bf16-mixed

@@ -1,0 +1,31 @@
+# MoCo v3, ViT-S/16. Follows MoCo v3's 300-epoch settings (global batch 4,096).
+model:
+  class_path: MoCoV3
+  init_args:
+    backbone: vit_small_patch16_224
+    backbone_args: {num_heads: 12}
+    stable_vit: true
+    projector_layers: 3
+    temperature: 0.2
+    momentum: [0.99, 1.0]
+    optimization:
+      optimizer:
+        class_path: AdamW
+        init_args: {lr: 1.5e-4, weight_decay: 0.1}
+      schedule:
+        class_path: WarmupCosine
+        init_args: {warmup_epochs: 40}
+      lr_scaling: linear
+data:
+  root: data/imagenet
+  image_size: 224
+  batch_size: 256
+  eval_crop: 0.875
+  num_workers: 8
+  views:
+    - {crop_scale: [0.08, 1.0], blur: 1.0}
+    - {crop_scale: [0.08, 1.0], blur: 0.1, solarize: 0.2}
+trainer:
+  max_epochs: 300
+  check_val_every_n_epoch: 5
+  precision: bf16-mixed

@@ -1,0 +1,167 @@
+"""Work on the second device. Each function returns plain data, for a test to judge."""
+
+import gc
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from unittest import mock
+
+import timm
+import torch
+from lightning.pytorch import Callback
+
+import recipes.run
+from recipes.augment import Augment
+from recipes.fit import RecipeCLI
+from tests.card.device import CARD, Card, OnCard
+from tests.images import folder_of
+from tests.modules import SaveAt
+from tests.optimizer_cases import CASES, parameters, take_steps
+from tests.released.runs import Inputs
+from toolkit import param_groups
+
+
+def count(events):
+    return Counter(event.kind for event in events)
+
+
+def mix_devices():
+    with Card():
+        return torch.ones(2, 2, device=CARD) @ torch.ones(2, 2)
+
+
+def _narrow(name):
+    """As many tensors as the real model, each of another size, at a thousandth of the work."""
+    with torch.device("meta"):
+        model = timm.create_model(name)
+    for number, layer in enumerate(model.modules()):
+        layer._buffers.clear()
+        for key, param in layer.named_parameters(recurse=False):
+            shape = [min(size, 3) for size in param.shape[:-1]] + [number + 2]
+            setattr(layer, key, torch.nn.Parameter(torch.randn(shape)))
+    return model
+
+
+def optimizer_step(case_name, model_name, dtype, grouped):
+    """The events of a second step, and the bytes that it leaves on the card beside the state."""
+    (case,) = [case for case in CASES if case.name == case_name]
+    with Card() as card:
+        model = _narrow(model_name).to(CARD, dtype)
+        params = list(model.parameters())
+        optimizer = case(param_groups(model) if grouped else params)
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        card.events.clear()
+        optimizer.step()
+    return count(card.events)
+
+
+def _bytes_on_the_card():
+    gc.collect()
+    hosts = [thing.host for thing in gc.get_objects() if type(thing) is OnCard]
+    return sum(
+        {h.untyped_storage().data_ptr(): h.untyped_storage().nbytes() for h in hosts}.values()
+    )
+
+
+def bytes_kept_by_steps(case_name):
+    """Beside the state, as a share of the weights'."""
+    (case,) = [case for case in CASES if case.name == case_name]
+    with Card():
+        params = parameters((300, 300), (100, 200), (50,), device=CARD)
+        for param in params:
+            param.grad = torch.ones_like(param)
+        before, optimizer = _bytes_on_the_card(), case(params)
+        take_steps(optimizer, params, range(2))
+        states = [value for state in optimizer.state.values() for value in state.values()]
+        kept = _bytes_on_the_card() - before - sum(getattr(s, "nbytes", 0) for s in states)
+    return kept / sum(param.nbytes for param in params)
+
+
+def optimizer_steps(case_name, weights, gradients):
+    (case,) = [case for case in CASES if case.name == case_name]
+    with Card():
+        params = [torch.nn.Parameter(weight.to(CARD)) for weight in weights]
+        optimizer = case(params)
+        for step in gradients:
+            for param, gradient in zip(params, step, strict=True):
+                param.grad = gradient.to(CARD)
+            optimizer.step()
+        return [param.detach().cpu() for param in params]
+
+
+def augment(images, settings):
+    with Card() as card:
+        torch.manual_seed(1)
+        view = Augment(**settings)(images.to(CARD))
+        waits = count(card.events)["wait"]
+        return view.cpu(), waits
+
+
+class Phases(Callback):
+    """Where in the card's events each step's parts begin."""
+
+    def __init__(self, card):
+        self.card, self.starts, self.ends, self.updates = card, [], [], []
+
+    def on_train_start(self, trainer, module):
+        self.first = len(self.card.events)
+        optimizer = trainer.optimizers[0]
+        optimizer.register_step_post_hook(lambda *_: self.updates[-1].append(len(self.card.events)))
+
+    def on_train_batch_start(self, *_):
+        self.starts.append(len(self.card.events))
+
+    def on_before_optimizer_step(self, *_):
+        self.updates.append([len(self.card.events)])
+
+    def on_train_batch_end(self, *_):
+        self.ends.append(len(self.card.events))
+
+    def summary(self):
+        events = self.card.events
+        # After a batch come Lightning's copy of the logged loss, and then the next one's data.
+        data = [
+            e
+            for a, b in zip([self.first, *self.ends], self.starts, strict=False)
+            for e in events[a:b]
+        ]
+        data = [event for event in data if event.file != "recipes/fit.py"]
+        steps = [events[a:b] for a, b in pairwise(self.starts)]
+        return {
+            "data": {kind: n / len(self.starts) for kind, n in count(data).items()},
+            "updates": [count(events[span[0] : span[-1]]) for span in self.updates],
+            "waits": [count(step)["wait"] for step in steps],
+            "uploaders": {e.file for step in steps[1:] for e in step if e.kind == "upload"},
+        }
+
+
+def fit(arguments, *, on_the_card=True, save_at=(), report=False):
+    """Train as `layerwise fit` does."""
+    drawing = recipes.run.write_report if report else lambda *_, **__: None
+    with Card() as card, mock.patch.object(recipes.run, "write_report", drawing):
+        cli = RecipeCLI([*arguments, *["--trainer.strategy=card"] * on_the_card])
+        phases, inputs = Phases(card), _UnseenInputs()
+        cli.trainer.callbacks += [phases, inputs, SaveAt(*save_at)]
+        cli.run()
+        metrics = {name: value.item() for name, value in cli.trainer.callback_metrics.items()}
+    scaler = getattr(cli.trainer.precision_plugin, "scaler", None)
+    return phases.summary() | {
+        "weights": {name: value.cpu() for name, value in cli.model.state_dict().items()},
+        "inputs": inputs.seen,
+        "metrics": metrics,
+        "devices": inputs.devices,
+        "scaler": scaler and scaler.state_dict(),
+        "folder": Path(folder_of(cli)),
+    }
+
+
+class _UnseenInputs(Inputs):
+    """Reads behind the card's back, so as to add no events."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        tensors = [*batch[0], batch[1]]
+        self.devices = {tensor.device.type for tensor in [*tensors, *module.parameters()]}
+        *views, labels = (getattr(tensor, "host", tensor) for tensor in tensors)
+        super().on_train_batch_start(trainer, module, (views, labels), index)

@@ -1,0 +1,103 @@
+"""Whole runs on the second device, beside the same runs on the CPU."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from recipes.augment import Augment
+from recipes.report import read_metrics
+from tests.images import tiny
+from tests.recipes.method_cases import METHODS
+from tests.released import runs
+from tests.released.test_stored_runs import RELEASES, assert_reaches_the_stored_weights
+
+pytestmark = pytest.mark.xdist_group("card")
+UNLOGGED = ["--trainer.log_every_n_steps=1000", "--trust_ratios.every_n_steps=1000"]
+# Real pictures, and the published configs with smaller networks.
+SMALL = [
+    *("--data.root=fashion-mnist-10k", "--data.global_batch_size=16", "--data.image_size=32"),
+    *("--model.hidden_dim=32", "--trainer.max_epochs=1", "--trainer.limit_train_batches=8"),
+    *("--trainer.limit_val_batches=0", "--trainer.accelerator=cpu", "--trainer.precision=32-true"),
+    *("--model.optimization.schedule.warmup_epochs=0", "--data.num_workers=0"),
+]
+PUBLISHED = {
+    "cifar10/byol_resnet18": ["--model.backbone=resnet_mini"],
+    "imagenet/mocov3_vit": ["--model.backbone=vit_mini"],
+}
+
+
+def assert_keeps_the_card_busy(run):
+    assert run["devices"] == {"card"}
+    assert max(run["waits"][1:]) == 1  # the first step is logged
+    assert run["uploaders"] <= {"toolkit/devices.py"}
+    assert not any(update["wait"] for update in run["updates"][1:])
+
+
+@pytest.mark.parametrize("config", PUBLISHED)
+def test_published_configs_train_within_the_counts(card, config):
+    run = card("fit", [f"--config={config}", *SMALL, *PUBLISHED[config], *UNLOGGED])
+    assert_keeps_the_card_busy(run)
+    assert run["data"].keys() == {"launch", "upload"}
+    assert run["data"]["launch"] <= 100 and run["data"]["upload"] <= 4
+    assert max(update["launch"] for update in run["updates"][1:]) <= 100
+    assert 0 < run["metrics"]["train/loss"] < 5
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_ends_as_on_the_cpu(card, name, images):
+    views = [{"blur": 0.5, "copies": 1 if name in ("MAE", "Supervised", "LinearEvaluation") else 2}]
+    views += [{"size": 8, "copies": 2}] * (name == "DINO")
+    settings = METHODS[name] | {"backbone": "vit_mini", "backbone_args": {"depth": 1}}
+    settings |= {"clip_per_tensor": name == "DINO"}
+    settings["optimization"] = {"optimizer": {"class_path": "LARS", "init_args": {"lr": 0.05}}}
+    arguments = [f"--model={json.dumps({'class_path': name, 'init_args': settings})}"]
+    arguments += [*tiny(images, *UNLOGGED)[2:], f"--data.views={json.dumps(views)}"]
+    arguments += ["--data.image_size=16", "--trainer.gradient_clip_val=0.5"]
+    on_card, on_cpu = (card("fit", arguments, on_the_card=there) for there in (True, False))
+    assert_keeps_the_card_busy(on_card)
+    torch.testing.assert_close(on_card["weights"], on_cpu["weights"], atol=1e-4, rtol=1e-4)
+    assert on_card["metrics"] == pytest.approx(on_cpu["metrics"], rel=1e-3)
+
+
+@pytest.mark.parametrize("storage", ["device", "stream"])
+def test_a_resume_with_a_scaler_and_the_monitors(card, storage, images):
+    scaler = {
+        "class_path": "MixedPrecision",
+        "init_args": {"precision": "16-mixed", "device": "card"},
+    }
+    more = [f"--data.storage={storage}", "--data.num_workers=1", "--data.batch_size=4"]
+    arguments = tiny(images, *more, f"--trainer.plugins={json.dumps(scaler)}")
+    unbroken = card("fit", arguments, save_at=[3], report=True)
+    resumed = card("fit", [*arguments, "--ckpt_path=3.ckpt"])
+    assert unbroken["scaler"]["_growth_tracker"] == 6 and resumed["scaler"] == unbroken["scaler"]
+    torch.testing.assert_close(resumed["weights"], unbroken["weights"], atol=1e-5, rtol=1e-4)
+    assert unbroken["data"]["launch"] <= 100 and unbroken["data"]["upload"] <= 4
+
+    on_cpu = card("fit", tiny(images, *more), on_the_card=False)
+    torch.testing.assert_close(unbroken["inputs"], on_cpu["inputs"])
+    ours, theirs = (read_metrics([(run["folder"], None)]) for run in (unbroken, on_cpu))
+    for name in ("val/knn_top1", "val/effective_rank", "trust_ratio/projector.0.weight"):
+        assert ours[name][1] == pytest.approx(theirs[name][1], rel=1e-2)
+    assert "6 steps, finished" in (unbroken["folder"] / "report.html").read_text()
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_a_released_run_goes_on_with_the_data_that_it_would_have_had(card, release):
+    shutil.copy(release / "simclr/last.ckpt", "last.ckpt")
+    run = card("fit", ["--ckpt_path=last.ckpt", "--trainer.limit_val_batches=0"])
+    stored = torch.load(release / "simclr/reached.pt", weights_only=True)["inputs"]
+    steps = range(runs.STOPPED_AT, runs.STEPS)
+    torch.testing.assert_close(run["inputs"], {step: stored[step] for step in steps})
+    assert_reaches_the_stored_weights(run["weights"], release / "simclr")
+
+
+@pytest.mark.parametrize("side", [32, 80])
+def test_augmentation_never_waits_and_equals_the_cpus(card, side):
+    images = torch.randint(256, (16, 3, 90, 70), dtype=torch.uint8)
+    settings = {"size": side, "blur": 0.5, "solarize": 0.5, "interpolation": "bicubic"}
+    view, waits = card("augment", images, settings)
+    torch.manual_seed(1)
+    torch.testing.assert_close(view, Augment(**settings)(images))
+    assert not waits
