@@ -37,6 +37,7 @@ class Neighbours(KNNMonitor):
         return super().measure(trainer, module)
 
     def teardown(self, *_: Any, **__: Any) -> None:
+        super().teardown()
         self.bank = self.queries = None
 
     def on_raw_pixels(self, trainer: Trainer, module: LightningModule) -> float | None:
@@ -50,6 +51,7 @@ class Collapse(CollapseMonitor):
         self.data = data_of(trainer).val_dataloader()
 
     def teardown(self, *_: Any, **__: Any) -> None:
+        super().teardown()
         self.data = None
 
 

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from typing import Any, Literal, NoReturn
 
@@ -29,11 +30,14 @@ _LOST_RANK = re.compile(r"by peer|remote process exited|Broken pipe|Connection w
 
 
 def lost_process(error: BaseException) -> str | None:
-    """What died, if that is what `error` comes from."""
+    """What died or could not start, if that is what `error` comes from."""
     if isinstance(error, RuntimeError) and _LOST_WORKER.search(str(error)):
         return "a data worker died, perhaps for lack of memory: try a lower data.num_workers"
     if isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
         return "another process of this run died"
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, OSError) and frames and frames[-1].filename.endswith("synchronize.py"):
+        return "data workers cannot start, as shared memory (/dev/shm) is full: enlarge it"
     return None
 
 

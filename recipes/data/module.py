@@ -160,6 +160,13 @@ class ImageData(LightningDataModule):
         train, val = decode(splits.train), splits.val and decode(splits.val)
         return replace(splits, train=train, val=val or None)
 
+    def teardown(self, stage: str) -> None:
+        if isinstance(self.trainer.train_dataloader, TrainingBatches):
+            self.trainer.train_dataloader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
     @property
     def can_evaluate(self) -> bool:
         """Whether both splits have labels, as any accuracy needs."""
@@ -191,10 +198,10 @@ class ImageData(LightningDataModule):
         labelled = np.flatnonzero(self.splits.train.labels.numpy() >= 0)
         return self.plain_loader(self.splits.train, _evenly(labelled, self.bank_size))
 
-    def plain_loader(self, images: Images, rows: Indices) -> DataLoader:
+    def plain_loader(self, images: Images, rows: Indices, workers: bool = True) -> DataLoader:
         return worker_loader(
             PlainImages(images, rows, self.image_size, self.eval_crop),
-            self.num_workers if images.pixels is None else 0,
+            self.num_workers if workers and images.pixels is None else 0,
             batch_size=self.batch_size,
         )
 

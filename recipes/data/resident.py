@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -48,8 +48,9 @@ class Squares(BatchReader):
     ) -> Iterator[Decoded]:
         everything = range(len(self.images))
         tasks = [everything[start : start + batch_size] for start in everything[::batch_size]]
-        batches = ReaderPool(self, workers).read(tasks, log)
-        yield from track(batches, progress or "", len(tasks), disable=progress is None)
+        with closing(ReaderPool(self, workers)) as readers:
+            batches = readers.read(tasks, log)
+            yield from track(batches, progress or "", len(tasks), disable=progress is None)
 
 
 def stored_side(images: Images, image_size: int) -> int:

@@ -108,6 +108,9 @@ class TrainingBatches:
         crops = Crops(self.images, self.views)
         return ReaderPool(crops, self.workers, pin=self._device.type == "cuda")
 
+    def close(self) -> None:
+        self._readers.close()
+
     def _seed(self, epoch: int, number: int, purpose: int) -> int:
         key = (epoch, number, self.trainer.global_rank, purpose)
         return int(np.random.SeedSequence(self.seed, spawn_key=key).generate_state(1)[0])

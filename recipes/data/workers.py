@@ -14,8 +14,10 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from recipes.data.damage import DamageLog
 from recipes.data.reading import ImageTooLarge
+from toolkit.loaders import stop_workers
 
 _GRACE_SECONDS = 120
+_shared_memory_is_full = False  # as this worker has found
 
 
 class Decoded(NamedTuple):
@@ -49,6 +51,9 @@ class ReaderPool:
             generator=torch.Generator(),  # or starting it would draw from the global one
         )
 
+    def close(self) -> None:
+        stop_workers(self._loader)
+
     def read(self, tasks: Iterable[Any], log: DamageLog) -> Iterator[Decoded]:
         self._tasks[:] = tasks
         for batch in self._loader:
@@ -76,15 +81,18 @@ def _for_delivery(batch: Any) -> Any:
 
 def _shared(tensor: Tensor) -> Any:
     """torch would do this in a thread, where a failure loses the batch and hangs the run."""
-    try:
-        return tensor.share_memory_()
-    except RuntimeError:
-        warnings.warn(
-            "shared memory (/dev/shm) is full, so batches go through a pipe, which is slower. "
-            "Enlarge it (for Docker, --shm-size) or lower data.num_workers",
-            stacklevel=1,
-        )
-        return _ThroughThePipe(tensor)
+    global _shared_memory_is_full
+    if not _shared_memory_is_full:
+        try:
+            return tensor.share_memory_()
+        except RuntimeError:
+            _shared_memory_is_full = True
+            warnings.warn(
+                "shared memory (/dev/shm) is full, so batches go through a pipe, which is slower. "
+                "Enlarge it (for Docker, --shm-size) or lower data.num_workers",
+                stacklevel=1,
+            )
+    return _ThroughThePipe(tensor)
 
 
 class _ThroughThePipe:

@@ -51,7 +51,7 @@ def nearest_neighbours(model: LightningModule, data: ImageData) -> list[list[Pic
     """Rows of an image and those nearest to it, among a sample."""
     images, classes = data.splits.val or data.splits.train, data.splits.classes
     rows = np.array(_sample(images, 2000 if data.image_size <= 64 else 256))
-    loader = data.plain_loader(images, rows)
+    loader = data.plain_loader(images, rows, workers=False)  # they may be why the run ended
     modes = {layer: layer.training for layer in model.modules()}
     model.eval()
     # Copies: a ViT's features are a view that would keep all its tokens alive.

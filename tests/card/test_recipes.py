@@ -9,23 +9,12 @@ import torch
 from recipes.augment import Augment
 from recipes.report import read_metrics
 from tests.images import tiny
-from tests.recipes.method_cases import METHODS
+from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL
 from tests.released import runs
 from tests.released.test_stored_runs import RELEASES, assert_reaches_the_stored_weights
 
 pytestmark = pytest.mark.xdist_group("card")
 UNLOGGED = ["--trainer.log_every_n_steps=1000", "--trust_ratios.every_n_steps=1000"]
-# Real pictures, and the published configs with smaller networks.
-SMALL = [
-    *("--data.root=fashion-mnist-10k", "--data.global_batch_size=16", "--data.image_size=32"),
-    *("--model.hidden_dim=32", "--trainer.max_epochs=1", "--trainer.limit_train_batches=8"),
-    *("--trainer.limit_val_batches=0", "--trainer.accelerator=cpu", "--trainer.precision=32-true"),
-    *("--model.optimization.schedule.warmup_epochs=0", "--data.num_workers=0"),
-]
-PUBLISHED = {
-    "cifar10/byol_resnet18": ["--model.backbone=resnet_mini"],
-    "imagenet/mocov3_vit": ["--model.backbone=vit_mini"],
-}
 
 
 def assert_keeps_the_card_busy(run):

@@ -21,6 +21,17 @@ METHODS = {
     "Supervised": {},
     "LinearEvaluation": {},
 }
+# Real pictures, and the published configs with smaller networks.
+SMALL = [
+    *("--data.root=fashion-mnist-10k", "--data.global_batch_size=16", "--data.image_size=32"),
+    *("--model.hidden_dim=32", "--trainer.max_epochs=1", "--trainer.limit_train_batches=8"),
+    *("--trainer.limit_val_batches=0", "--trainer.accelerator=cpu", "--trainer.precision=32-true"),
+    *("--model.optimization.schedule.warmup_epochs=0", "--data.num_workers=0"),
+]
+PUBLISHED = {
+    "cifar10/byol_resnet18": ["--model.backbone=resnet_mini"],
+    "imagenet/mocov3_vit": ["--model.backbone=vit_mini"],
+}
 
 
 def build(name, backbone="vit_mini", **settings):

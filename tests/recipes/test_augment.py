@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torchvision.transforms import ColorJitter, RandomResizedCrop
+from torchvision.transforms import ColorJitter, InterpolationMode, RandomResizedCrop
 from torchvision.transforms.v2 import functional as tv
 
 from recipes.augment import MEAN, STD, Augment, spatial, view
@@ -18,8 +18,9 @@ def pictures(count, height=32, width=32):
     return images
 
 
-def by_torchvision(image, box, draws, size):
-    image = tv.resized_crop(image / 255, *box.long().tolist(), [size, size], antialias=True)
+def by_torchvision(image, box, draws, size, interpolation):
+    box, mode = box.long().tolist(), InterpolationMode(interpolation)
+    image = tv.resized_crop(image / 255, *box, [size, size], mode, antialias=True).clamp(0, 1)
     if draws.flip:
         image = tv.horizontal_flip(image)
     for step in draws.order.tolist() if draws.jitter else ():
@@ -40,6 +41,7 @@ OFF = {"flip": 0, "jitter_probability": 0, "grey": 0}
     [
         OFF,
         OFF | {"flip": 1},
+        OFF | {"flip": 0.5, "interpolation": "bicubic"},
         *(
             OFF | {"jitter_probability": 1, "jitter": tuple(0.5 * torch.eye(4)[i].numpy())}
             for i in range(4)
@@ -58,7 +60,8 @@ def test_matches_torchvision_for_the_same_draws(shape, settings):
     torch.manual_seed(1)
     draws, boxes = augment.draw(24), spatial.draw_boxes(24, height, width, augment.crop_scale)
     for index, image in enumerate(images):
-        expected = by_torchvision(image, boxes[index], view.Draws(*(d[index] for d in draws)), size)
+        own = view.Draws(*(choice[index] for choice in draws))
+        expected = by_torchvision(image, boxes[index], own, size, augment.interpolation)
         torch.testing.assert_close(ours[index], expected, atol=TOLERANCE, rtol=0)
 
 
@@ -107,7 +110,8 @@ def test_nothing_waits_for_the_device(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"blur": 2}, {"crop_scale": (0.9, 0.1)}, {"jitter": (0, 0, 0, 1)}]
+    "settings",
+    [{"blur": 2}, {"crop_scale": (0.9, 0.1)}, {"jitter": (0, 0, 0, 1)}, {"interpolation": "cubic"}],
 )
 def test_bad_settings(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):

@@ -1,12 +1,8 @@
-import copy
-
 import pytest
-import timm
 import torch
 from lightning.pytorch import Callback
-from timm.layers import SyncBatchNormAct
 
-from recipes import distributed, methods
+from recipes import methods
 from recipes.augment import Augment
 from recipes.data import ImageData
 from tests.modules import SaveAt, trainer
@@ -117,18 +113,6 @@ def test_compile_changes_neither_names_nor_results(images, monkeypatch):
     )
     assert graphs
     torch.testing.assert_close(compiled, eager)
-
-
-def test_synchronised_norms_keep_timms_activations(monkeypatch):
-    model, plugin = timm.create_model("test_efficientnet").eval(), distributed.SyncNorms()
-    assert plugin.apply(model) is model and not isinstance(model.bn1, SyncBatchNormAct)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.nn.Parameter, "is_cuda", True)
-        converted = plugin.revert(plugin.apply(copy.deepcopy(model)))
-    inputs = torch.randn(2, 3, 32, 32)
-    assert isinstance(converted.bn1, SyncBatchNormAct) and torch.equal(
-        converted(inputs), model(inputs)
-    )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import torch
 from tests.images import tiny, write_splits
 from tests.optimizer_cases import assert_same
 from tests.processes import environment, on_two_ranks, python
-from tests.recipes.method_cases import METHODS
+from tests.recipes.method_cases import METHODS, PUBLISHED
 
 pytestmark = pytest.mark.xdist_group("recipes on two ranks")
 
@@ -41,6 +41,14 @@ def test_ranks_draw_apart_and_resume_bit_for_bit(results, storage):
     assert len(set(views)) == len(views) == 24
     assert first[f"resumed {storage}"] == second[f"resumed {storage}"] == [True] * 3
     assert first[f"knn {storage}"] == second[f"knn {storage}"] == 1
+
+
+@pytest.mark.parametrize("config", PUBLISHED)
+def test_published_configs_train_fused_with_one_small_collective_a_step(results, config):
+    first, second = (rank[config] for rank in results["ranks"])
+    assert first["batch size"] == 8 and first["moved"] > 0.9 and first == second
+    gathers = ["distributed.py"] * 2 * ("mocov3" in config)
+    assert first["collectives"] == [[*gathers, "polling.py"]] * 7
 
 
 def test_two_nodes_match_one_node_of_two_processes(images):

@@ -4,21 +4,26 @@ import copy
 import json
 import os
 import sys
+import traceback
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from recipes import run as run_module
 from recipes.augment import Augment
 from recipes.data import ImageData
 from tests.images import run, tiny
 from tests.modules import SaveAt, trainer
-from tests.recipes.method_cases import METHODS, build
+from tests.processes import ROOT
+from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL, build
 
 IMAGES, RANK = sys.argv[1], int(os.environ["RANK"])
 run_module.write_report = lambda *_, **__: None
 results = {}
+OURS = (f"{ROOT}/toolkit/", f"{ROOT}/recipes/")
 
 
 class Capture(Callback):
@@ -94,6 +99,45 @@ for storage in ("device", "stream"):
         torch.equal(weights(run([*arguments, f"--ckpt_path={step}.ckpt"])), weights(unbroken))
         for step in (2, 3, 4)
     ]
+
+
+class Collectives(TorchDispatchMode, Callback):
+    """Each step's, by our innermost file, but for DDP's own of gradients and buffers."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = [[]]
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            files = [Path(frame.filename) for frame in traceback.extract_stack()]
+            by_ddp = any(
+                file.match("nn/parallel/*") or file.match("autograd/graph.py") for file in files
+            )
+            ours = [file.name for file in files if str(file).startswith(OURS)]
+            if not by_ddp or ours[-1] != "teacher.py":
+                self.steps[-1].append(ours[-1])
+        return func(*args, **kwargs or {})
+
+    def on_train_batch_start(self, *_):
+        self.steps.append([])
+
+    def on_train_start(self, trainer, module):
+        self.initial = [p.detach().clone() for p in module.backbone.parameters()]
+
+
+fused = ["--model.optimization.optimizer.backend=fused", "--trainer.devices=2"]
+for config, more in PUBLISHED.items():
+    more = [*more, *["--model.optimization.optimizer=LaProp"] * ("vit" in config), *fused]
+    with Collectives() as counted:
+        cli = run([f"--config={config}", *SMALL, *more], counted)
+    pairs = zip(counted.initial, cli.model.backbone.parameters(), strict=True)
+    results[config] = {
+        "collectives": counted.steps[1:-1],
+        "batch size": cli.datamodule.batch_size,
+        "moved": sum(not torch.equal(*pair) for pair in pairs) / len(counted.initial),
+        "weights": sum(p.double().sum().item() for p in cli.model.parameters()),
+    }
 
 dist.all_gather_object(ranks := [None, None], results)
 dist.barrier()  # exiting while gloo's thread still frees a collective's tensors aborts Python

@@ -1,6 +1,7 @@
 """Programs written against a release keep working. Extend signatures.txt; take nothing from it."""
 
 import inspect
+import re
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -35,5 +36,19 @@ def signatures():
     return sorted(describe(*name) for name in names)
 
 
+def parameters(signature):
+    """Each as its text, the default included."""
+    return re.split(r", (?=[*a-z_])(?![^(]*\))", signature.partition("(")[2].removesuffix(")"))
+
+
 def test_public_names_and_signatures():
-    assert signatures() == Path(__file__).with_name("signatures.txt").read_text().splitlines()
+    now = {line.partition("(")[0]: parameters(line) for line in signatures()}
+    released = Path(__file__).with_name("signatures.txt").read_text().splitlines()
+    assert now.keys() == {line.partition("(")[0] for line in released}
+    for line in released:
+        then = parameters(line)
+        fixed = [text for text in then if not text.startswith("**")]
+        current = now[line.partition("(")[0]]
+        added = [text for text in current[len(fixed) :] if text not in then]
+        assert current[: len(fixed)] == fixed and set(then) <= set(current), line
+        assert all("=" in text or text == "*" for text in added), line

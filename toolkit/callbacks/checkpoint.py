@@ -65,9 +65,12 @@ class SafeCheckpoint(Voter, Checkpoint):
         # Lightning's handler starts a collective wherever it interrupts a rank, which deadlocks.
         # No hook comes right after it is installed, so Lightning is given ours to install.
         vars(trainer._signal_connector)["_sigterm_notifier_fn"] = self._note_sigterm
+        # That leaves nothing for its own poll to find, which costs a broadcast and a wait a step.
+        vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
 
     def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         vars(trainer._signal_connector).pop("_sigterm_notifier_fn", None)
+        vars(trainer.fit_loop.epoch_loop).pop("_broadcast_sigterm_tensor", None)
 
     on_exception = teardown
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -20,13 +19,13 @@ from torch.utils.data import (
 )
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
+from toolkit.loaders import stop_workers
 
 Data = DataLoader | Dataset | Callable[[], DataLoader]
 Features = str | Callable[[Tensor], Tensor]
 
 UNLABELLED, PADDING = -1, -2
-# Loaders whose workers persist, each for as long as the loader that it was made from.
-_PERSISTENT: WeakKeyDictionary[DataLoader, dict[Any, tuple[DataLoader, int]]] = WeakKeyDictionary()
+_MAX_KEPT = 2  # a bank and its queries
 
 
 class FeatureMonitor(Callback):
@@ -37,6 +36,15 @@ class FeatureMonitor(Callback):
 
     def __init__(self, features: Features, batch_size: int) -> None:
         self.features, self.batch_size = features, batch_size
+        # Shares whose workers persist, by the loader that each is of. Only the latest are kept.
+        self._kept: dict[tuple[DataLoader, int | None], tuple[DataLoader, int]] = {}
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        while self._kept:
+            stop_workers(self._kept.popitem()[1][0])
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self.teardown()
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         """The metrics now. Every rank must call it, and gets the same."""
@@ -93,7 +101,7 @@ class FeatureMonitor(Callback):
             data = data()
         if not isinstance(data, DataLoader):
             data = DataLoader(data, self.batch_size)
-        if kept := _PERSISTENT.get(data, {}).get((limit, rank, ranks)):
+        if kept := self._kept.get((data, limit)):
             return kept
         if isinstance(data.dataset, IterableDataset):
             raise ValueError(f"{type(self).__name__} needs a data set with a length and indices")
@@ -116,7 +124,9 @@ class FeatureMonitor(Callback):
             persistent_workers=data.persistent_workers,
         )
         if data.persistent_workers:
-            _PERSISTENT.setdefault(data, {})[limit, rank, ranks] = loader, len(share)
+            if len(self._kept) == _MAX_KEPT:
+                stop_workers(self._kept.pop(next(iter(self._kept)))[0])
+            self._kept[data, limit] = loader, len(share)
         return loader, len(share)
 
 

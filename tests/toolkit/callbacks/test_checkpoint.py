@@ -1,6 +1,7 @@
 import errno
 import os
 import signal
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.modules import dataset, fit
+from tests.modules import Regressor, dataset, fit, loader, trainer
 from tests.optimizer_cases import assert_same
 from toolkit import Optimization, WarmupCosine
 from toolkit.callbacks import SafeCheckpoint
@@ -66,3 +67,45 @@ def test_another_runs_checkpoint_is_not_overwritten():
     with pytest.raises(FileExistsError, match="another run"):
         run()
     assert saved_step() == 8
+
+
+class Validated(Regressor):
+    """Sends itself SIGTERM in the second of its validation batches after `step`."""
+
+    def __init__(self, step=None):
+        super().__init__(Optimization(partial(LARS, lr=1), WarmupCosine()))
+        self.step, self.batches_after, self.epochs_ended = step, 0, 0
+
+    def validation_step(self, batch, index):
+        if self.global_step == self.step:
+            self.batches_after += index > 1
+            if index == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_train_epoch_end(self):
+        self.epochs_ended += 1
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 24}], ids=str)
+@pytest.mark.parametrize(("step", "interval"), [(16, 1.0), (12, 0.5)])
+def test_sigterm_in_a_validation_saves_at_once(step, interval, limit):
+    def fitted(module, folder, ckpt_path=None):
+        settings = {"enable_checkpointing": True, "val_check_interval": interval, **limit}
+        trainer(callbacks=[SafeCheckpoint(folder)], **settings).fit(
+            module, StatefulDataLoader(dataset(), 4), loader(2), ckpt_path=ckpt_path
+        )
+        return module
+
+    with pytest.raises(SystemExit, match="143"):
+        fitted(stopped := Validated(step), ".")
+    assert saved_step() == step and stopped.batches_after == 0
+    resumed = fitted(Validated(), ".", "last.ckpt")
+    assert_same(resumed.parameters(), fitted(Validated(), "other").parameters())
+    assert stopped.epochs_ended + resumed.epochs_ended == 3
+
+
+def test_saves_go_beside_their_target_and_not_through_tmpdir(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    run(folder="~/out", max_epochs=1)
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "last.ckpt"]

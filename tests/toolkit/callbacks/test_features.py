@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from tests.modules import Regressor, loader, trainer
@@ -101,3 +102,16 @@ def test_collapse_is_warned_of():
     with pytest.warns(UserWarning, match="collapsed"):
         metrics = measured(CollapseMonitor(features=torch.ones_like))
     assert metrics == pytest.approx({"val/feature_std": 0, "val/effective_rank": 1}, abs=1e-5)
+
+
+def test_features_that_are_views_do_not_keep_their_source():
+    sources = []
+
+    def class_token(points):
+        assert sum(not source.expired() for source in sources) <= 1
+        tokens = points[:, None].repeat(1, 50, 1)
+        sources.append(StorageWeakRef(tokens.untyped_storage()))
+        return tokens[:, 0]
+
+    measured(CollapseMonitor(TensorDataset(*BANK), features=class_token, batch_size=10))
+    assert len(sources) == 2 * 15

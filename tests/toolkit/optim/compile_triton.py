@@ -28,6 +28,9 @@ def describe(kernel, constants):
     return {
         "binary_bytes": len(built.asm["cubin"]),
         "wide_loads": len(re.findall(r"ld\.global\.v4\.b32", built.asm["ptx"])),
+        "float64": len(
+            re.findall(r"^\s+(?:add|mul|fma|div|sqrt|cvt)\S*\.f64", built.asm["ptx"], re.M)
+        ),
         "atomics": "atom." in built.asm["ptx"],
     }
 

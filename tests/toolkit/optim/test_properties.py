@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.optimizer_cases import CASES, KERNEL_CASES, OWN_STATE_CASES, parameters, take_steps
+from toolkit.optim import LARS
 
 SHAPES = [(), (0,), (3, 0), (1,), (13,), (7, 5), (2, 3, 1, 1), (3, 4, 3, 2), (67, 3), (131, 129)]
 LAYOUTS = ["contiguous", "channels-last", "reversed", "strided", "offset"]
@@ -117,3 +118,14 @@ def test_updates_below_the_rounding_step_add_up(case, engine):
 
     assert change(torch.bfloat16, kahan=False) == 0  # each update alone is lost
     assert change(torch.bfloat16) == pytest.approx(change(torch.float32), rel=0.02)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-21, 1e-10, 1e19, 1e30])
+def test_norms_whose_squares_leave_float32(engine, scale):
+    (param,) = parameters((130, 200), device=engine.device)
+    param.grad = torch.randn_like(param) * scale
+    param.grad[:90] = 0
+    expected = param.double().norm() / param.grad.double().norm()
+    optimizer = LARS([param], 1, trust_coefficient=1, backend=engine.backend)
+    optimizer.step()
+    assert optimizer.trust_ratios()[param].item() == pytest.approx(expected.item(), rel=1e-6, abs=0)

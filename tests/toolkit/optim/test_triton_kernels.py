@@ -52,5 +52,7 @@ def test_compiles_to_wide_accesses_without_atomics(architecture):
     for name, kernel in kernels.items():
         assert kernel["binary_bytes"] > 0 and not kernel["atomics"], name
         assert kernel["wide_loads"] or name == "add_up", name
+        # Fewer than one for each of a thread's 16 elements, in each of the kernel's two branches.
+        assert kernel["float64"] < 2 * 16 or name == "add_up", name
     # Two arrays of 16 elements a thread: the unused momentum is not read.
     assert kernels["lars measure float32"]["wide_loads"] == 8

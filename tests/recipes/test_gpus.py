@@ -1,0 +1,160 @@
+"""Code that runs only with CUDA, through Lightning's own order of calls, on mocked cards."""
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from timm.layers import SyncBatchNormAct
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from recipes.cli import main
+from recipes.embed import embed
+from recipes.fit import RecipeCLI
+from recipes.hardware import cuda_problem
+from tests.images import tiny
+from tests.processes import ROOT
+from toolkit import Rule, param_groups
+from toolkit.devices import upload
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Eight that torch can use, until something is put on one."""
+    answers = {
+        "device_count": 8,
+        "is_available": True,
+        "get_device_capability": (8, 6),
+        "get_device_name": "a mocked card",
+        "get_arch_list": ["sm_75", "sm_80", "sm_90", "compute_90"],
+        "set_device": None,
+    }
+    for name in answers:
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers[name])
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    return answers
+
+
+class ReachedTheCard(Exception):
+    pass
+
+
+def model_on_its_way_to_a_card(arguments, monkeypatch):
+    """As it is when Lightning moves it, in the first of eight ranks."""
+
+    def move(strategy):
+        raise ReachedTheCard
+
+    monkeypatch.setenv("LOCAL_RANK", "0")  # so the other ranks count as launched
+    monkeypatch.setattr(DDPStrategy, "setup_distributed", DDPStrategy.set_world_ranks)
+    monkeypatch.setattr(DDPStrategy, "model_to_device", move)
+    more = ["--trainer.accelerator=gpu", "--trainer.devices=8", "--data.storage=stream"]
+    cli = RecipeCLI([*arguments, *more])
+    with pytest.raises(ReachedTheCard):
+        cli.run()
+    return cli.model
+
+
+def norms(model):
+    return [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+
+
+@pytest.mark.usefixtures("cards")
+def test_every_batchnorm_is_synchronised(images, monkeypatch):
+    arguments = tiny(images, "--data.batch_size=2", config="cifar10/byol_resnet18")
+    model = model_on_its_way_to_a_card(arguments, monkeypatch)
+    assert [type(layer) for layer in norms(model)] == [nn.SyncBatchNorm] * 44
+    scaled = param_groups(model, [Rule(nn.BatchNorm2d, lr_scale=0.5)])
+    assert [len(group["params"]) for group in scaled if "lr_scale" in group] == [2 * 2 * 20]
+
+    model = model_on_its_way_to_a_card([*arguments, "--trainer.sync_batchnorm=false"], monkeypatch)
+    assert not any(isinstance(layer, nn.SyncBatchNorm) for layer in norms(model))
+
+
+@pytest.mark.usefixtures("cards")
+@pytest.mark.filterwarnings("ignore:model.pretrained")
+def test_synchronised_norms_keep_timms_activations_and_stay_frozen(images, monkeypatch):
+    more = ["--data.batch_size=2", "--model.backbone=test_efficientnet"]
+    arguments = tiny(images, *more, config="cifar10/linear")
+    model, plain = model_on_its_way_to_a_card(arguments, monkeypatch), RecipeCLI(arguments).model
+    inputs = torch.randn(2, 3, 32, 32)
+    assert isinstance(model.backbone.bn1, SyncBatchNormAct)
+    assert torch.equal(model(inputs), plain(inputs))
+
+
+def test_a_card_that_torch_cannot_use_is_named_with_the_way_out(cards, images, capsys):
+    cards["is_available"] = False
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", "--config=quickstart", f"--data.root={images}"])
+    message = capsys.readouterr().err
+    assert "no driver that is new enough" in message and "--trainer.accelerator cpu" in message
+
+
+@pytest.mark.parametrize(
+    ("capability", "usable"), [((6, 1), False), ((7, 0), False), ((8, 9), True), ((12, 0), True)]
+)
+def test_a_card_that_is_too_old(cards, capability, usable):
+    cards["get_device_capability"] = capability
+    assert cuda_problem() is None if usable else "compute capability" in cuda_problem()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [([], True), (["--trainer.benchmark=false"], False), (["--trainer.deterministic=warn"], False)],
+)
+def test_cudnn_searches_for_its_fastest_kernels(options, expected, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.backends.cudnn.benchmark = not expected
+    RecipeCLI(["--config=quickstart", *options])
+    assert torch.backends.cudnn.benchmark is expected
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_only_cuda_gets_pinned_asynchronous_uploads(device):
+    calls = []
+
+    class Driver(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ not in ("to", "pin_memory"):
+                return func(*args, **kwargs or {})
+            calls.append((func.__name__, (kwargs or {}).get("non_blocking", False)))
+            return args[0]
+
+    with Driver():
+        upload(torch.ones(2), torch.device(device))
+    assert calls == ([("pin_memory", False), ("to", True)] if device == "cuda" else [("to", False)])
+
+
+def test_embed_keeps_no_tokens(images):
+    sources = []
+
+    def note(module, inputs, output):
+        if type(module).__name__ == "VisionTransformer":
+            assert sum(not source.expired() for source in sources) <= 1
+            sources.append(StorageWeakRef(output.untyped_storage()))
+
+    with nn.modules.module.register_module_forward_hook(note):
+        embed(ROOT / "tests/released/0.1.0/mocov3/last.ckpt", images, "out.npz", batch_size=4)
+    assert len(sources) == 9 and np.load("out.npz")["features"].shape == (33, 24)
+
+
+def test_doctor_checks_every_kernel_and_names_the_setting(capsys):
+    main(["doctor"])
+    table, _, summary = capsys.readouterr().out.partition("For a bug report:\n")
+    assert table.count("  agree") >= 7 and len(summary.splitlines()) < 8
+    assert f"torch {torch.__version__.partition('+')[0]}" in summary
+    assert "all 7 kernels agree" in summary and "--model.optimization.optimizer.backend" in summary
+
+
+def test_doctor_finds_a_wrong_kernel_and_an_unusable_card(cards, monkeypatch, capsys):
+    from toolkit.optim.kernels import tables
+
+    right = tables.scalar_table
+    monkeypatch.setattr(tables, "scalar_table", lambda batch: right(batch) * np.float32(1.01))
+    cards["is_available"] = False
+    with pytest.raises(SystemExit, match="1"):
+        main(["doctor", "--require=cuda"])
+    table, _, summary = capsys.readouterr().out.partition("For a bug report:\n")
+    assert table.count("FAILS: its update differs") == 7 and 'backend="foreach"' in summary
+    assert "cuda:0 (8 x GPU, CUDA 13.0) cannot be used" in summary and "no usable cuda" in summary

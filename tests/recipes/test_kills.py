@@ -1,0 +1,97 @@
+"""Real signals to a real two-rank run. `benchmarks.kills` tries many more moments."""
+
+import os
+import re
+import shlex
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.kills import Moment, Run, trial, write_images
+from tests.documents import examples
+
+pytestmark = [
+    pytest.mark.xdist_group("kills"),
+    pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
+]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kills")
+    write_images(folder / "images")
+    run = Run(folder / "images", folder / "unbroken")
+    run.timeline = [phase for phase, _ in run.to_the_end()]
+    return run
+
+
+def at(unbroken, phase, occurrence):
+    numbers = [number for number, name in enumerate(unbroken.timeline) if name == phase]
+    return Moment(phase, numbers[occurrence], 0.0)
+
+
+@pytest.mark.parametrize(
+    ("phase", "occurrence", "signum", "target", "status", "said"),
+    [
+        ("first kNN", 0, signal.SIGTERM, "rank 1", 143, ""),
+        ("kNN", -1, signal.SIGTERM, "all", 143, "SIGTERM: saved step 18"),
+        ("step", 9, signal.SIGKILL, "rank 1", 2, "error: another process of this run died"),
+    ],
+)
+def test_the_same_command_ends_as_the_unbroken_run(
+    unbroken, tmp_path, phase, occurrence, signum, target, status, said
+):
+    outcome = trial(unbroken, tmp_path / "run", at(unbroken, phase, occurrence), signum, target)
+    assert not outcome.problems, outcome.output
+    assert outcome.status == status and said in outcome.output and "Traceback" not in outcome.output
+
+
+# Two nodes with one task each. The job's own settings give way to those of the small run.
+SRUN = """#!/bin/bash
+trap '' USR1
+shift; shift; shift; shift; shift
+for task in 0 1; do
+  SLURM_PROCID=$task SLURM_NODEID=$task {fit} "$@" {settings} --trainer.devices=1 &
+  tasks[$task]=$!
+done
+wait ${{tasks[1]}} && wait ${{tasks[0]}}
+"""
+
+
+class Job(Run):
+    @property
+    def command(self):
+        return ["bash", "job.sh"]
+
+
+def test_the_manuals_slurm_script_saves_requeues_and_goes_on(unbroken, monkeypatch):
+    (script,) = [text for text in examples("docs/scaling.md", "sh") if "#SBATCH" in text]
+    assert "srun --kill-on-bad-exit layerwise fit --config " in script  # what SRUN shifts away
+    Path("job.sh").write_text(script.replace("srun ", "exec srun "))
+    fit = shlex.join([sys.executable, "-m", "recipes.cli", "fit"])
+    for name, text in {
+        "srun": SRUN.format(fit=fit, settings=shlex.join(unbroken.settings)),
+        "scontrol": '#!/bin/sh\necho "$@" >> scontrol.log\n',
+    }.items():
+        Path(name).write_text(text)
+        Path(name).chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
+    slurm = {"JOB_ID": 7001, "NTASKS": 2, "NTASKS_PER_NODE": 1, "NNODES": 2, "LOCALID": 0}
+    for name, value in (slurm | {"NODELIST": "127.0.0.1", "JOB_NAME": "job.sh"}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+    job = Job(unbroken.images, Path.cwd() / "runs/job-7001")
+    warning = signal.Signals["SIG" + re.search(r"--signal=(\w+)@", script)[1]]
+    outcome = job.stopped(Moment("step", at(unbroken, "step", 8).number, 0.0), warning, "all")
+    assert (outcome.status, outcome.problems) == (143, []), outcome.output
+    assert "SIGTERM: saved step" in outcome.output
+
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert 0 < [phase for phase, _ in job.to_the_end()].count("step") < 10
+    assert job.differences(unbroken) == []
+    assert Path("scontrol.log").read_text() == "requeue 7001\n"

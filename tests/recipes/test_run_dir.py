@@ -1,0 +1,207 @@
+"""The same command starts a run, continues it, or says that it has finished."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch import Callback
+
+from recipes import run_dir
+from recipes.cli import main
+from recipes.fit import RecipeCLI
+from recipes.report import read_metrics
+from recipes.supervision import supervised
+from tests.images import folder_of, run, tiny, write_splits
+from tests.modules import Record
+from tests.processes import python
+from tests.recipes.test_resume import TerminateAt, assert_ends_alike
+
+pytestmark = pytest.mark.usefixtures("no_report")
+LIMITS = [["--trainer.max_epochs=2"], ["--trainer.max_epochs=-1", "--trainer.max_steps=6"]]
+
+
+class At(Callback):
+    """Does something in a hook, at a step. It comes before the recipe's own callbacks."""
+
+    def __init__(self, hook, step, action):
+        setattr(self, hook, lambda trainer, *_: trainer.global_step == step and action())
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def crash():
+    """As SIGKILL: nothing is saved."""
+    raise MemoryError
+
+
+def stopped(arguments, callback, error=SystemExit):
+    cli = RecipeCLI(arguments)
+    cli.trainer.callbacks.insert(0, callback)
+    with pytest.raises(error) as raised:
+        cli.run()
+    assert error is not SystemExit or raised.value.code == 143
+    return cli
+
+
+def saved_step(folder="run"):
+    return torch.load(Path(folder, "last.ckpt"), weights_only=True)["global_step"]
+
+
+@pytest.mark.parametrize("limits", LIMITS, ids=["epochs", "steps"])
+def test_a_stop_at_any_point_leaves_the_weights_and_the_metrics_as_they_would_be(images, limits):
+    more = ["--trainer.check_val_every_n_epoch=1", "--trainer.log_every_n_steps=1"]
+    arguments = tiny(images, *limits, *more, "--checkpoint.every_n_steps=1")
+    unbroken = run([*arguments, "--run_dir=unbroken"])
+    arguments.append("--run_dir=run")
+    stopped(arguments, At("on_train_start", 0, terminate))
+    assert not Path("run/last.ckpt").exists()
+    for hook, step, action, saved in [
+        ("on_train_batch_end", 2, crash, 1),
+        ("on_validation_batch_start", 3, crash, 3),
+        ("on_train_batch_start", 4, terminate, 5),
+        ("on_validation_epoch_end", 6, terminate, 6),
+    ]:
+        stopped(arguments, At(hook, step, action), MemoryError if action is crash else SystemExit)
+        assert saved_step() == saved
+    assert_ends_alike(run(arguments), unbroken)
+    ours, theirs = (read_metrics([(folder, None)]) for folder in ("run", "unbroken"))
+    steps, losses = ours["train/loss"]
+    assert steps == [0, 1, 2, 3, 5]  # a step that is stopped in is not logged
+    assert losses == [theirs["train/loss"][1][step] for step in steps]
+    for name in ("val/knn_top1", "val/probe_top1", "val/effective_rank"):
+        assert ours[name][1][-1] == theirs[name][1][-1]
+    assert run_dir.has_finished(Path("run")) and not Path("runs").exists()
+
+
+@pytest.mark.parametrize("limits", [*LIMITS, ["--trainer.max_steps=2"]], ids=str)
+def test_a_finished_run_says_so_and_goes_on_only_if_given_longer(images, limits, capsys):
+    arguments = tiny(images, *limits)
+    steps = run([*arguments, "--run_dir=run"]).trainer.global_step
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    for again in ([*arguments, "--run_dir=run"], ["--run_dir=run"], ["--ckpt_path=run/last.ckpt"]):
+        capsys.readouterr()
+        main(["fit", *again])
+        assert capsys.readouterr().out.splitlines()[-1].count("already finished") == 1
+    main(["fit", "--run_dir=run", "--model.temperature=0.9"])
+    assert "had no effect: model.temperature" in capsys.readouterr().out
+    assert {path: path.read_bytes() for path in Path().glob("*/*")} == before
+
+    run(["--run_dir=run", "--trainer.max_epochs=9", "--trainer.max_steps=7"], record := Record())
+    assert len(record.rows) == 7 - steps and saved_step() == 7
+
+
+def test_two_live_runs_cannot_share_a_folder(images, monkeypatch):
+    arguments, outputs = tiny(images, "--run_dir=run"), []
+    second = (
+        "import pathlib, recipes.run_dir as r; r._LOCK_SECONDS = 0\n"
+        "try: r.claimed(pathlib.Path('run')).__enter__()\nexcept OSError as error: print(error)"
+    )
+    run(arguments, At("on_train_batch_start", 1, lambda: outputs.append(python("-c", second))))
+    assert outputs == ["another run is using run: stop it, or use another\n"]
+    monkeypatch.setattr(run_dir, "_LOCK_SECONDS", 0)
+    with run_dir.claimed(Path("run")), pytest.raises(OSError, match="another run is using"):
+        run(arguments)
+
+
+def test_what_is_not_the_runs_own_is_neither_loaded_nor_replaced(images):
+    run(tiny(images, "--run_dir=run"))
+    for change in ("--seed_everything=1", "--model.backbone=vit_mini"):
+        with pytest.raises(ValueError, match=f"holds another run: its {change[2:].split('=')[0]}"):
+            run(tiny(images, "--run_dir=run", "--trainer.max_epochs=2", change))
+    Path("config.yaml").write_text("mine: 1")
+    with pytest.raises(FileExistsError, match=r"config\.yaml"):
+        run(tiny(images, "--run_dir=."))
+    with pytest.raises(ValueError, match="run_dir needs checkpoints"):
+        run(tiny(images, "--run_dir=new", "--trainer.enable_checkpointing=false"))
+
+
+def test_under_slurm_a_job_continues_its_own_run_and_no_other(images, monkeypatch):
+    variables = {"NTASKS": 1, "JOB_ID": 11, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    first = stopped(tiny(images), TerminateAt(2))
+    shutil.copy(folder_of(first) / "last.ckpt", "runs/hpc_ckpt_1.ckpt")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    for job, steps in [("12", 3), ("11", 1)]:
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        run(tiny(images), record := Record())
+        assert len(record.rows) == steps
+
+
+def test_a_checkpoint_is_enough_from_anywhere(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    write_splits("d")
+    source = folder_of(run(tiny("d", "--trainer.default_root_dir=~/out"))) / "last.ckpt"
+    assert source.is_relative_to(tmp_path / "home/out")
+    keep = "--trainer.callbacks={class_path: ModelCheckpoint, init_args: "
+    keep += "{save_top_k: -1, every_n_train_steps: 2}}"
+    more = [f"--model.pretrained={source}", "--trainer.max_epochs=2", "--data.image_size=24", keep]
+    more += ["--model.optimization.rules+={match: backbone.bn1.weight, lr_scale: 0.5}"]
+    unbroken = run(tiny("d", *more, config="cifar10/finetune"))
+    path = min(folder_of(unbroken).resolve().glob("checkpoints/*.ckpt"))
+    source.unlink()
+    write_splits("elsewhere/d", train=9)  # not the run's
+    monkeypatch.chdir("elsewhere")
+    assert_ends_alike(run([f"--ckpt_path={path}"]), unbroken)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"backbone_args": {"x": {"class_path": "subprocess.Popen", "init_args": {"args": "ls"}}}},
+        {"optimization": {"optimizer": "os.system"}},
+        {"optimization": {"optimizer": "torch.optim.optimizer.torch.load"}},
+        {"optimization": '{"optimizer": "os.system"}'},
+        {"optimization": {"rules": [{"match": "this.s"}]}},
+    ],
+)
+def test_the_settings_in_a_checkpoint_cannot_name_code(change):
+    released = Path(__file__).parents[1] / "released/0.1.0/last.ckpt"
+    checkpoint = torch.load(released, weights_only=True)
+    settings = yaml.safe_load(checkpoint["callbacks"]["RunFolder"]["config"])
+    settings["model"]["init_args"] |= change
+    checkpoint["callbacks"]["RunFolder"]["config"] = yaml.safe_dump(settings)
+    torch.save(checkpoint, "alone.ckpt")
+    with pytest.raises(ValueError, match="may not bring in code"):
+        RecipeCLI(["--ckpt_path=alone.ckpt"])
+    assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize("cut", [1, 9, 40, 10**6])
+def test_a_cut_off_metrics_file_loses_only_its_last_row(images, cut):
+    arguments = tiny(images, "--run_dir=run", "--trainer.log_every_n_steps=1")
+    stopped(arguments, TerminateAt(2))
+    path = Path("run/metrics.csv")
+    whole = read_metrics([("run", None)])
+    path.write_bytes(path.read_bytes()[:-cut] + b"\0" * 3)
+    for name, (steps, values) in read_metrics([("run", None)]).items():
+        assert values == whole[name][1][: len(steps)]
+    run(arguments)
+    assert read_metrics([("run", None)])["train/loss"][0][-1] == 2
+
+
+@pytest.mark.parametrize(
+    ("hook", "step", "limits"),
+    [("on_before_backward", 1, LIMITS[0]), ("on_validation_start", 6, LIMITS[1])],
+)
+def test_a_killed_worker_gives_a_save_and_a_message(images, hook, step, limits):
+    def kill_the_workers():
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+            worker.join()
+
+    more = ["--data.storage=stream", "--data.num_workers=1", "--trainer.check_val_every_n_epoch=1"]
+    arguments = tiny(images, *limits, *more, "--data.batch_size=4", "--trainer.max_steps=8")
+    others, record = set(multiprocessing.active_children()), Record()
+    with pytest.raises(ChildProcessError, match="a data worker died"), supervised():
+        run([*arguments, "--run_dir=run"], At(hook, step, kill_the_workers), record)
+    assert saved_step() == len(record.rows) < 8
+    assert_ends_alike(run([*arguments, "--run_dir=run"]), run(arguments))
