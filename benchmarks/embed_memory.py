@@ -51,10 +51,8 @@ def main() -> None:
             f"--run_dir={scratch}/run",
         ])  # fmt: skip
         few, many = (peak_and_features(scratch, count) for count in counts)
-    rows = [
-        [f"{n:,}", *(f"{size / 1e6:.1f}" for size in sizes)]
-        for n, sizes in zip(counts, (few, many), strict=True)
-    ]
+    sizes = zip(counts, (few, many), strict=True)
+    rows = [[f"{count:,}", *(f"{size / 1e6:.1f}" for size in both)] for count, both in sizes]
     print_table(["Images", "Peak, MB", "Features, MB"], rows)
     growth = (many[0] - few[0]) / (many[1] - few[1])
     print(f"\nAdded memory over added features: {against(growth, at_most=3)}")

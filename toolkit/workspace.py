@@ -1,6 +1,5 @@
 """Temporaries that can each be scaled by a factor which stays on the device."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 
@@ -17,12 +16,20 @@ class Workspace:
 
     `_foreach_mul_` with a tensor for each factor takes a launch for each. So off the CPU the
     copies fill whole rows of one matrix, which a column of factors scales in a single launch.
+
+    Args:
+        sources: What to copy.
+        dtype: That of the copies.
+        times: A number to multiply each by, if the sources have that dtype already.
     """
 
-    def __init__(self, sources: Sequence[Tensor], dtype: torch.dtype) -> None:
+    def __init__(
+        self, sources: list[Tensor], dtype: torch.dtype, times: list[float] | None = None
+    ) -> None:
         self._matrix: Tensor | None = None
         if sources[0].is_cpu:  # no launches, and small blocks of memory are cheaper to get
-            self.tensors = [source.to(dtype, copy=True) for source in sources]
+            copies = (source.to(dtype, copy=True) for source in sources)
+            self.tensors = list(copies if times is None else torch._foreach_mul(sources, times))
             return
         self._rows = tuple(-(-source.numel() // ROW) for source in sources)
         self._matrix = torch.empty(sum(self._rows), ROW, dtype=dtype, device=sources[0].device)
@@ -30,7 +37,9 @@ class Workspace:
             self._matrix.as_strided(source.shape, source.stride(), first_row * ROW)
             for source, first_row in zip(sources, accumulate(self._rows, initial=0), strict=False)
         ]
-        torch._foreach_copy_(self.tensors, list(sources))
+        torch._foreach_copy_(self.tensors, sources)
+        if times is not None:
+            torch._foreach_mul_(self.tensors, times)
 
     def scale_(self, factors: Tensor) -> None:
         factors = factors.to(self.tensors[0].dtype)

@@ -106,13 +106,15 @@ def _jitter_(images: Tensor, plan: _Plan, on_host: _Plan, hue_counts: list[int])
     """
 
     def blend(turn: int, rows: slice) -> None:
-        if (on_host.blends[rows, turn, 0] != 1).any():
+        if rows.stop != 0 and (on_host.blends[rows, turn, 0] != 1).any():
             colour.blend_(images[rows], plan.blends[rows, turn])
 
-    hue_done = list(accumulate(hue_counts[:3]))  # by each turn, in this many leading images
+    has_hue = bool(on_host.hues.any())
+    # By each turn, the hue is done in this many leading images.
+    hue_done = list(accumulate(hue_counts[:3])) if has_hue else [0, 0, 0]
     for turn, done in enumerate(hue_done):
         blend(turn, slice(done, None))
-    if on_host.hues.any():
+    if has_hue:
         colour.rotate_hue_(images, plan.hues)
     for turn, done in enumerate(hue_done):
         blend(turn, slice(done))

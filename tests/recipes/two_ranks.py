@@ -115,7 +115,7 @@ class Collectives(TorchDispatchMode, Callback):
                 file.match("nn/parallel/*") or file.match("autograd/graph.py") for file in files
             )
             ours = [file.name for file in files if str(file).startswith(OURS)]
-            if not by_ddp or ours[-1] != "teacher.py":
+            if not by_ddp or ours[-1] == "distributed.py":
                 self.steps[-1].append(ours[-1])
         return func(*args, **kwargs or {})
 

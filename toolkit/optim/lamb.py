@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from toolkit.optim import checks, foreach
 from toolkit.optim.backends import Backend
 from toolkit.optim.base import MultiTensorOptimizer, count_step
-from toolkit.optim.batch import Batch, state_dtype
+from toolkit.optim.batch import Batch
 from toolkit.workspace import Workspace
 
 
@@ -104,12 +104,10 @@ class LAMB(MultiTensorOptimizer):
         scales = torch._foreach_mul(v, foreach.column(batch, "v_debias"))
         torch._foreach_sqrt_(scales)
         torch._foreach_add_(scales, shared.eps)
-        steps = Workspace(m, state_dtype(batch.dtype))
-        torch._foreach_mul_(steps.tensors, foreach.column(batch, "m_debias"))
-        torch._foreach_div_(steps.tensors, scales)
-        del scales
 
         with foreach.master_weights(batch) as weights:
-            foreach.add_decay_(batch, steps.tensors, weights)
+            steps = Workspace(weights, weights[0].dtype, times=foreach.column(batch, "decay"))
+            torch._foreach_addcdiv_(steps.tensors, m, scales, foreach.column(batch, "m_debias"))
+            del scales
             yield from foreach.adapt_(batch, weights, steps, eta=1.0)
             torch._foreach_add_(weights, steps.tensors, alpha=-shared.lr)

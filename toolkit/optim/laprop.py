@@ -118,9 +118,8 @@ class LaProp(MultiTensorOptimizer):
             torch._foreach_clamp_min_(agree, 0)
             yield (counts := foreach.squared_norms(agree))
             shares = counts[0] / foreach.device_column(batch, "size")
-            workspace = Workspace(m, m[0].dtype)
+            workspace = Workspace(m, m[0].dtype, times=step_sizes)
             steps = workspace.tensors
-            torch._foreach_mul_(steps, step_sizes)
             torch._foreach_mul_(steps, agree)
             workspace.scale_(1 / shares.clamp(min=MIN_AGREEMENT))
         else:
