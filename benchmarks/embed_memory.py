@@ -46,9 +46,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_images((scratch := Path(name)) / "images")
         run_recipe([
-            *("--config=cifar10/mocov3_vit", f"--data.root={scratch}/images", "--data.batch_size=8"),
+            *("--config=cifar10/mocov3_vit", f"--data.root={scratch}/images"),
             *("--model.backbone_args={depth: 1}", "--trainer.max_steps=1", "--trainer.devices=1"),
-            f"--run_dir={scratch}/run",
+            *("--data.batch_size=8", f"--run_dir={scratch}/run"),
         ])  # fmt: skip
         few, many = (peak_and_features(scratch, count) for count in counts)
     sizes = zip(counts, (few, many), strict=True)

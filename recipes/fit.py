@@ -183,18 +183,20 @@ class RecipeCLI(LightningCLI):
             check_usable(strategy.root_device)  # not before a fork, which CUDA would not survive
         supervision.follow(strategy.launcher, self._requeue_signal())
         keep_freed_memory()
+        # Also for `validate`: under ddp_spawn, this process's model never gets the probe.
         start: dict[str, Any] = {"ckpt_path": self._stored and self._stored.path}
+        start["weights_only"] = True
         with warnings.catch_warnings():
             # Images in memory need no workers, and a frozen backbone is meant to be in eval mode.
             warnings.filterwarnings("ignore", ".*does not have many workers|.*in eval mode at")
             warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch
             warnings.filterwarnings("ignore", "Using DistributedSampler")  # our data is padded
-            trainer.fit(self.model, self.datamodule, **start, weights_only=True)
+            trainer.fit(self.model, self.datamodule, **start)
             if self._stored and not self.config.trainer.fast_dev_run:
                 finished = strategy.broadcast(run_dir.has_finished(self._folder))
                 if not finished:  # it had been stopped between its last step and its report
                     supervision.enter("nothing to save")
-                    trainer.validate(self.model, self.datamodule, verbose=False)
+                    trainer.validate(self.model, self.datamodule, verbose=False, **start)
                 strategy.barrier()
 
     def _requeue_signal(self) -> signal.Signals | None:

@@ -41,10 +41,10 @@ class RunFolder(Callback):
     @property
     def changes(self) -> dict[str, tuple[Any, Any]]:
         """Old and new values. A setting that the stored run's release lacked is no change."""
-        old = dict(_flatten(self.stored.settings)) if self.stored else {}
-        new = dict(_flatten(yaml.safe_load(self.config)))
-        shared = (key for key in old if key in new and key != "ckpt_path")
-        return {key: (old[key], new[key]) for key in shared if old[key] != new[key]}
+        old = self.stored.settings if self.stored else {}
+        changes = dict(_differences(old, yaml.safe_load(self.config)))
+        changes.pop("ckpt_path", None)
+        return changes
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         resumes = self.stored is not None
@@ -138,9 +138,13 @@ class RunFolder(Callback):
         }
 
 
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+def _differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
+    lists = isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+    if lists and any(isinstance(item, dict) for item in old):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict) and not path.endswith("backbone_args"):
+        for key in (key for key in old if key in new):
+            inner = path if key == "init_args" else f"{path}.{key}".lstrip(".")
+            yield from _differences(old[key], new[key], inner)
+    elif old != new:
+        yield path, (old, new)

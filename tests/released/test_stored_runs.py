@@ -1,5 +1,6 @@
 """A run that a release stopped goes on as it would have then."""
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 
 from tests.images import run
 from tests.modules import Regressor, loader, trainer
+from tests.recipes.test_resume import TerminateAt
 from tests.released.runs import COMMANDS, STEPS, STOPPED_AT, Inputs, own_module
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/own_module"))
@@ -31,12 +33,14 @@ def assert_reaches_the_stored_weights(weights, folder):
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("command", ["the old command", "only the checkpoint"])
 @pytest.mark.parametrize("name", COMMANDS)
-def test_recipes_resume_on_the_same_data(release, name, command):
-    shutil.copy(release / "last.ckpt", "source.ckpt")
+def test_recipes_resume_on_the_same_data(release, name, command, caplog, monkeypatch):
+    """The file that the fine-tuned model started from is gone."""
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
     arguments = COMMANDS[name] if command == "the old command" else []
     cli = run([*arguments, f"--ckpt_path={release / name / 'last.ckpt'}"], inputs := Inputs())
     stored = torch.load(release / name / "reached.pt", weights_only=True)["inputs"]
     torch.testing.assert_close(inputs.seen, {s: stored[s] for s in range(STOPPED_AT, STEPS)})
+    assert "Restored" in caplog.text and "Changed" not in caplog.text
     assert_reaches_the_stored_weights(cli.model.state_dict(), release / name)
 
 
@@ -47,3 +51,12 @@ def test_a_users_module_resumes(release, built):
     model = own_module() if anew else Regressor.load_from_checkpoint(path, weights_only=True)
     trainer(max_steps=STEPS).fit(model, loader(), ckpt_path=path, weights_only=True)
     assert_reaches_the_stored_weights(model.state_dict(), path.parent)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_old_command_holds_through_further_stops(release):
+    shutil.copytree(release / "simclr", "run")
+    arguments = [*COMMANDS["simclr"], "--run_dir=run"]
+    with pytest.raises(SystemExit):
+        run(arguments, TerminateAt(STOPPED_AT + 1))
+    assert_reaches_the_stored_weights(run(arguments).model.state_dict(), release / "simclr")
