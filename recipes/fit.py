@@ -149,7 +149,7 @@ class RecipeCLI(LightningCLI):
         )
 
     def run(self) -> None:
-        locks = self._command.run_dir is not None and self.trainer.is_global_zero
+        locks = self._fixed and self.trainer.is_global_zero
         with run_dir.claimed(self._folder) if locks else nullcontext():
             if self._in_place:
                 run_dir.check_same_run(self._folder, self._run_folder.changes)

@@ -8,6 +8,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
 from recipes import supervision
+from recipes.failures import lost_process
 from toolkit.callbacks import SafeCheckpoint
 
 
@@ -44,7 +45,7 @@ class Rescue(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if self._position is None or not supervision.lost_process(exception):
+        if self._position is None or not lost_process(exception):
             return
         sharded = hasattr(trainer.optimizers[0], "consolidate_state_dict")
         if sharded or self._step == self.checkpoint.saved_step:

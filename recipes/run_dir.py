@@ -1,8 +1,6 @@
 """Choose a run's folder, keep other runs out of it, and remember that it has finished."""
 
-import hashlib
 import json
-import os
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from recipes import slurm
 from toolkit.files import write_whole
 
 CHECKPOINT, CONFIG = "last.ckpt", "config.yaml"
@@ -28,12 +27,10 @@ def new_folder(root: Path, name: str) -> Path:
 
 def job_folder(root: Path, name: str, arguments: Sequence[str]) -> Path | None:
     """Under SLURM, a folder that this command finds again after a requeue, and no other does."""
-    if "SLURM_NTASKS" not in os.environ or "SLURM_JOB_ID" not in os.environ:
+    if not slurm.is_active():
         return None
-    command = hashlib.sha256(json.dumps(list(arguments)).encode()).hexdigest()[:6]
-    folder = root / f"{name}-job{os.environ['SLURM_JOB_ID']}-{command}"
-    requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
-    return folder if requeued or not (folder / CONFIG).exists() else None
+    folder = root / f"{name}-{slurm.run_id(arguments)}"
+    return folder if slurm.was_requeued() or not (folder / CONFIG).exists() else None
 
 
 @contextmanager

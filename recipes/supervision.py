@@ -6,7 +6,6 @@ This imports nothing heavy, so that it is in place before torch has loaded.
 import atexit
 import contextlib
 import os
-import re
 import select
 import signal
 import socket
@@ -14,9 +13,11 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from typing import Any, Literal, NoReturn
+
+from recipes import slurm
+from recipes.failures import lost_process
 
 TERMINATED, FAILED = 128 + signal.SIGTERM, 2
 # What a signal does: end the process at once, unwind it, or leave it to SafeCheckpoint.
@@ -25,20 +26,7 @@ Phase = Literal["starting", "nothing to save", "saving"]
 _LAUNCHER = "LAYERWISE_LAUNCHER"
 # Seconds for a main thread that may be blocked in a collective, and for one that is winding up.
 _TO_NOTICE, _TO_WIND_UP = 3, 45
-_LOST_WORKER = re.compile(r"DataLoader worker \(pid")
-_LOST_RANK = re.compile(r"by peer|remote process exited|Broken pipe|Connection was likely closed")
-
-
-def lost_process(error: BaseException) -> str | None:
-    """What died or could not start, if that is what `error` comes from."""
-    if isinstance(error, RuntimeError) and _LOST_WORKER.search(str(error)):
-        return "a data worker died, perhaps for lack of memory: try a lower data.num_workers"
-    if isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
-        return "another process of this run died"
-    frames = traceback.extract_tb(error.__traceback__)
-    if isinstance(error, OSError) and frames and frames[-1].filename.endswith("synchronize.py"):
-        return "data workers cannot start, as shared memory (/dev/shm) is full: enlarge it"
-    return None
+_HOW_TO_GO_ON = "--run_dir or --ckpt_path continues the run from its last checkpoint"
 
 
 class Supervisor:
@@ -58,7 +46,7 @@ class Supervisor:
         self._writer.setblocking(False)
         self._wakeup = signal.set_wakeup_fd(self._writer.fileno())
         self._handlers[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._on_signal)
-        if "SLURM_NTASKS" in os.environ:
+        if slurm.is_active():
             self.requeue_on(signal.SIGUSR1)
         parent = os.environ.get(_LAUNCHER) if os.environ.get("LOCAL_RANK", "0") != "0" else None
         self._parent = int(parent) if parent and os.name == "posix" else None
@@ -140,7 +128,7 @@ class Supervisor:
     @property
     def _status(self) -> int:
         # srun may kill rank 0 when another task fails, and it has yet to requeue the job.
-        return 0 if self._requeue and not _is_first_task() else TERMINATED
+        return 0 if self._requeue and not slurm.is_first_task() else TERMINATED
 
     def _abandon(self, status: int) -> NoReturn:
         self._end_ranks(patience=0)
@@ -148,6 +136,7 @@ class Supervisor:
         os._exit(status)
 
     def _end_ranks(self, patience: float) -> None:
+        self._adopt_ranks()
         deadline = time.monotonic() + patience
         ranks = [] if _spawns(self._launcher) else getattr(self._launcher, "procs", [])
         for process in ranks:
@@ -159,14 +148,9 @@ class Supervisor:
             process.kill()
 
     def _requeue_job(self) -> None:
-        wanted, self._requeue = self._requeue and _is_first_task(), False
+        wanted, self._requeue = self._requeue and slurm.is_first_task(), False
         if wanted:
-            job = os.environ["SLURM_JOB_ID"]  # an array's task has an id of its own
-            try:
-                subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
-                print(f"Requeued SLURM job {job}", flush=True)
-            except (OSError, subprocess.SubprocessError) as error:
-                print(f"layerwise: could not requeue job {job}: {error}", file=sys.stderr)
+            slurm.requeue()
 
     def finish(self, error: BaseException | None) -> BaseException | None:
         """Stop watching. Returns what the run should end with."""
@@ -177,10 +161,10 @@ class Supervisor:
         stopped = isinstance(error, SystemExit) and error.code in (0, TERMINATED)
         lost = error and lost_process(error)
         if error is not None and self._launcher is not None:
-            if os.name == "posix" and "torch" in sys.modules:  # NCCL may wait for the dead at exit
+            if os.name == "posix":  # NCCL may wait for the dead at exit
                 atexit.register(signal.alarm, _TO_WIND_UP)
             self._end_ranks(patience=_TO_NOTICE)
-        status = self._status
+        status = 0 if error is None and self._requeue else self._status  # it finished in time
         if error is not None:
             self._requeue_job()
         self.restore_handlers()
@@ -199,12 +183,7 @@ class Supervisor:
             signal.signal(signum, signal.SIG_DFL if handler is None else handler)
 
 
-_HOW_TO_GO_ON = "The run can go on from its last.ckpt, with --run_dir or --ckpt_path"
 _current: Supervisor | None = None
-
-
-def _is_first_task() -> bool:
-    return os.environ.get("SLURM_PROCID", "0") == "0"
 
 
 def _spawns(launcher: Any) -> bool:
@@ -231,10 +210,11 @@ def supervised() -> Iterator[None]:
     except BaseException as caught:
         error = caught
     _current = None
-    if (outcome := supervisor.finish(error)) is error and error is not None:
-        raise error
-    if outcome is not None:
+    outcome = supervisor.finish(error)
+    if outcome is not error and outcome is not None:
         raise outcome from error
+    if error is not None:
+        raise error
 
 
 def follow(launcher: Any, requeue_signal: int | None) -> None:

@@ -51,7 +51,7 @@ def test_a_method_of_ones_own(monkeypatch):
 
 @pytest.mark.parametrize(
     ("page", "config", "groups", "views"),
-    [("rules-and-schedules", "quickstart", 4, 2), ("data", "cifar10/dino_resnet18", 2, 6)],
+    [("rules-and-schedules", "quickstart", 4, 2), ("data", "cifar10/dino_resnet18", 3, 6)],
 )
 def test_yaml_examples(page, config, groups, views):
     (text,) = examples(f"docs/{page}.md", "yaml")

@@ -1,10 +1,14 @@
 """Loader workers that read whole batches and report trouble as data."""
 
+import multiprocessing
 import os
+import shutil
 import signal
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +21,7 @@ from recipes.data.reading import ImageTooLarge
 from toolkit.loaders import stop_workers
 
 _GRACE_SECONDS = 120
+_SHARED = Path("/dev/shm")
 _shared_memory_is_full = False  # as this worker has found
 
 
@@ -83,16 +88,21 @@ def _shared(tensor: Tensor) -> Any:
     """torch would do this in a thread, where a failure loses the batch and hangs the run."""
     global _shared_memory_is_full
     if not _shared_memory_is_full:
-        try:
-            return tensor.share_memory_()
-        except RuntimeError:
-            _shared_memory_is_full = True
-            warnings.warn(
-                "shared memory (/dev/shm) is full, so batches go through a pipe, which is slower. "
-                "Enlarge it (for Docker, --shm-size) or lower data.num_workers",
-                stacklevel=1,
-            )
+        with suppress(RuntimeError):
+            if _has_room_for(tensor):
+                return tensor.share_memory_()
+        _shared_memory_is_full = True
+        warnings.warn(
+            "shared memory (/dev/shm) is full, so batches go through a pipe, which is slower. "
+            "Enlarge it (for Docker, --shm-size) or lower data.num_workers",
+            stacklevel=1,
+        )
     return _ThroughThePipe(tensor)
+
+
+def _has_room_for(tensor: Tensor) -> bool:
+    """Older torch does not raise when there is none, and the worker dies of SIGBUS."""
+    return not _SHARED.is_dir() or shutil.disk_usage(_SHARED).free > 2 * tensor.nbytes
 
 
 class _ThroughThePipe:
@@ -114,10 +124,11 @@ def _obey_only_the_parent(_: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_exit_when_told, args=[os.getppid()], daemon=True).start()
+        threading.Thread(target=_exit_when_told, daemon=True).start()
 
 
-def _exit_when_told(parent: int) -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+def _exit_when_told() -> None:
+    parent: Any = multiprocessing.parent_process()
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
         pass
     os._exit(0)

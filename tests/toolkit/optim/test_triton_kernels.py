@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,16 +17,19 @@ only_triton = pytest.mark.parametrize("engine", ["triton"], indirect=True)
 @only_triton
 @pytest.mark.parametrize("case", KERNEL_CASES, ids=repr)
 def test_at_most_three_launches(case, engine, monkeypatch):
-    from toolkit.optim.kernels.cuda import sweep
+    from toolkit.optim.kernels.cuda import launch
 
     launches = []
-    for kernel in (sweep.sweep, sweep.add_up):
-        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *_, **__: launches.append(1)])
+    for name, kernel in {"sweep": launch.sweep, "add_up": launch.add_up}.items():
+        # The interpreter of older Tritons has no `run`, so this counts the grids asked for.
+        grids = Mock(wraps=kernel.__getitem__)
+        monkeypatch.setattr(launch, name, type("Counted", (), {"__getitem__": grids})())
+        launches.append(grids)
     fused = parameters(*[(3, 2)] * 8, (100, 90), device=engine.device)
     plain = parameters(*[(3, 2)] * 8, (100, 90), device=engine.device)
     take_steps(case(fused, backend="fused"), fused, [0])
     take_steps(case(plain, backend="foreach"), plain, [0])
-    assert 1 <= len(launches) <= 3
+    assert 1 <= sum(grids.call_count for grids in launches) <= 3
     assert_same(fused, plain, 1e-6)
 
 
