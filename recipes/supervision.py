@@ -46,6 +46,7 @@ class Supervisor:
         self._writer.setblocking(False)
         self._wakeup = signal.set_wakeup_fd(self._writer.fileno())
         self._handlers[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._on_signal)
+        self._unraisable_hook, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
         if slurm.is_active():
             self.requeue_on(signal.SIGUSR1)
         parent = os.environ.get(_LAUNCHER) if os.environ.get("LOCAL_RANK", "0") != "0" else None
@@ -78,10 +79,27 @@ class Supervisor:
         elif self.phase == "starting":
             self._abandon(self._status)
         elif self.phase == "nothing to save" and not self._unwinding:
-            self._unwinding = True
-            raise SystemExit(TERMINATED)
+            self._unwind()
         elif _spawns(self._launcher):
             self._launcher.kill(signal.SIGTERM)
+
+    def _unwind(self) -> NoReturn:
+        self._unwinding = True
+        raise SystemExit(TERMINATED)
+
+    def _on_unraisable(self, dropped: Any) -> None:
+        """Python drops an exit raised in a finalizer or a fork hook. `enter` or `_watch` acts."""
+        if self._unwinding and dropped.exc_type is SystemExit:
+            self._unwinding = False
+        else:
+            self._unraisable_hook(dropped)
+
+    def enter(self, phase: Phase) -> None:
+        if _spawns(self._launcher):
+            return
+        if self._signalled and self.phase == "nothing to save":
+            self._unwind()
+        self.phase = phase
 
     def _note(self, signum: int) -> None:
         self._requeue |= signum == self._requeue_signal
@@ -179,6 +197,7 @@ class Supervisor:
 
     def restore_handlers(self) -> None:
         signal.set_wakeup_fd(self._wakeup)
+        sys.unraisablehook = self._unraisable_hook
         for signum, handler in self._handlers.items():
             signal.signal(signum, signal.SIG_DFL if handler is None else handler)
 
@@ -224,8 +243,8 @@ def follow(launcher: Any, requeue_signal: int | None) -> None:
 
 
 def enter(phase: Phase) -> None:
-    if _current is not None and not _spawns(_current._launcher):
-        _current.phase = phase
+    if _current is not None:
+        _current.enter(phase)
 
 
 def _leave_to_the_parent() -> None:

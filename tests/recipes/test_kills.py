@@ -6,11 +6,13 @@ import shlex
 import signal
 import socket
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Callback
 
-from benchmarks.kills import Moment, Run, trial, write_images
+from benchmarks.kills import PATIENCE, Moment, Run, trial, write_images
 from tests.documents import examples
 
 pytestmark = [
@@ -47,6 +49,28 @@ def test_the_same_command_ends_as_the_unbroken_run(
     outcome = trial(unbroken, tmp_path / "run", at(unbroken, phase, occurrence), signum, target)
     assert not outcome.problems, outcome.output
     assert outcome.status == status and said in outcome.output and "Traceback" not in outcome.output
+
+
+class SignalInAFinalizer(Callback):
+    """Python drops what a handler raises there, as it does in the hooks around a fork."""
+
+    def setup(self, *_, **__):
+        weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+
+
+class Interrupted(Run):
+    @property
+    def command(self):
+        callback = f"--trainer.callbacks+={__name__}.SignalInAFinalizer"
+        return [*super().command, "--trainer.devices=1", callback]
+
+
+def test_a_sigterm_that_cannot_raise_still_ends_the_run(tmp_path):
+    write_images(tmp_path / "images")
+    with Interrupted(tmp_path / "images", tmp_path / "run").launched() as process:
+        status = process.wait(PATIENCE)
+    output = (tmp_path / "run.log").read_text()
+    assert status == 143 and "@validation" not in output and "Traceback" not in output, output
 
 
 # Two nodes with one task each. The job's own settings give way to those of the small run.
