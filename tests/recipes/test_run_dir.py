@@ -130,9 +130,10 @@ def test_under_slurm_a_job_continues_its_own_run_and_no_other(images, monkeypatc
     first = stopped(tiny(images), TerminateAt(2))
     shutil.copy(folder_of(first) / "last.ckpt", "runs/hpc_ckpt_1.ckpt")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    for job, steps in [("12", 3), ("11", 1)]:
+    another_command = ["--trainer.gradient_clip_val=1"]
+    for job, options, steps in [("12", [], 3), ("11", another_command, 3), ("11", [], 1)]:
         monkeypatch.setenv("SLURM_JOB_ID", job)
-        run(tiny(images), record := Record())
+        run([*tiny(images), *options], record := Record())
         assert len(record.rows) == steps
 
 
