@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 from benchmarks.common import FIGURES, against, print_machine, print_table, quiet_trainer
 from benchmarks.lightly_simclr import LightlySimCLR, lightly_loader, recipe
 from benchmarks.training_speed import peer, peer_layouts
-from recipes.allocator import keep_freed_memory
 from recipes.fit import RecipeCLI
+from recipes.run.allocator import keep_freed_memory
 from toolkit.callbacks import KNNMonitor
 
 SNAPSHOTS = 8

@@ -15,11 +15,11 @@ from matplotlib import cbook
 from PIL import Image
 
 from benchmarks.common import against, median_seconds, print_machine, print_table
-from recipes.allocator import keep_freed_memory
 from recipes.augment import MEAN, STD, Augment
 from recipes.data.folders import Listing, open_folder
 from recipes.data.images import Images
 from recipes.data.streaming import Crops
+from recipes.run.allocator import keep_freed_memory
 
 JITTER = (0.8, 0.8, 0.8, 0.2)  # lightly's default, as are the probabilities
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks.common import against, print_machine, print_table
 from benchmarks.recipe_runs import run_recipe
 from recipes.encoder import read_checkpoint
-from recipes.report import read_metrics
+from recipes.run.report import read_metrics
 
 CONFIGS = ("cifar10/simclr_resnet18", "cifar10/mocov3_vit")
 

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from benchmarks.common import silence_lightning
 from recipes.data.images import Splits
 from recipes.fit import RecipeCLI
-from recipes.report import read_metrics
+from recipes.run.report import read_metrics
 
 _decoded: dict[tuple[str, int], Splits] = {}
 

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from benchmarks.common import against, print_machine, print_table, quiet_trainer
 from benchmarks.lightly_simclr import LightlySimCLR, lightly_loader, recipe
-from recipes.allocator import keep_freed_memory
 from recipes.fit import RecipeCLI
+from recipes.run.allocator import keep_freed_memory
 
 WARMUP_STEPS = 5  # which also empty the workers' queues
 

@@ -10,8 +10,8 @@ from recipes.data.damage import DamageLog
 from recipes.data.folders import Listing
 from recipes.data.resident import Squares
 from recipes.encoder import Encoder
-from recipes.hardware import cuda_problem
-from toolkit.devices import upload
+from recipes.run.hardware import cuda_problem
+from toolkit.support.devices import upload
 
 
 @torch.inference_mode()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from toolkit.naming import children, join, parameter_names, unwrap
 from toolkit.rules import Rule
+from toolkit.rules.naming import children, join, parameter_names, unwrap
 
 
 def layer_decay(module: nn.Module, decay: float, *, prefix: str = "") -> list[Rule]:

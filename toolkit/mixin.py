@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
 from toolkit.optimization import Optimization
+from toolkit.optimization.serialization import from_plain, to_plain
 from toolkit.schedules import Schedule
-from toolkit.serialization import from_plain, to_plain
 
 
 class OptimizerMixin:

@@ -6,7 +6,7 @@ They work in place, and follow torchvision's definitions.
 import torch
 from torch import Tensor
 
-from toolkit.devices import constant
+from toolkit.support.devices import constant
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from recipes.augment import colour, spatial
-from toolkit.devices import upload_together
+from toolkit.support.devices import upload_together
 
 HUE = 3  # its place among brightness, contrast, saturation and hue
 # On a CPU, work through a batch in pieces of about this many values, which stay in the cache.

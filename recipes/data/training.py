@@ -18,7 +18,7 @@ from recipes.data.damage import DamageLog
 from recipes.data.images import Images, Indices
 from recipes.data.streaming import Crops
 from recipes.data.workers import ReaderPool
-from toolkit.devices import upload, upload_together
+from toolkit.support.devices import upload, upload_together
 
 _CROPPING, _AUGMENTING = range(2)
 # Small batches would leave a card waiting for launches, so several are augmented together: up to

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from recipes.data.damage import DamageLog
 from recipes.data.reading import ImageTooLarge
-from toolkit.loaders import stop_workers
+from toolkit.support.loaders import stop_workers
 
 _GRACE_SECONDS = 120
 _SHARED = Path("/dev/shm")

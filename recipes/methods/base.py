@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torchmetrics.classification import MulticlassAccuracy
 
 from recipes import encoder
-from recipes.backbones import Architecture, feature_width
+from recipes.encoder.backbones import Architecture, feature_width
 from recipes.methods.clipping import clip_each_
 from recipes.methods.parts import check_positive, classification_loss, linear_classifier
 from toolkit import Optimization, OptimizerMixin, Rule

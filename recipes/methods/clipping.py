@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from toolkit.workspace import Workspace
+from toolkit.support.workspace import Workspace
 
 
 def clip_each_(grads: list[Tensor], limit: float) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
-from recipes.backbones import set_drop_path
 from recipes.distributed import gather
+from recipes.encoder.backbones import set_drop_path
 from recipes.methods.parts import check_positive, in_float32
 from recipes.methods.teacher import TeacherMethod
 from toolkit import WarmupConstant

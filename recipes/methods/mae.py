@@ -7,7 +7,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn.functional import pixel_unshuffle
 
-from recipes.backbones import fix_positions, require_vit, sincos_positions, xavier_
+from recipes.encoder.backbones import fix_positions, require_vit, sincos_positions, xavier_
 from recipes.methods.base import Method
 from recipes.methods.parts import check_positive, in_float32
 

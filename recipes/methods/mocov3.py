@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from recipes.backbones import fix_positions, require_vit, xavier_
 from recipes.distributed import gather
+from recipes.encoder.backbones import fix_positions, require_vit, xavier_
 from recipes.methods.parts import check_positive, in_float32, mlp
 from recipes.methods.teacher import TeacherMethod
 

@@ -10,7 +10,7 @@ import timm
 import torch
 from lightning.pytorch import Callback
 
-import recipes.run
+import recipes.run.record
 from recipes.augment import Augment
 from recipes.fit import RecipeCLI
 from tests.card.device import CARD, Card, OnCard
@@ -127,7 +127,7 @@ class Phases(Callback):
             for a, b in zip([self.first, *self.ends], self.starts, strict=False)
             for e in events[a:b]
         ]
-        data = [event for event in data if event.file != "recipes/fit.py"]
+        data = [event for event in data if event.file != "recipes/run/assembly.py"]
         steps = [events[a:b] for a, b in pairwise(self.starts)]
         return {
             "data": {kind: n / len(self.starts) for kind, n in count(data).items()},
@@ -139,8 +139,8 @@ class Phases(Callback):
 
 def fit(arguments, *, on_the_card=True, save_at=(), report=False):
     """Train as `layerwise fit` does."""
-    drawing = recipes.run.write_report if report else lambda *_, **__: None
-    with Card() as card, mock.patch.object(recipes.run, "write_report", drawing):
+    drawing = recipes.run.record.write_report if report else lambda *_, **__: None
+    with Card() as card, mock.patch.object(recipes.run.record, "write_report", drawing):
         cli = RecipeCLI([*arguments, *["--trainer.strategy=card"] * on_the_card])
         phases, inputs = Phases(card), _UnseenInputs()
         cli.trainer.callbacks += [phases, inputs, SaveAt(*save_at)]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from recipes.augment import Augment
-from recipes.report import read_metrics
+from recipes.run.report import read_metrics
 from tests.images import tiny
 from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL
 from tests.released import runs
@@ -20,7 +20,7 @@ UNLOGGED = ["--trainer.log_every_n_steps=1000", "--trust_ratios.every_n_steps=10
 def assert_keeps_the_card_busy(run):
     assert run["devices"] == {"card"}
     assert max(run["waits"][1:]) == 1  # the first step is logged
-    assert run["uploaders"] <= {"toolkit/devices.py"}
+    assert run["uploaders"] <= {"toolkit/support/devices.py"}
     assert not any(update["wait"] for update in run["updates"][1:])
 
 

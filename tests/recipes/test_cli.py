@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from recipes.catalogue import find_config, packaged
 from recipes.cli import main
 from recipes.fit import RecipeCLI
 from recipes.methods import SimCLR
+from recipes.run.catalogue import find_config, packaged
 from tests.images import run, tiny, write_classes
 from tests.modules import Record
 from tests.optimizer_cases import assert_same

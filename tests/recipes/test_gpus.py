@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 from recipes.cli import main
 from recipes.embed import embed
 from recipes.fit import RecipeCLI
-from recipes.hardware import cuda_problem
+from recipes.run.hardware import cuda_problem
 from tests.images import tiny
 from tests.processes import ROOT
 from toolkit import Rule, param_groups
-from toolkit.devices import upload
+from toolkit.support.devices import upload
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from recipes.catalogue import find_config, packaged
 from recipes.data import ImageData
 from recipes.fit import RecipeCLI
 from recipes.methods.vicreg import vicreg_loss
+from recipes.run.catalogue import find_config, packaged
 from tests.images import folder_of, run, tiny
 from tests.modules import Record
 from tests.processes import ROOT

@@ -12,11 +12,11 @@ import torch
 import yaml
 from lightning.pytorch import Callback
 
-from recipes import run_dir
 from recipes.cli import main
 from recipes.fit import RecipeCLI
-from recipes.report import read_metrics
-from recipes.supervision import supervised
+from recipes.run import run_dir
+from recipes.run.report import read_metrics
+from recipes.run.supervision import supervised
 from tests.images import folder_of, run, tiny, write_splits
 from tests.modules import Record
 from tests.processes import python
@@ -101,7 +101,7 @@ def test_a_finished_run_says_so_and_goes_on_only_if_given_longer(images, limits,
 def test_two_live_runs_cannot_share_a_folder(images, monkeypatch):
     arguments, outputs = tiny(images, "--run_dir=run"), []
     second = (
-        "import pathlib, recipes.run_dir as r; r._LOCK_SECONDS = 0\n"
+        "import pathlib, recipes.run.run_dir as r; r._LOCK_SECONDS = 0\n"
         "try: r.claimed(pathlib.Path('run')).__enter__()\nexcept OSError as error: print(error)"
     )
     run(arguments, At("on_train_batch_start", 1, lambda: outputs.append(python("-c", second))))

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from recipes import run as run_module
 from recipes.augment import Augment
 from recipes.data import ImageData
+from recipes.run import record as run_module
 from tests.images import run, tiny
 from tests.modules import SaveAt, trainer
 from tests.processes import ROOT

@@ -18,8 +18,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from toolkit.callbacks.checkpoint_io import DirectCheckpointIO
 from toolkit.callbacks.polling import Voter, poll
-from toolkit.devices import upload
-from toolkit.files import partial_path
+from toolkit.support.devices import upload
+from toolkit.support.files import partial_path
 
 
 class SafeCheckpoint(Voter, Checkpoint):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from toolkit.files import write_whole
+from toolkit.support.files import write_whole
 
 
 class DirectCheckpointIO(TorchCheckpointIO):

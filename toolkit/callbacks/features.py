@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
-from toolkit.loaders import stop_workers
+from toolkit.support.loaders import stop_workers
 
 Data = DataLoader | Dataset | Callable[[], DataLoader]
 Features = str | Callable[[Tensor], Tensor]

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from toolkit.callbacks.polling import poll
-from toolkit.naming import parameter_names
+from toolkit.rules.naming import parameter_names
 
 
 class NonFiniteGuard(Callback):

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from toolkit.devices import upload
+from toolkit.support.devices import upload
 
 
 class Voter(Callback):

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from toolkit.inspection import is_zero, layers, layerwise_part
-from toolkit.naming import parameter_names
+from toolkit.optimization.inspection import is_zero, layers, layerwise_part
+from toolkit.rules.naming import parameter_names
 
 
 class TrustRatioMonitor(Callback):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from toolkit.optim import checks, foreach
-from toolkit.optim.backends import Backend
-from toolkit.optim.base import MultiTensorOptimizer, count_step
-from toolkit.optim.batch import Batch
+from toolkit.optim.engine import checks, foreach
+from toolkit.optim.engine.backends import Backend
+from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
+from toolkit.optim.engine.batch import Batch
 
 
 class Scalars(NamedTuple):

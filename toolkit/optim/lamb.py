@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from toolkit.optim import checks, foreach
-from toolkit.optim.backends import Backend
-from toolkit.optim.base import MultiTensorOptimizer, count_step
-from toolkit.optim.batch import Batch
-from toolkit.workspace import Workspace
+from toolkit.optim.engine import checks, foreach
+from toolkit.optim.engine.backends import Backend
+from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
+from toolkit.optim.engine.batch import Batch
+from toolkit.support.workspace import Workspace
 
 
 class Scalars(NamedTuple):

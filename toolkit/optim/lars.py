@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from toolkit.optim import checks, foreach
-from toolkit.optim.backends import Backend
-from toolkit.optim.base import MultiTensorOptimizer
-from toolkit.optim.batch import Batch, state_dtype
-from toolkit.workspace import Workspace
+from toolkit.optim.engine import checks, foreach
+from toolkit.optim.engine.backends import Backend
+from toolkit.optim.engine.base import MultiTensorOptimizer
+from toolkit.optim.engine.batch import Batch, state_dtype
+from toolkit.support.workspace import Workspace
 
 Variant = Literal["moco", "simclr", "simclr_popular", "larc"]
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from toolkit.optim import checks, foreach, loading
-from toolkit.optim.backends import Backend, check_backend
-from toolkit.optim.base import MultiTensorOptimizer
-from toolkit.optim.batch import Batch, state_dtype
+from toolkit.optim.engine import checks, foreach, loading
+from toolkit.optim.engine.backends import Backend, check_backend
+from toolkit.optim.engine.base import MultiTensorOptimizer
+from toolkit.optim.engine.batch import Batch, state_dtype
 from toolkit.optim.lars import Scalars
-from toolkit.workspace import Workspace
+from toolkit.support.workspace import Workspace
 
 # State that torch's optimizers keep in the shape of its parameter.
 _ELEMENTWISE = {"momentum_buffer", "exp_avg", "exp_avg_sq", "exp_inf", "square_avg"}

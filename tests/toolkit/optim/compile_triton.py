@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.optimizer_cases import KERNEL_CASES, parameters
-from toolkit.optim.batch import split_group
+from toolkit.optim.engine.batch import split_group
 from toolkit.optim.kernels.cuda import launch, sweep
 
 TYPES = {"addresses": "*i64", "scalars": "*fp32", "chunks": "*i64", "firsts": "*i64"}

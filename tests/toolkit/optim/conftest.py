@@ -3,7 +3,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from toolkit.optim import backends
+from toolkit.optim.engine import backends
 
 
 class Engine(NamedTuple):

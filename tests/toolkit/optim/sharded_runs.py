@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from tests.optimizer_cases import KERNEL_CASES
-from toolkit.optim import backends
+from toolkit.optim.engine import backends
 
 dist.init_process_group("gloo")
 RANK = dist.get_rank()

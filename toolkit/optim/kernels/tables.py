@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toolkit.optim.batch import Batch
+from toolkit.optim.engine.batch import Batch
 
 # Rows of the address table. A row that an update does not use holds zeros.
 WEIGHT, GRAD, COMPENSATION, FIRST_STATE, SECOND_STATE = range(ROWS := 5)

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toolkit.optim.backends import is_forked
-from toolkit.optim.batch import Batch
+from toolkit.optim.engine.backends import is_forked
+from toolkit.optim.engine.batch import Batch
 from toolkit.optim.kernels import tables
 from toolkit.optim.kernels.cpu.compiling import chunk_kernel
 from toolkit.optim.kernels.cpu.sweep import serial_sweep, threaded_sweep

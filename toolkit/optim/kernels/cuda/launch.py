@@ -10,10 +10,10 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toolkit.devices import upload
-from toolkit.optim.batch import Batch
+from toolkit.optim.engine.batch import Batch
 from toolkit.optim.kernels import tables
 from toolkit.optim.kernels.cuda.sweep import add_up, sweep
+from toolkit.support.devices import upload
 
 BLOCK = 4096
 WARPS = 8

@@ -12,10 +12,10 @@ import yaml
 from jsonargparse import get_loader
 from lightning.pytorch.utilities import rank_zero_info
 
-from recipes.catalogue import EDITION, find_config
 from recipes.data.module import BOTH_BATCH_SIZES, DEFAULT_BATCH_SIZE
-from recipes.run_dir import CHECKPOINT, CONFIG
-from recipes.stored_run import StoredRun
+from recipes.run.catalogue import EDITION, find_config
+from recipes.run.run_dir import CHECKPOINT, CONFIG
+from recipes.run.stored_run import StoredRun
 from toolkit import optim
 
 _CONFIG_FLAGS = ("--config", "-c")

@@ -10,8 +10,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from toolkit.optim.batch import Batch
-from toolkit.optim.sharding import PLAIN
+from toolkit.optim.engine.batch import Batch
+from toolkit.optim.engine.sharding import PLAIN
 
 Backend = Literal["auto", "foreach", "fused"]
 Launcher = Callable[[Batch, str], Iterator[Tensor]]

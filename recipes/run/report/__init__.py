@@ -7,9 +7,9 @@ import jinja2
 from lightning.pytorch import LightningModule
 
 from recipes.data import ImageData
-from recipes.report import pictures, plots
-from recipes.report.metrics import Metrics, read_metrics
-from toolkit.files import write_whole
+from recipes.run.report import pictures, plots
+from recipes.run.report.metrics import Metrics, read_metrics
+from toolkit.support.files import write_whole
 
 __all__ = ["read_metrics", "write_report"]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from toolkit.exclusion import excluded_parameters
-from toolkit.naming import named_modules, parameter_names
+from toolkit.rules.exclusion import excluded_parameters
+from toolkit.rules.naming import named_modules, parameter_names
 
 
 @dataclass(frozen=True)

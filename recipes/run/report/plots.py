@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from recipes.report.metrics import Metrics
+from recipes.run.report.metrics import Metrics
 
 # A panel's title, and how the names of its metrics start.
 _PANELS = {

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from recipes import encoder
-from recipes.backbones import Architecture
-from recipes.catalogue import EDITION
+from recipes.encoder.backbones import Architecture
+from recipes.run.catalogue import EDITION
 from toolkit import Schedule
 
 # A checkpoint is data. Settings that come from one may name only these kinds, from these packages.

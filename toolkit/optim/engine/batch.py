@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.optim.checks import Group, check_gradient, describe
-from toolkit.optim.sharding import PLAIN, local, local_gradient, shard_groups
+from toolkit.optim.engine.checks import Group, check_gradient, describe
+from toolkit.optim.engine.sharding import PLAIN, local, local_gradient, shard_groups
 
 State = dict[str, Any]
 COMPENSATION = "compensation"

@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from recipes.catalogue import print_configs
-from recipes.supervision import supervised
+from recipes.run.catalogue import print_configs
+from recipes.run.supervision import supervised
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -69,7 +69,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
         message = lines[-1] if "Original Traceback" in str(error) else "\n".join(lines)
         print(f"layerwise: error: {message}", file=sys.stderr)
         raise SystemExit(2) from None
-
-
-if __name__ == "__main__":
-    main()

@@ -11,14 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from toolkit.inspection import algorithm, layerwise_part
 from toolkit.optim import LARSWrapper
-from toolkit.planning import Planner
-from toolkit.resume import prepare_for_resume
+from toolkit.optimization.inspection import algorithm, layerwise_part
+from toolkit.optimization.planning import Planner
+from toolkit.optimization.resume import prepare_for_resume
+from toolkit.optimization.scheduler import GroupScheduler
+from toolkit.optimization.unfreezing import LateGradientSync
 from toolkit.rules import Rule, param_groups
-from toolkit.scheduler import GroupScheduler
 from toolkit.schedules import Schedule
-from toolkit.unfreezing import LateGradientSync
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, None: 0.0}
 

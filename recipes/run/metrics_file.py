@@ -9,8 +9,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 
-from recipes.report.metrics import read_rows
-from toolkit.files import write_whole
+from recipes.run.report.metrics import read_rows
+from toolkit.support.files import write_whole
 
 
 class MetricsFile(CSVLogger):

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import RichProgressBar
 
 from recipes.augment import to_pixels
 from recipes.data import ImageData
-from recipes.metrics_file import MetricsFile
+from recipes.run.metrics_file import MetricsFile
 from toolkit.callbacks import CollapseMonitor, KNNMonitor
 
 

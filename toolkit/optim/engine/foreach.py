@@ -7,10 +7,10 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from toolkit.devices import constant
-from toolkit.optim.batch import Batch, is_half, state_dtype
-from toolkit.optim.checks import Group
-from toolkit.workspace import Workspace
+from toolkit.optim.engine.batch import Batch, is_half, state_dtype
+from toolkit.optim.engine.checks import Group
+from toolkit.support.devices import constant
+from toolkit.support.workspace import Workspace
 
 
 def widened(batch: Batch, tensors: list[Tensor]) -> list[Tensor]:

@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, NoReturn
 
-from recipes import slurm
-from recipes.failures import lost_process
+from recipes.run import slurm
+from recipes.run.failures import lost_process
 
 TERMINATED, FAILED = 128 + signal.SIGTERM, 2
 # What a signal does: end the process at once, unwind it, or leave it to SafeCheckpoint.

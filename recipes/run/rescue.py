@@ -7,8 +7,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
-from recipes import supervision
-from recipes.failures import lost_process
+from recipes.run import supervision
+from recipes.run.failures import lost_process
 from toolkit.callbacks import SafeCheckpoint
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from toolkit.devices import upload
+from toolkit.support.devices import upload
 
 ROW = 512
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.optim.batch import COMPENSATION, State, is_half, state_dtype
-from toolkit.optim.checks import Group, describe
+from toolkit.optim.engine.batch import COMPENSATION, State, is_half, state_dtype
+from toolkit.optim.engine.checks import Group, describe
 
 StateDict = dict[str, Any]
 

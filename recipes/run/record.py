@@ -8,12 +8,12 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from recipes import run_dir
-from recipes.catalogue import EDITION
-from recipes.monitors import Neighbours, data_of
-from recipes.report import read_metrics, write_report
-from recipes.stored_run import StoredRun
-from toolkit.files import write_whole
+from recipes.run import run_dir
+from recipes.run.catalogue import EDITION
+from recipes.run.monitors import Neighbours, data_of
+from recipes.run.report import read_metrics, write_report
+from recipes.run.stored_run import StoredRun
+from toolkit.support.files import write_whole
 
 _ACCURACIES = {"val/knn_top1": "kNN", "val/probe_top1": "linear probe", "val/top1": "classifier"}
 

@@ -15,7 +15,7 @@ from recipes.augment import to_pixels
 from recipes.data import ImageData
 from recipes.data.images import Images
 from recipes.data.resident import Squares
-from recipes.report.plots import png_url
+from recipes.run.report.plots import png_url
 
 _COLUMNS, _QUERIES, _THUMBNAIL = 10, 5, 96
 

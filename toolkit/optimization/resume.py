@@ -5,9 +5,9 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import Optimizer
 
-from toolkit.inspection import algorithm, is_zero
-from toolkit.optim.checks import Group
-from toolkit.optim.loading import StateDict, parameter_names, regroup
+from toolkit.optim.engine.checks import Group
+from toolkit.optim.engine.loading import StateDict, parameter_names, regroup
+from toolkit.optimization.inspection import algorithm, is_zero
 
 CONFIGURED = "configured"
 _IDENTITY = ("params", "param_names", "name", CONFIGURED)

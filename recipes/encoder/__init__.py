@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipes.backbones import Architecture
+from recipes.encoder.backbones import Architecture
 
 KEY = "encoder"
 

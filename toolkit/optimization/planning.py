@@ -8,10 +8,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from rich.table import Table
 
-from toolkit.inspection import algorithm, layers, layerwise_part
 from toolkit.optim import LARSWrapper
-from toolkit.resume import CONFIGURED, log_change
-from toolkit.scheduler import GroupScheduler
+from toolkit.optimization.inspection import algorithm, layers, layerwise_part
+from toolkit.optimization.resume import CONFIGURED, log_change
+from toolkit.optimization.scheduler import GroupScheduler
 from toolkit.schedules import WarmupConstant
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from recipes import slurm
-from toolkit.files import write_whole
+from recipes.run import slurm
+from toolkit.support.files import write_whole
 
 CHECKPOINT, CONFIG = "last.ckpt", "config.yaml"
 _FINISHED, _LOCK = ".finished", ".lock"

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from toolkit.optim import loading
-from toolkit.optim.backends import Backend, check_backend, choose_launcher
-from toolkit.optim.batch import Batch, State, split_group
-from toolkit.optim.checks import Group
-from toolkit.optim.sharding import add_across_shards
+from toolkit.optim.engine import loading
+from toolkit.optim.engine.backends import Backend, check_backend, choose_launcher
+from toolkit.optim.engine.batch import Batch, State, split_group
+from toolkit.optim.engine.checks import Group
+from toolkit.optim.engine.sharding import add_across_shards
 
 
 def count_step(batch: Batch) -> list[int]:

@@ -1,0 +1,1 @@
+"""What the optimizers share: batching, backends, checks, state and sharding."""
