@@ -16,9 +16,9 @@ from PIL import Image
 
 from benchmarks.common import against, median_seconds, print_machine, print_table
 from recipes.augment import MEAN, STD, Augment
-from recipes.data.folders import Listing, open_folder
+from recipes.data.folders import FolderListing, open_folder
 from recipes.data.images import Images
-from recipes.data.streaming import Crops
+from recipes.data.streaming import RandomCropReader
 from recipes.run.allocator import keep_freed_memory
 
 JITTER = (0.8, 0.8, 0.8, 0.2)  # lightly's default, as are the probabilities
@@ -60,7 +60,7 @@ def small_images(rounds: int) -> list[list[str]]:
 
 def photos(paths: list[str], rounds: int) -> list[list[str]]:
     views = [Augment(224, jitter=JITTER, blur=0.5)] * 2
-    crops, task = Crops(Images.from_files(paths), views), (np.arange(len(paths)), 0)
+    crops, task = RandomCropReader(Images.from_files(paths), views), (np.arange(len(paths)), 0)
     lightly = SimCLRTransform(224)
     jobs: dict[str, Callable[[], Any]] = {
         "all": lambda: [views[0](pixels, cropped=True) for pixels in crops.read(task).pixels],
@@ -107,7 +107,7 @@ def main() -> None:
     print_machine()
     with tempfile.TemporaryDirectory() as scratch:
         if args.photos:
-            found = Listing(args.photos).images([])
+            found = FolderListing(args.photos).images([])
             paths = [found.name(index) for index in range(min(len(found), 64))]
         else:
             paths = [f"{scratch}/photo.jpg"] * 64

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from recipes.augment import normalise
-from recipes.data.damage import DamageLog
-from recipes.data.folders import Listing
-from recipes.data.resident import Squares
+from recipes.data.folders import FolderListing
+from recipes.data.resident import CentreCropReader
+from recipes.data.unreadable import UnreadableFiles
 from recipes.encoder import Encoder
 from recipes.run.hardware import cuda_problem
 from toolkit.support.devices import upload
@@ -29,7 +29,7 @@ def embed(
         raise ValueError(f"batch_size must be positive, got {batch_size}")
     if output.exists():
         raise FileExistsError(f"{output} exists already: remove it or choose another name")
-    encoder, found = Encoder.load(checkpoint), Listing(Path(images)).images([])
+    encoder, found = Encoder.load(checkpoint), FolderListing(Path(images)).images([])
     output.parent.mkdir(parents=True, exist_ok=True)
     problem = cuda_problem() if torch.cuda.device_count() else None
     if problem:
@@ -37,11 +37,11 @@ def embed(
     device = torch.device("cuda" if torch.cuda.device_count() and not problem else "cpu")
     model = encoder.model.to(device)
 
-    squares = Squares(found, encoder.image_size, encoder.eval_crop)
+    reader = CentreCropReader(found, encoder.image_size, encoder.eval_crop)
     features, rows = torch.empty(0), 0
     kept = np.empty(len(found), np.int64)
-    log = DamageLog(len(found), max_bad_share)
-    for batch in squares.batches(batch_size, num_workers, log, "Embedding"):
+    unreadable = UnreadableFiles(len(found), max_bad_share)
+    for batch in reader.batches(batch_size, num_workers, unreadable, "Embedding"):
         if count := len(batch.indices):
             batch_features = model(normalise(upload(batch.pixels[0], device)))
             if not rows:

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from toolkit.depth import layer_decay
-from toolkit.rules import Rule, param_groups
 from toolkit.schedules import (
     Schedule,
     WarmupConstant,
@@ -15,8 +13,10 @@ from toolkit.schedules import (
 )
 
 if TYPE_CHECKING:
+    from toolkit.depth import layer_decay
     from toolkit.mixin import OptimizerMixin
     from toolkit.optimization import Optimization
+    from toolkit.rules import Rule, param_groups
 
 __all__ = [
     "Optimization",
@@ -32,11 +32,23 @@ __all__ = [
     "param_groups",
 ]
 
-# These need Lightning, which users of the optimizers alone should not wait for.
-_ON_FIRST_USE = {"Optimization": "toolkit.optimization", "OptimizerMixin": "toolkit.mixin"}
+# Users of the optimizers alone should not wait for Lightning, nor a command's help for torch.
+_ON_FIRST_USE = {
+    "Optimization": "optimization",
+    "OptimizerMixin": "mixin",
+    "Rule": "rules",
+    "layer_decay": "depth",
+    "param_groups": "rules",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name in _ON_FIRST_USE.values():
+        return import_module(f"{__name__}.{name}")
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_ON_FIRST_USE[name]), name)
+    return getattr(import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from recipes.augment import normalise
 from recipes.data.images import UNLABELLED, Images, Indices
 from recipes.data.reading import centre_square
-from recipes.data.resident import Squares
+from recipes.data.resident import CentreCropReader
 
 PADDING = -1
 
@@ -37,7 +37,9 @@ class PlainImages(Dataset):
         if self.images.pixels is not None:
             pixels = centre_square(self.images.pixels[rows], self.size, self.fraction)
         else:
-            decoded = Squares(self.images, self.size, self.fraction).read(rows[usable].tolist())
+            decoded = CentreCropReader(self.images, self.size, self.fraction).read(
+                rows[usable].tolist()
+            )
             for error in decoded.errors:
                 warnings.warn(f"skipped an image: {error}", stacklevel=1)
             usable = torch.isin(rows, decoded.indices)

@@ -19,7 +19,7 @@ _CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 _LOOSE = ""
 
 
-class Listing:
+class FolderListing:
     """The images below a folder, sorted, under the name of the top-level folder that holds them."""
 
     def __init__(self, root: Path) -> None:
@@ -68,8 +68,8 @@ class Listing:
 
 def open_folder(root: Path, val_root: Path | None, labelled: bool | None, holdout: float) -> Splits:
     train_folder, val_folder, note = _split_folders(root, val_root)
-    train = Listing(train_folder)
-    val = None if val_folder is None else Listing(val_folder)
+    train = FolderListing(train_folder)
+    val = None if val_folder is None else FolderListing(val_folder)
     ignored = train.ignored + (val.ignored if val else 0)
 
     doubt = "data.labelled is false" if labelled is False else _doubt(train, val, bool(labelled))
@@ -112,7 +112,7 @@ def _split_folders(root: Path, val_root: Path | None) -> tuple[Path, Path | None
     return train, val, note
 
 
-def _doubt(train: Listing, val: Listing | None, insisted: bool) -> str | None:
+def _doubt(train: FolderListing, val: FolderListing | None, insisted: bool) -> str | None:
     """Why the folders are not classes, if they are not."""
     if len(train.classes) < 2:
         return f"{train.root} has fewer than two class folders"

@@ -12,13 +12,14 @@ from torch.utils.data import DataLoader
 
 from recipes.augment import Augment
 from recipes.data import resident
-from recipes.data.damage import DamageLog
 from recipes.data.evaluation import PADDING, PlainImages
 from recipes.data.folders import open_folder
 from recipes.data.images import Images, Indices, Splits
 from recipes.data.named import NAMES, open_named
 from recipes.data.training import TrainingBatches
+from recipes.data.unreadable import UnreadableFiles
 from recipes.data.workers import worker_loader
+from toolkit.support.lightning_internals import datamodule_of
 
 DEFAULT_BATCH_SIZE = 256
 BOTH_BATCH_SIZES = (
@@ -151,11 +152,11 @@ class ImageData(LightningDataModule):
         side = resident.stored_side(splits.train, self.image_size)
         if small and total * 3 * side**2 > resident.MAX_BYTES:
             return splits
-        log = DamageLog(total, self.max_bad_share)
+        unreadable = UnreadableFiles(total, self.max_bad_share)
         progress = self.trainer.is_global_zero and self.trainer.progress_bar_callback is not None
 
         def decode(images: Images) -> Images:
-            return resident.decode_all(images, side, self.num_workers, log, progress)
+            return resident.decode_all(images, side, self.num_workers, unreadable, progress)
 
         train, val = decode(splits.train), splits.val and decode(splits.val)
         return replace(splits, train=train, val=val or None)
@@ -180,7 +181,7 @@ class ImageData(LightningDataModule):
             self.batch_size,
             self.num_workers,
             seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            damage=DamageLog(len(self.splits.train), self.max_bad_share),
+            unreadable=UnreadableFiles(len(self.splits.train), self.max_bad_share),
             trainer=self.trainer,
         )
 
@@ -204,6 +205,16 @@ class ImageData(LightningDataModule):
             self.num_workers if workers and images.pixels is None else 0,
             batch_size=self.batch_size,
         )
+
+
+def data_of(trainer: Trainer) -> ImageData:
+    data = datamodule_of(trainer)
+    if not isinstance(data, ImageData):
+        raise ValueError(
+            "the recipes need their views and classes from recipes.data.ImageData: give one to "
+            "the Trainer as datamodule=..., in place of loaders"
+        )
+    return data
 
 
 def _evenly(rows: Indices, limit: int) -> Indices:

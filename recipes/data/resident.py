@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from rich.progress import track
 
-from recipes.data.damage import DamageLog
 from recipes.data.images import Images
 from recipes.data.reading import UnreadableImage, centre_square
+from recipes.data.unreadable import UnreadableFiles
 from recipes.data.workers import BatchReader, Decoded, ReaderPool
 
 MAX_IMAGE_SIZE = 96
@@ -19,7 +19,7 @@ MAX_BYTES = 4 << 30
 
 
 @dataclass
-class Squares(BatchReader):
+class CentreCropReader(BatchReader):
     """Bad files are left out."""
 
     images: Images
@@ -44,12 +44,12 @@ class Squares(BatchReader):
         return Decoded([squares[: len(indices)]], torch.tensor(indices, dtype=torch.long), errors)
 
     def batches(
-        self, batch_size: int, workers: int, log: DamageLog, progress: str | None
+        self, batch_size: int, workers: int, unreadable: UnreadableFiles, progress: str | None
     ) -> Iterator[Decoded]:
         everything = range(len(self.images))
         tasks = [everything[start : start + batch_size] for start in everything[::batch_size]]
         with closing(ReaderPool(self, workers)) as readers:
-            batches = readers.read(tasks, log)
+            batches = readers.read(tasks, unreadable)
             yield from track(batches, progress or "", len(tasks), disable=progress is None)
 
 
@@ -62,10 +62,14 @@ def stored_side(images: Images, image_size: int) -> int:
     return min(max(sides, default=image_size), 2 * image_size)
 
 
-def decode_all(images: Images, side: int, workers: int, log: DamageLog, progress: bool) -> Images:
+def decode_all(
+    images: Images, side: int, workers: int, unreadable: UnreadableFiles, progress: bool
+) -> Images:
     pixels = torch.empty(len(images), 3, side, side, dtype=torch.uint8)
     kept: list[int] = []
-    for batch in Squares(images, side).batches(256, workers, log, "Decoding" if progress else None):
+    for batch in CentreCropReader(images, side).batches(
+        256, workers, unreadable, "Decoding" if progress else None
+    ):
         pixels[len(kept) : len(kept) + len(batch.indices)] = batch.pixels[0]
         kept += batch.indices.tolist()
     return replace(images.take(np.array(kept, np.int64)), pixels=pixels[: len(kept)])

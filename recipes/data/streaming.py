@@ -18,7 +18,7 @@ _MAX_STAND_INS = 100
 
 
 @dataclass
-class Crops(BatchReader):
+class RandomCropReader(BatchReader):
     """Another image stands in for a bad file, so that every rank's batch stays full."""
 
     images: Images

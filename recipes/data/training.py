@@ -14,11 +14,12 @@ from torch import Tensor
 
 from recipes.augment import Augment
 from recipes.augment.view import render_together
-from recipes.data.damage import DamageLog
 from recipes.data.images import Images, Indices
-from recipes.data.streaming import Crops
+from recipes.data.streaming import RandomCropReader
+from recipes.data.unreadable import UnreadableFiles
 from recipes.data.workers import ReaderPool
 from toolkit.support.devices import upload, upload_together
+from toolkit.support.lightning_internals import next_batch_index
 
 _CROPPING, _AUGMENTING = range(2)
 # Small batches would leave a card waiting for launches, so several are augmented together: up to
@@ -39,7 +40,7 @@ class TrainingBatches:
     batch_size: int
     workers: int
     seed: int
-    damage: DamageLog
+    unreadable: UnreadableFiles
     trainer: Trainer
     seconds_spent: float = 0.0
 
@@ -50,7 +51,7 @@ class TrainingBatches:
         # A generator, so these are read at the first batch, after Lightning has restored them.
         started = time.perf_counter()
         epoch = self.trainer.current_epoch
-        numbers = range(self.trainer.fit_loop.epoch_loop.batch_idx + 1, len(self))
+        numbers = range(next_batch_index(self.trainer), len(self))
         batches = zip(numbers, self._pixels(epoch, numbers), strict=True)
         while together := list(islice(batches, self._batches_together)):
             for batch in self._augmented(epoch, together):
@@ -100,12 +101,12 @@ class TrainingBatches:
             yield from (([], indices) for indices in torch.from_numpy(rows[numbers.start :]))
             return
         tasks = ((rows[number], self._seed(epoch, number, _CROPPING)) for number in numbers)
-        for decoded in self._readers.read(tasks, self.damage):
+        for decoded in self._readers.read(tasks, self.unreadable):
             yield decoded.pixels, decoded.indices
 
     @cached_property
     def _readers(self) -> ReaderPool:
-        crops = Crops(self.images, self.views)
+        crops = RandomCropReader(self.images, self.views)
         return ReaderPool(crops, self.workers, pin=self._device.type == "cuda")
 
     def close(self) -> None:

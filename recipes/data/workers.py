@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from recipes.data.damage import DamageLog
 from recipes.data.reading import ImageTooLarge
+from recipes.data.unreadable import UnreadableFiles
 from toolkit.support.loaders import stop_workers
 
 _GRACE_SECONDS = 120
@@ -59,12 +59,12 @@ class ReaderPool:
     def close(self) -> None:
         stop_workers(self._loader)
 
-    def read(self, tasks: Iterable[Any], log: DamageLog) -> Iterator[Decoded]:
+    def read(self, tasks: Iterable[Any], unreadable: UnreadableFiles) -> Iterator[Decoded]:
         self._tasks[:] = tasks
         for batch in self._loader:
             if isinstance(batch, str):
                 raise ImageTooLarge(batch)
-            log.record(len(batch.indices) + len(batch.errors), batch.errors)
+            unreadable.record(len(batch.indices) + len(batch.errors), batch.errors)
             yield batch
 
 

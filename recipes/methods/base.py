@@ -13,10 +13,12 @@ from torch.optim import Optimizer
 from torchmetrics.classification import MulticlassAccuracy
 
 from recipes import encoder
+from recipes.data.module import ImageData, data_of
 from recipes.encoder.backbones import Architecture, feature_width
 from recipes.methods.clipping import clip_each_
 from recipes.methods.parts import check_positive, classification_loss, linear_classifier
 from toolkit import Optimization, OptimizerMixin, Rule
+from toolkit.support.lightning_internals import attached_trainer
 
 
 class Method(OptimizerMixin, LightningModule):
@@ -113,8 +115,8 @@ class Method(OptimizerMixin, LightningModule):
             self.log(self.accuracy_name, self.accuracy, prog_bar=True, batch_size=len(batch[1]))
 
     @property
-    def _data(self) -> Any:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+    def _data(self) -> ImageData:
+        return data_of(self.trainer)
 
     def setup(self, stage: str) -> None:
         name, views, classes = type(self).__name__, len(self._data.views), self._data.splits.classes
@@ -189,7 +191,7 @@ class Method(OptimizerMixin, LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         about = checkpoint[encoder.KEY]
-        if self._trainer is not None:
+        if attached_trainer(self) is not None:
             now = {"method": type(self).__name__, "classes": self.classes}
             for key, value in now.items():
                 if about[key] != value:

@@ -22,8 +22,14 @@ from recipes.run.allocator import keep_freed_memory
 from recipes.run.arguments import prepare
 from recipes.run.hardware import check_usable
 from recipes.run.metrics_file import MetricsFile
-from recipes.run.monitors import Collapse, FinalValidation, Neighbours, ShortProgressBar, Throughput
-from recipes.run.record import RunFolder
+from recipes.run.monitors import (
+    FinalValidation,
+    RecipeCollapseMonitor,
+    RecipeKNN,
+    ShortProgressBar,
+    Throughput,
+)
+from recipes.run.record import RunRecord
 from recipes.run.rescue import Rescue
 from recipes.run.stored_run import StoredRun
 from toolkit.callbacks import NonFiniteGuard, SafeCheckpoint, TrustRatioMonitor
@@ -75,7 +81,7 @@ class RecipeCLI(LightningCLI):
         add("--run_dir", type=str | None, help="The run's folder. The same command continues it.")
         add("--tensorboard", type=bool, default=False, help="Log to TensorBoard as well.")
         add("--pixel_baseline", type=bool, default=False, help="Also run the kNN on raw pixels.")
-        parser.add_class_arguments(Neighbours, "knn")
+        parser.add_class_arguments(RecipeKNN, "knn")
         parser.add_class_arguments(TrustRatioMonitor, "trust_ratios")
         parser.add_class_arguments(NonFiniteGuard, "guard")
         parser.add_class_arguments(SafeCheckpoint, "checkpoint", skip={"folder"})
@@ -111,19 +117,19 @@ class RecipeCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         parts, settings, folder = self.config_init, self.config_init.trainer, self._folder
         pixels = parts.knn if self.config.pixel_baseline else None
-        self._run_folder = RunFolder(folder, self._settings, pixels, self._stored)
+        self._record = RunRecord(folder, self._settings, pixels, self._stored)
         callbacks: list[Callback] = [*_listed(settings.callbacks), parts.guard]
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if settings.enable_progress_bar is not False and not has_bar:
             callbacks.append(ShortProgressBar())
         if settings.limit_val_batches != 0:
-            callbacks += [parts.knn, Collapse(), FinalValidation()]
+            callbacks += [parts.knn, RecipeCollapseMonitor(), FinalValidation()]
         if settings.enable_checkpointing is not False and not settings.fast_dev_run:
             parts.checkpoint.folder = folder
             callbacks += [Rescue(parts.checkpoint), parts.checkpoint]
         elif self._command.run_dir:
             raise ValueError("run_dir needs checkpoints, which the trainer's settings turn off")
-        callbacks.append(self._run_folder)
+        callbacks.append(self._record)
 
         loggers: Any = False
         if settings.logger is not False:
@@ -150,7 +156,7 @@ class RecipeCLI(LightningCLI):
         locks = self._fixed and self.trainer.is_global_zero
         with run_dir.claimed(self._folder) if locks else nullcontext():
             if self._in_place:
-                run_dir.check_same_run(self._folder, self._run_folder.changes)
+                run_dir.check_same_run(self._folder, self._record.changes)
             if self._has_finished():
                 self._say_finished()
             else:
@@ -172,7 +178,7 @@ class RecipeCLI(LightningCLI):
                 f"The run in {self._stored.path.parent} has already finished, at step "
                 f"{self._stored.step:,}. To train on, raise trainer.max_epochs or max_steps."
             )
-            if changes := self._run_folder.changes:
+            if changes := self._record.changes:
                 print(f"These changed settings had no effect: {', '.join(changes)}")
 
     def _train(self) -> None:

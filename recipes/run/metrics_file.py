@@ -2,57 +2,64 @@
 
 import csv
 import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.loggers.csv_logs import ExperimentWriter
-from lightning.pytorch.loggers.logger import rank_zero_experiment
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
 
 from recipes.run.report.metrics import read_rows
 from toolkit.support.files import write_whole
 
+_FLUSH_STEPS = 100
+
 
 class MetricsFile(CSVLogger):
-    """Keeps the folder's rows from before `first_step`, which Lightning's logger would delete."""
+    """Keeps the folder's rows from before `first_step`, which Lightning's logger would delete.
+
+    Only as a CSVLogger does its folder become the Trainer's `log_dir`.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
         super().__init__(folder.parent, name="", version=folder.name)
-        self.writer = _Writer(folder, first_step)
-
-    @property
-    @rank_zero_experiment
-    def experiment(self) -> ExperimentWriter:
-        self._experiment = self.writer
-        return self.writer
-
-
-class _Writer(ExperimentWriter):
-    def __init__(self, folder: Path, first_step: int) -> None:
-        # The parent's constructor would make the folder and delete the file.
-        self.log_dir, self.metrics, self.hparams = str(folder), [], {}
-        self.path, self.first_step = folder / self.NAME_METRICS_FILE, first_step
+        self.path, self.first_step = folder / "metrics.csv", first_step
         self.latest: dict[str, Any] = {}
+        self._rows: list[dict[str, Any]] = []
         self._columns: list[str] = []
 
-    def log_hparams(self, params: dict[str, Any]) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        super().log_hparams(params)
+    @property
+    def experiment(self) -> Any:
+        return self
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """`config.yaml` has them."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        step = len(self._rows) if step is None else step
+        row = {name: v.item() if isinstance(v, Tensor) else v for name, v in metrics.items()}
+        self._rows.append(row | {"step": step})
+        if (step + 1) % _FLUSH_STEPS == 0:
+            self.save()
 
     def save(self) -> None:
-        rows: list[dict[str, Any]] = self.metrics
-        if not rows:
+        if not self._rows:
             return
-        self.latest.update(item for row in rows for item in row.items())
+        self.latest.update(item for row in self._rows for item in row.items())
         if self.latest.keys() <= set(self._columns):
             with self.path.open("a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, self._columns).writerows(rows)
+                csv.DictWriter(file, self._columns).writerows(self._rows)
         else:
-            self._rewrite(rows)
-        self.metrics = []
+            self._rewrite()
+        self._rows = []
 
-    def _rewrite(self, new: list[dict[str, Any]]) -> None:
-        rows = [*read_rows(self.path, None if self._columns else self.first_step), *new]
+    def finalize(self, status: str) -> None:
+        self.save()
+
+    def _rewrite(self) -> None:
+        rows = [*read_rows(self.path, None if self._columns else self.first_step), *self._rows]
         self._columns = sorted(set().union(*rows))
         writer = csv.DictWriter(text := io.StringIO(), self._columns)
         writer.writeheader()

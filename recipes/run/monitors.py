@@ -8,16 +8,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 
 from recipes.augment import to_pixels
-from recipes.data import ImageData
+from recipes.data.module import data_of
+from recipes.data.training import TrainingBatches
 from recipes.run.metrics_file import MetricsFile
 from toolkit.callbacks import CollapseMonitor, KNNMonitor
 
 
-def data_of(trainer: Trainer) -> ImageData:
-    return trainer.datamodule  # type: ignore[attr-defined]
-
-
-class Neighbours(KNNMonitor):
+class RecipeKNN(KNNMonitor):
     """kNN accuracy, where the data has labels.
 
     Args:
@@ -46,7 +43,7 @@ class Neighbours(KNNMonitor):
         return baseline.measure(trainer, module).get("val/knn_top1")
 
 
-class Collapse(CollapseMonitor):
+class RecipeCollapseMonitor(CollapseMonitor):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.data = data_of(trainer).val_dataloader()
 
@@ -58,7 +55,7 @@ class Collapse(CollapseMonitor):
 class ShortProgressBar(RichProgressBar):
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         # On a card, the loss is the last one logged: to read each would wait for the card.
-        logged = trainer.logger.writer.latest if isinstance(trainer.logger, MetricsFile) else {}
+        logged = trainer.logger.latest if isinstance(trainer.logger, MetricsFile) else {}
         metrics = {name: value for name, value in logged.items() if name == "train/loss"}
         metrics |= super().get_metrics(trainer, pl_module)
         short = {name.split("/")[-1].removesuffix("_top1"): v for name, v in metrics.items()}
@@ -92,7 +89,8 @@ class Throughput(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        loader: Any = trainer.train_dataloader
+        loader = trainer.train_dataloader
+        assert isinstance(loader, TrainingBatches)
         self._computing += time.perf_counter() - self._started
         self._waited, loader.seconds_spent = self._waited + loader.seconds_spent, 0.0
         self._images += len(batch[1]) * trainer.world_size

@@ -8,17 +8,18 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from recipes.data.module import data_of
 from recipes.run import run_dir
 from recipes.run.catalogue import EDITION
-from recipes.run.monitors import Neighbours, data_of
+from recipes.run.monitors import RecipeKNN
 from recipes.run.report import read_metrics, write_report
-from recipes.run.stored_run import StoredRun
+from recipes.run.stored_run import STATE_KEY, StoredRun
 from toolkit.support.files import write_whole
 
 _ACCURACIES = {"val/knn_top1": "kNN", "val/probe_top1": "linear probe", "val/top1": "classifier"}
 
 
-class RunFolder(Callback):
+class RunRecord(Callback):
     """Writes `config.yaml` at the start, and `report.html` however the run ends.
 
     A run that was stopped after its last step trains no more when it is resumed. Its report is
@@ -26,7 +27,7 @@ class RunFolder(Callback):
     """
 
     def __init__(
-        self, folder: Path, config: str, pixel_baseline: Neighbours | None, stored: StoredRun | None
+        self, folder: Path, config: str, pixel_baseline: RecipeKNN | None, stored: StoredRun | None
     ) -> None:
         self.folder, self.config, self.pixel_baseline = folder, config, pixel_baseline
         self.stored, state = stored, stored.state if stored else {}
@@ -129,7 +130,7 @@ class RunFolder(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """`StoredRun` reads this back."""
-        checkpoint["callbacks"][self.state_key] = {
+        checkpoint["callbacks"][STATE_KEY] = {
             "baselines": self.baselines,
             "earlier": [*self.earlier, (str(self.folder.resolve()), trainer.global_step)],
             "config": self.config,

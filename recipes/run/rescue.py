@@ -10,6 +10,7 @@ from torch import Tensor
 from recipes.run import supervision
 from recipes.run.failures import lost_process
 from toolkit.callbacks import SafeCheckpoint
+from toolkit.support import lightning_internals as internals
 
 
 class Rescue(Callback):
@@ -21,7 +22,7 @@ class Rescue(Callback):
 
     def __init__(self, checkpoint: SafeCheckpoint) -> None:
         self.checkpoint = checkpoint
-        self._position: dict[str, Any] | None = None
+        self._position: internals.LoopPosition | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
@@ -40,7 +41,7 @@ class Rescue(Callback):
         if trainer.global_step != self._step and trainer.is_global_zero:
             for live, copies in self._buffers:
                 torch._foreach_copy_(copies, live)
-            self._step, self._position = trainer.global_step, trainer.fit_loop.state_dict()
+            self._step, self._position = trainer.global_step, internals.loop_position(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -53,9 +54,8 @@ class Rescue(Callback):
         try:
             for live, copies in self._buffers:
                 torch._foreach_copy_(live, copies)
-            # Trainer.save_checkpoint would wait for the other ranks.
-            state = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-            state["loops"]["fit_loop"] = self._position
+            state = internals.checkpoint_without_barrier(trainer)
+            internals.set_loop_position(state, self._position)
             trainer.strategy.checkpoint_io.save_checkpoint(state, self.checkpoint.path)
             rank_zero_info(f"Saved step {self._step} to {self.checkpoint.path}")
         except Exception as error:  # must not hide the first one

@@ -20,7 +20,9 @@ from recipes import encoder
 from recipes.encoder.backbones import Architecture
 from recipes.run.catalogue import EDITION
 from toolkit import Schedule
+from toolkit.support.lightning_internals import epochs_done
 
+STATE_KEY = "RunFolder"  # among the checkpoint's callbacks
 # A checkpoint is data. Settings that come from one may name only these kinds, from these packages.
 _KINDS = (nn.Module, Optimizer, LRScheduler, Schedule, Callback, Logger, Strategy)
 _PACKAGES = ("recipes", "toolkit", "torch.nn", "torch.optim", "timm.optim", "lightning.pytorch")
@@ -36,7 +38,7 @@ class StoredRun:
     step: int
     epochs: int  # that are done
     architecture: Architecture
-    state: dict[str, Any]  # of RunFolder; empty if the run was assembled in Python
+    state: dict[str, Any]  # of RunRecord; empty if the run was assembled in Python
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -46,9 +48,9 @@ class StoredRun:
         return cls(
             path,
             checkpoint["global_step"],
-            checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"],
+            epochs_done(checkpoint),
             Architecture(**checkpoint[encoder.KEY]["architecture"]),
-            checkpoint["callbacks"].get("RunFolder", {}),
+            checkpoint["callbacks"].get(STATE_KEY, {}),
         )
 
     @property

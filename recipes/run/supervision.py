@@ -18,6 +18,12 @@ from typing import Any, Literal, NoReturn
 
 from recipes.run import slurm
 from recipes.run.failures import lost_process
+from toolkit.support.lightning_internals import (
+    Launcher,
+    adopt_ranks,
+    launched_ranks,
+    spawns_all_ranks,
+)
 
 TERMINATED, FAILED = 128 + signal.SIGTERM, 2
 # What a signal does: end the process at once, unwind it, or leave it to SafeCheckpoint.
@@ -36,7 +42,7 @@ class Supervisor:
         self.phase: Phase = "starting"
         self._signalled = self._unwinding = self._requeue = False
         self._requeue_signal: int | None = None
-        self._launcher: Any = None
+        self._launcher: Launcher = None
         self._ranks: list[subprocess.Popen] = []
         self._handlers: dict[int, Any] = {}
         self._over = threading.Event()
@@ -64,10 +70,10 @@ class Supervisor:
             self._handlers[signum] = signal.signal(signum, self._on_signal)
         self._requeue_signal = signum
 
-    def follow(self, launcher: Any) -> None:
+    def follow(self, launcher: Launcher) -> None:
         """Watch the processes that Lightning's launcher, if there is one, is about to start."""
         self._launcher, self.phase = launcher, "nothing to save"
-        if _spawns(launcher):
+        if spawns_all_ranks(launcher):
             self.phase = "saving"  # they train, and this process only waits for them
         if "LOCAL_RANK" not in os.environ:
             os.environ[_LAUNCHER] = str(os.getpid())
@@ -80,7 +86,7 @@ class Supervisor:
             self._abandon(self._status)
         elif self.phase == "nothing to save" and not self._unwinding:
             self._unwind()
-        elif _spawns(self._launcher):
+        elif spawns_all_ranks(self._launcher):
             self._launcher.kill(signal.SIGTERM)
 
     def _unwind(self) -> NoReturn:
@@ -95,7 +101,7 @@ class Supervisor:
             self._unraisable_hook(dropped)
 
     def enter(self, phase: Phase) -> None:
-        if _spawns(self._launcher):
+        if spawns_all_ranks(self._launcher):
             return
         if self._signalled and self.phase == "nothing to save":
             self._unwind()
@@ -124,16 +130,8 @@ class Supervisor:
                     self._abandon(self._status if self._signalled else FAILED)
 
     def _adopt_ranks(self) -> None:
-        """Lightning's observer would answer a failed rank with SIGKILL, before we could save.
-
-        It holds the launcher's list of processes, and retires once that is empty.
-        """
-        launcher = self._launcher
-        if self._ranks or launcher is None or _spawns(launcher):
-            return
-        if len(observed := launcher.procs) == launcher.num_processes - 1:
-            self._ranks = launcher.procs = list(observed)
-            observed.clear()
+        """Or Lightning would kill this process when one of them fails, before it could save."""
+        self._ranks = self._ranks or adopt_ranks(self._launcher)
 
     def _failed_rank(self) -> str | None:
         for rank, process in enumerate(self._ranks, start=1):
@@ -156,7 +154,7 @@ class Supervisor:
     def _end_ranks(self, patience: float) -> None:
         self._adopt_ranks()
         deadline = time.monotonic() + patience
-        ranks = [] if _spawns(self._launcher) else getattr(self._launcher, "procs", [])
+        ranks = launched_ranks(self._launcher)
         for process in ranks:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0))
@@ -205,11 +203,6 @@ class Supervisor:
 _current: Supervisor | None = None
 
 
-def _spawns(launcher: Any) -> bool:
-    """ddp_spawn and ddp_fork, where this process is not one of the ranks."""
-    return launcher is not None and not hasattr(launcher, "num_processes")
-
-
 def _spawned_rank_exited(error: BaseException) -> bool:
     return type(error).__name__ == "ProcessExitedException"
 
@@ -236,7 +229,7 @@ def supervised() -> Iterator[None]:
         raise error
 
 
-def follow(launcher: Any, requeue_signal: int | None) -> None:
+def follow(launcher: Launcher, requeue_signal: int | None) -> None:
     if _current is not None:
         _current.requeue_on(requeue_signal)
         _current.follow(launcher)

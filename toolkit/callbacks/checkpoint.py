@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from toolkit.callbacks.checkpoint_io import DirectCheckpointIO
 from toolkit.callbacks.polling import Voter, poll
+from toolkit.support import lightning_internals as internals
 from toolkit.support.devices import upload
 from toolkit.support.files import partial_path
 
@@ -52,8 +53,8 @@ class SafeCheckpoint(Voter, Checkpoint):
         self._terminated = self._save_is_due = self._accumulating = False
         self._step: int | None = None  # None until training starts
         self._saved_time = time.monotonic()
-        self._before_validation: dict[str, Any] | None = None
-        self._position: dict[str, Any] | None = None  # to store in place of the loop's present one
+        self._before_validation: internals.LoopPosition | None = None
+        self._position: internals.LoopPosition | None = None  # to store in place of the present one
         self._polled = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -63,14 +64,10 @@ class SafeCheckpoint(Voter, Checkpoint):
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = DirectCheckpointIO()
         # Lightning's handler starts a collective wherever it interrupts a rank, which deadlocks.
-        # No hook comes right after it is installed, so Lightning is given ours to install.
-        vars(trainer._signal_connector)["_sigterm_notifier_fn"] = self._note_sigterm
-        # That leaves nothing for its own poll to find, which costs a broadcast and a wait a step.
-        vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
+        internals.take_over_sigterm(trainer, self._note_sigterm)
 
     def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        vars(trainer._signal_connector).pop("_sigterm_notifier_fn", None)
-        vars(trainer.fit_loop.epoch_loop).pop("_broadcast_sigterm_tensor", None)
+        internals.give_back_sigterm(trainer)
 
     on_exception = teardown
 
@@ -113,7 +110,7 @@ class SafeCheckpoint(Voter, Checkpoint):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != TrainerFn.FITTING:
             return
-        self._before_validation = trainer.fit_loop.state_dict()
+        self._before_validation = internals.loop_position(trainer)
         counts = (
             trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         )
@@ -153,15 +150,9 @@ class SafeCheckpoint(Voter, Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self._position is not None:
-            checkpoint["loops"]["fit_loop"], self._position = self._position, None
-        # Under max_steps, Lightning would resume an ended epoch as a further one with no batches.
-        loop = checkpoint["loops"]["fit_loop"]
-        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
-        if batches["is_last_batch"] and epochs["total"]["processed"] == epochs["total"]["started"]:
-            for counts in epochs.values():
-                counts["completed"] = counts["processed"]
-            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
-            loop["state_dict"].pop("combined_loader", None)
+            internals.set_loop_position(checkpoint, self._position)
+            self._position = None
+        internals.close_ended_epoch(checkpoint)
 
     def _save(self, trainer: Trainer) -> None:
         unfinished = partial_path(self.path)

@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
+from toolkit.support.lightning_internals import validation_loaders
 from toolkit.support.loaders import stop_workers
 
 Data = DataLoader | Dataset | Callable[[], DataLoader]
@@ -135,9 +136,7 @@ def gather_rows(trainer: Trainer, rows: Tensor) -> Tensor:
 
 
 def validation_data(trainer: Trainer) -> Any:
-    loader = trainer.val_dataloaders
-    if loader is None and trainer.enable_validation:  # Lightning sets it up only when it is due
-        loader = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+    loader = validation_loaders(trainer)
     return loader[0] if isinstance(loader, list | tuple) else loader
 
 

@@ -6,6 +6,7 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from toolkit.support.devices import upload
+from toolkit.support.lightning_internals import callbacks_of
 
 
 class Voter(Callback):
@@ -32,7 +33,7 @@ def poll(trainer: Trainer, values: Tensor) -> list[float]:
     """The highest of each value over the ranks. The voters' flags travel with them."""
     if trainer.world_size == 1:
         return values.tolist()
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = callbacks_of(trainer)
     votes = {voter: voter.flags() for voter in callbacks if isinstance(voter, Voter)}
     flags = torch.tensor([flag for vote in votes.values() for flag in vote], dtype=torch.float32)
     joined = torch.cat([upload(flags, values.device), values.float()])

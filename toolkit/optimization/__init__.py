@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
@@ -19,6 +19,7 @@ from toolkit.optimization.scheduler import GroupScheduler
 from toolkit.optimization.unfreezing import LateGradientSync
 from toolkit.rules import Rule, param_groups
 from toolkit.schedules import Schedule
+from toolkit.support.lightning_internals import callbacks_of
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, None: 0.0}
 
@@ -84,7 +85,7 @@ class Optimization:
         if isinstance(module.trainer.model, DistributedDataParallel):
             helpers.append(LateGradientSync(module.trainer.model))
         # First, so that other callbacks see the final lr; and in place of an earlier fit's.
-        callbacks: Any = module.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = callbacks_of(module.trainer)
         others = [c for c in callbacks if not isinstance(c, Planner | LateGradientSync)]
         callbacks[:] = helpers + others
         return {

@@ -1,7 +1,7 @@
 """Fit the lr and the schedule to the run: its batch, its length, and its place after a resume."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import rich
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,8 +14,17 @@ from toolkit.optimization.resume import CONFIGURED, log_change
 from toolkit.optimization.scheduler import GroupScheduler
 from toolkit.schedules import WarmupConstant
 
-if TYPE_CHECKING:
-    from toolkit.optimization import Optimization
+
+class RunSettings(Protocol):
+    """What planning reads of an Optimization."""
+
+    batch_size: int | None
+    total_steps: int | None
+
+    @property
+    def lr_scaling(self) -> str | None: ...
+
+    def lr_factor(self, global_batch: int) -> float: ...
 
 
 class Planner(Callback):
@@ -25,7 +34,7 @@ class Planner(Callback):
     checkpoint is read, and a stateful one would lose its place.
     """
 
-    def __init__(self, optimization: "Optimization", scheduler: GroupScheduler) -> None:
+    def __init__(self, optimization: RunSettings, scheduler: GroupScheduler) -> None:
         self.optimization, self.scheduler = optimization, scheduler
         self._epoch_changed = False
 

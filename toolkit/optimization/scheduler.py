@@ -28,7 +28,7 @@ class GroupScheduler(LRScheduler):
         # LRScheduler.__init__ would take a step, and the run's length is not known yet.
         self.optimizer = optimizer
         if schedule is not None and not isinstance(schedule, Schedule):
-            schedule = Replay(schedule, optimizer)
+            schedule = TorchSchedule(schedule, optimizer)
         self.schedule = schedule
         self.weight_decay_schedule = weight_decay_schedule
         self.last_epoch = 0  # torch's name for the position
@@ -45,7 +45,7 @@ class GroupScheduler(LRScheduler):
                 factor = self.value(schedule)
                 for group in self.optimizer.param_groups:
                     group[key] = group.setdefault(f"initial_{key}", group[key]) * factor
-        if isinstance(self.schedule, Replay):
+        if isinstance(self.schedule, TorchSchedule):
             for group in self.optimizer.param_groups:
                 group.update(self.schedule.momentum())
 
@@ -63,7 +63,7 @@ class GroupScheduler(LRScheduler):
         self.last_epoch, self.run = state_dict["last_epoch"], state_dict["run"]
 
 
-class Replay(Schedule):
+class TorchSchedule(Schedule):
     """A torch scheduler as a function of the step.
 
     It drives a stand-in optimizer with one group, since a floor such as `eta_min` would bend the

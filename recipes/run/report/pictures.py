@@ -14,7 +14,7 @@ from torchvision.transforms.v2.functional import resize, to_pil_image
 from recipes.augment import to_pixels
 from recipes.data import ImageData
 from recipes.data.images import Images
-from recipes.data.resident import Squares
+from recipes.data.resident import CentreCropReader
 from recipes.run.report.plots import png_url
 
 _COLUMNS, _QUERIES, _THUMBNAIL = 10, 5, 96
@@ -40,7 +40,9 @@ def _sample(images: Images, count: int) -> list[int]:
 def augmented_views(data: ImageData) -> list[list[Picture]]:
     """A row of images, then a row for each of their views."""
     train = data.splits.train
-    (originals,) = Squares(train, 2 * data.image_size).read(_sample(train, _COLUMNS)).pixels
+    (originals,) = (
+        CentreCropReader(train, 2 * data.image_size).read(_sample(train, _COLUMNS)).pixels
+    )
     with torch.random.fork_rng(devices=[]):
         rows = [originals, *(to_pixels(view(originals)) for view in data.views[:4])]
     return [[Picture(_url(image)) for image in row] for row in rows]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 _SAMPLE = 1000
 
 
-class DamageLog:
+class UnreadableFiles:
     """Names each bad file once, and gives up when too many are bad."""
 
     def __init__(self, total: int, max_share: float) -> None:
