@@ -1,20 +1,26 @@
 """`layerwise embed`: features for a folder of images."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import nn
 
 from recipes.augment import normalise
 from recipes.data.folders import FolderListing
+from recipes.data.images import Images
 from recipes.data.resident import CentreCropReader
 from recipes.data.unreadable import UnreadableFiles
 from recipes.encoder import Encoder
+from recipes.limits import MAX_PROCESSES
 from recipes.run.hardware import cuda_problem
+from toolkit.errors import BadValue, ExistingFile, FileProblem
 from toolkit.support.devices import upload
+from toolkit.support.files import whole_file
 
 
-@torch.inference_mode()
 def embed(
     checkpoint: str | Path,
     images: str | Path,
@@ -22,35 +28,69 @@ def embed(
     batch_size: int = 128,
     num_workers: int = 0,
     max_bad_share: float = 0.1,
+    backbone: nn.Module | str | None = None,
 ) -> None:
-    """Write an .npz with `features` and `paths`, one row for each readable image."""
-    output = Path(output)
-    if batch_size < 1:
-        raise ValueError(f"batch_size must be positive, got {batch_size}")
-    if output.exists():
-        raise FileExistsError(f"{output} exists already: remove it or choose another name")
-    encoder, found = Encoder.load(checkpoint), FolderListing(Path(images)).images([])
-    output.parent.mkdir(parents=True, exist_ok=True)
-    problem = cuda_problem() if torch.cuda.device_count() else None
-    if problem:
-        print(f"Using the CPU: there is a GPU, but {problem}")
-    device = torch.device("cuda" if torch.cuda.device_count() and not problem else "cpu")
-    model = encoder.model.to(device)
+    """Write an .npz with `features` and `paths`, one row for each readable image.
 
-    reader = CentreCropReader(found, encoder.image_size, encoder.eval_crop)
-    features, rows = torch.empty(0), 0
-    kept = np.empty(len(found), np.int64)
-    unreadable = UnreadableFiles(len(found), max_bad_share)
-    for batch in reader.batches(batch_size, num_workers, unreadable, "Embedding"):
+    `checkpoint` may also be an export's folder. `backbone` is for one of your own: a module to put
+    the weights in, or its class path.
+    """
+    output = Path(output).expanduser()
+    for name, value, valid, expected in (
+        ("batch_size", batch_size, batch_size >= 1, "positive"),
+        ("num_workers", num_workers, 0 <= num_workers <= MAX_PROCESSES, f"0 to {MAX_PROCESSES}"),
+        ("max_bad_share", max_bad_share, 0 <= max_bad_share <= 1, "a share from 0 to 1"),
+    ):
+        if not valid:
+            raise BadValue(f"{name} must be {expected}, got {value}")
+    if output.exists():
+        raise ExistingFile(f"{output} exists already: remove it or choose another name")
+    encoder = Encoder.load(checkpoint, backbone)
+    found = FolderListing(Path(images).expanduser()).images([])
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with whole_file(output) as file:  # first, so that a target that cannot be written costs no work
+        unreadable = UnreadableFiles(len(found), max_bad_share)
+        features, kept = _features(encoder, found, batch_size, num_workers, unreadable, output)
+        np.savez(file, features=features, paths=np.array([found.name(index) for index in kept]))
+    print(f"Wrote {len(kept):,} rows of {features.shape[1]} features to {output}")
+
+
+def _features(
+    encoder: Encoder,
+    images: Images,
+    batch_size: int,
+    workers: int,
+    unreadable: UnreadableFiles,
+    output: Path,
+) -> tuple[NDArray, NDArray]:
+    """Those of the readable images, and their indices."""
+    device = _device()
+    model = encoder.model.to(device)
+    reader = CentreCropReader(images, encoder.image_size, encoder.eval_crop)
+    features, rows = torch.empty(0, 0), 0
+    kept = np.empty(len(images), np.int64)
+    for batch in reader.batches(batch_size, workers, unreadable, "Embedding"):
         if count := len(batch.indices):
-            batch_features = model(normalise(upload(batch.pixels[0], device)))
+            with torch.no_grad():
+                batch_features = model(normalise(upload(batch.pixels[0], device)))
             if not rows:
-                features = torch.empty(len(found), batch_features.shape[1])
+                features = torch.empty(len(images), batch_features.shape[1])
+                _check_room(output, features.nbytes)
             # A copy: a ViT's features are a view that would keep all its tokens alive.
             features[rows : rows + count] = batch_features
             kept[rows : rows + count] = batch.indices.numpy()
             rows += count
-    paths = np.array([found.name(index) for index in kept[:rows]])
-    with output.open("wb") as file:
-        np.savez(file, features=features[:rows].numpy(), paths=paths)
-    print(f"Wrote {rows:,} rows of {features.shape[1]} features to {output}")
+    return features[:rows].numpy(), kept[:rows]
+
+
+def _device() -> torch.device:
+    problem = cuda_problem() if torch.cuda.device_count() else None
+    if problem:
+        print(f"Using the CPU: there is a GPU, but {problem}")
+    return torch.device("cuda" if torch.cuda.device_count() and not problem else "cpu")
+
+
+def _check_room(output: Path, size: int) -> None:
+    disk = shutil.disk_usage(output.parent)
+    if disk.total and disk.free < size:  # some network disks report no size
+        raise FileProblem(f"{output} needs {size:,} bytes, and its disk has {disk.free:,} free")

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from toolkit.errors import Refusal
 from toolkit.schedules import (
     Schedule,
     WarmupConstant,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Optimization",
     "OptimizerMixin",
+    "Refusal",
     "Rule",
     "Schedule",
     "WarmupConstant",

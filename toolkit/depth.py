@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from toolkit.errors import BadValue
 from toolkit.rules import Rule
 from toolkit.rules.naming import children, join, parameter_names, unwrap
 
@@ -21,10 +22,10 @@ def layer_decay(module: nn.Module, decay: float, *, prefix: str = "") -> list[Ru
         prefix: The name of `module` within the model that the rules are for, if it is only a part.
     """
     if not 0 < decay <= 1:
-        raise ValueError(f"layer decay must be in (0, 1], got {decay}")
+        raise BadValue(f"layer decay must be in (0, 1], got {decay}")
     blocks = list(_blocks(unwrap(module), ""))
     if not blocks:
-        raise ValueError(
+        raise BadValue(
             f"found no stack of blocks in {type(module).__name__}: "
             "write Rule(..., lr_scale=...) for each of its layers instead"
         )

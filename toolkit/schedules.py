@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from toolkit.errors import BadValue
+
 
 class Schedule(ABC):
     """A value for every optimizer step. `Optimization` multiplies the lr by it."""
@@ -34,11 +36,11 @@ class WarmupConstant(Schedule):
 
     def __post_init__(self) -> None:
         if self.warmup_steps is not None and self.warmup_epochs is not None:
-            raise ValueError("give warmup_steps or warmup_epochs, not both")
+            raise BadValue("give warmup_steps or warmup_epochs, not both")
         for name, value in vars(self).items():
             for number in value if isinstance(value, Sequence) else [value or 0]:
                 if not 0 <= number < math.inf:
-                    raise ValueError(f"{name} must be finite and not negative, got {value}")
+                    raise BadValue(f"{name} must be finite and not negative, got {value}")
 
     def __call__(
         self, step: int, total_steps: int | None = None, steps_per_epoch: int | None = None
@@ -71,7 +73,7 @@ class WarmupLinear(WarmupConstant):
 
     def _after_warmup(self, step: int, warmup: int, total: int | None, epoch: int | None) -> float:
         if total is None:
-            raise ValueError(
+            raise BadValue(
                 f"{type(self).__name__} needs the length of the run, which is endless or has a "
                 "loader of unknown length: set Trainer(max_steps=...) or "
                 "Optimization(total_steps=...)"
@@ -122,7 +124,7 @@ class WarmupStep(WarmupConstant):
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.milestone_steps is None) == (self.milestone_epochs is None):
-            raise ValueError("give exactly one of milestone_steps and milestone_epochs")
+            raise BadValue("give exactly one of milestone_steps and milestone_epochs")
 
     def _after_warmup(self, step: int, warmup: int, total: int | None, epoch: int | None) -> float:
         milestones = self.milestone_steps or [
@@ -133,7 +135,7 @@ class WarmupStep(WarmupConstant):
 
 def _in_steps(epochs: float, steps_per_epoch: int | None, setting: str) -> int:
     if steps_per_epoch is None:
-        raise ValueError(
+        raise BadValue(
             f"{setting}_epochs needs the length of an epoch, which the loader does not tell: "
             f"use {setting}_steps, or set Trainer(limit_train_batches=...)"
         )

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from recipes.augment.rendering import HUE, Draws, render
 from recipes.augment.spatial import Interpolation, draw_boxes
+from recipes.limits import MAX_SIDE, MAX_VIEWS, check_sizes
+from toolkit.errors import BadValue
 
 BLUR_SIGMAS = (0.1, 2.0)
 
@@ -58,15 +60,16 @@ class Augment:
     def __post_init__(self) -> None:
         for name in ("flip", "jitter_probability", "grey", "blur", "solarize"):
             if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"{name} is a probability, got {getattr(self, name)}")
+                raise BadValue(f"{name} is a probability, got {getattr(self, name)}")
         if not 0 < self.crop_scale[0] <= self.crop_scale[1] <= 1:
-            raise ValueError(f"crop_scale must be a range within (0, 1], got {self.crop_scale}")
+            raise BadValue(f"crop_scale must be a range within (0, 1], got {self.crop_scale}")
         if len(self.jitter) != 4 or min(self.jitter) < 0 or self.jitter[HUE] > 0.5:
-            raise ValueError(f"jitter is four strengths from 0, hue at most 0.5: got {self.jitter}")
-        if self.copies < 1 or (self.size is not None and self.size < 1):
-            raise ValueError(f"size and copies must be positive: got {self.size}, {self.copies}")
+            raise BadValue(f"jitter is four strengths from 0, hue at most 0.5: got {self.jitter}")
+        check_sizes(MAX_VIEWS, copies=self.copies)
+        if self.size is not None:
+            check_sizes(MAX_SIDE, **{"a view's size": self.size})
         if self.interpolation not in get_args(Interpolation):
-            raise ValueError(f"interpolation is bilinear or bicubic, got {self.interpolation!r}")
+            raise BadValue(f"interpolation is bilinear or bicubic, got {self.interpolation!r}")
 
     def __call__(self, images: Tensor, *, cropped: bool = False) -> Tensor:
         """With `cropped`, a loader's workers have done the random resized crop already."""
@@ -74,9 +77,7 @@ class Augment:
 
     def prepare(self, images: Tensor, *, cropped: bool = False) -> PendingView:
         if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
-            raise ValueError(
-                f"expected uint8 N x 3 x H x W, got {images.dtype} {list(images.shape)}"
-            )
+            raise BadValue(f"expected uint8 N x 3 x H x W, got {images.dtype} {list(images.shape)}")
         count, _, height, width = images.shape
         draws = self.draw(count)
         boxes = None if cropped else draw_boxes(count, height, width, self.crop_scale)

@@ -4,8 +4,10 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib.resources import files
 
 from recipes.run.catalogue import print_configs
+from recipes.run.failures import one_line
 from recipes.run.supervision import supervised
 
 
@@ -20,25 +22,33 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("checkpoint")
     export.add_argument("folder")
     embed = commands.add_parser("embed", help="write the features of a folder of images")
-    embed.add_argument("checkpoint")
+    embed.add_argument("checkpoint", help="a checkpoint, or an export's folder")
     embed.add_argument("images")
     embed.add_argument("output", help="an .npz file, with the arrays `features` and `paths`")
     embed.add_argument("--batch_size", type=int, default=128)
     embed.add_argument("--num_workers", type=int, default=0)
     embed.add_argument("--max_bad_share", type=float, default=0.1)
+    embed.add_argument("--backbone", help="the class path of a backbone of your own")
     doctor = commands.add_parser("doctor", help="check the install, the devices and the kernels")
     doctor.add_argument("--require", choices=["cuda"], help="fail unless this device can be used")
     return parser
 
 
+def _fit(arguments: Sequence[str]) -> None:
+    if not arguments or {"-h", "--help"} & set(arguments):
+        text = files(__name__).joinpath("fit_help.txt").read_text(encoding="utf-8")
+        print(text, end="", file=sys.stdout if arguments else sys.stderr)
+        raise SystemExit(0 if arguments else 2)
+    with supervised():  # before the imports, which take seconds
+        from recipes.fit import fit
+
+        fit(arguments)
+
+
 def _dispatch(arguments: Sequence[str]) -> None:
     # Commands import what they need, so that help and listings do not wait for torch.
     if arguments and arguments[0] == "fit":
-        with supervised():
-            from recipes.fit import fit
-
-            fit(arguments[1:])
-        return
+        return _fit(arguments[1:])
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     if command == "export":
@@ -61,11 +71,11 @@ def _dispatch(arguments: Sequence[str]) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
-    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
-        if os.environ.get("LAYERWISE_TRACEBACK"):
+    except KeyboardInterrupt:
+        raise SystemExit(1) from None
+    except Exception as error:
+        message = one_line(error)
+        if message is None or os.environ.get("LAYERWISE_TRACEBACK"):
             raise
-        # An error from a loader's worker arrives with that worker's traceback.
-        lines = str(error).strip().splitlines()
-        message = lines[-1] if "Original Traceback" in str(error) else "\n".join(lines)
         print(f"layerwise: error: {message}", file=sys.stderr)
         raise SystemExit(2) from None

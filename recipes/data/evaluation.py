@@ -23,6 +23,7 @@ class PlainImages(Dataset):
     rows: Indices
     size: int
     fraction: float
+    blank_with_nan: bool = False  # where no label shows which images could not be read
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -45,4 +46,7 @@ class PlainImages(Dataset):
             usable = torch.isin(rows, decoded.indices)
             pixels = torch.zeros(len(rows), 3, self.size, self.size, dtype=torch.uint8)
             pixels[usable] = decoded.pixels[0]
-        return normalise(pixels), self.images.labels[rows].where(usable, UNLABELLED)
+        inputs = normalise(pixels)
+        if self.blank_with_nan:
+            inputs[~usable] = torch.nan
+        return inputs, self.images.labels[rows].where(usable, UNLABELLED)

@@ -3,11 +3,13 @@
 import os
 import unicodedata
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from recipes.data.images import UNLABELLED, Images, Splits
+from toolkit.errors import BadValue, MissingFile
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif"),
@@ -24,14 +26,14 @@ class FolderListing:
 
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
-            raise FileNotFoundError(f"there is no folder {root}")
+            raise MissingFile(f"there is no folder {root}")
         self.root = root
         self.by_folder: dict[str, list[str]] = defaultdict(list)
         self.ignored = 0
         self.nested = False
         self._walk(str(root), _LOOSE, ())
         if not self.by_folder:
-            raise ValueError(f"found 0 images in {root} ({self.ignored:,} other files ignored)")
+            raise BadValue(f"found 0 images in {root} ({self.ignored:,} other files ignored)")
 
     def _walk(self, folder: str, top: str, above: tuple[str, ...]) -> None:
         real = os.path.realpath(folder)
@@ -74,7 +76,7 @@ def open_folder(root: Path, val_root: Path | None, labelled: bool | None, holdou
 
     doubt = "data.labelled is false" if labelled is False else _doubt(train, val, bool(labelled))
     if doubt and labelled:
-        raise ValueError(f"data.labelled is true, but {doubt}")
+        raise BadValue(f"data.labelled is true, but {doubt}")
     if doubt:
         note += f"; kNN and the probe are off, as {doubt}"
         return Splits(train.images([]), val.images([]) if val else None, (), ignored, note)
@@ -89,8 +91,20 @@ def open_folder(root: Path, val_root: Path | None, labelled: bool | None, holdou
     if not val.classes:
         note += f"; kNN and the probe are off, as {val.root} has no class folders"
     if unknown := sorted(set(val.classes) - set(classes)):
-        raise ValueError(f"{val.root} has classes that {train.root} lacks: {', '.join(unknown)}")
+        raise BadValue(f"{val.root} has classes that {train.root} lacks: {', '.join(unknown)}")
     return Splits(train.images(classes), val.images(classes), classes, ignored, note)
+
+
+def open_test_folder(root: Path, val_root: Path | None, classes: Sequence[str]) -> Images | None:
+    """The split named test, unless there is none or it serves for validation."""
+    train, val, _ = _split_folders(root, val_root)
+    folder = next((e for e in root.iterdir() if e.name.lower() == "test" and e.is_dir()), None)
+    if folder is None or train == root or folder == val:
+        return None
+    test = FolderListing(folder)
+    if classes and (unknown := sorted(set(test.classes) - set(classes))):
+        raise BadValue(f"{folder} has classes that {train} lacks: {', '.join(unknown)}")
+    return test.images(list(classes))
 
 
 def _split_folders(root: Path, val_root: Path | None) -> tuple[Path, Path | None, str]:

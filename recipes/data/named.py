@@ -8,6 +8,7 @@ from torchvision import datasets
 
 from recipes.data.folders import open_folder
 from recipes.data.images import Images, Splits
+from toolkit.errors import FileProblem
 
 NAMES = ("fashion-mnist-10k", "cifar10", "cifar100", "stl10", "imagenette")
 _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
@@ -18,7 +19,7 @@ def open_named(name: str, folder: Path) -> Splits:
     try:
         return _open(name, folder)
     except (OSError, RuntimeError) as error:
-        raise OSError(
+        raise FileProblem(
             f"{name} is not in {folder} and could not be downloaded ({error}). "
             "Point data.root at a folder of images, or data.download_dir at a copy"
         ) from error

@@ -8,14 +8,16 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.v2.functional import center_crop, resize
 
+from toolkit.errors import BadValue, FileProblem
+
 MAX_PIXELS = 80_000_000
 
 
-class UnreadableImage(OSError):
+class UnreadableImage(FileProblem):
     """A damaged file. Training skips it."""
 
 
-class ImageTooLarge(ValueError):
+class ImageTooLarge(BadValue):
     """An image above MAX_PIXELS. It is refused before it is decoded."""
 
 
@@ -54,7 +56,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion of deep grey clips, and does not scale."""
     values, top = np.asarray(image), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= top:
-        raise ValueError(f"its values are outside 0 to {top}, so their scale is unknown")
+        raise BadValue(f"its values are outside 0 to {top}, so their scale is unknown")
     grey = np.rint(values * np.float32(255 / top)).astype(np.uint8)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255

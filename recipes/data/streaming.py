@@ -13,6 +13,7 @@ from recipes.augment.spatial import ASPECT_RATIOS
 from recipes.data.images import Images, Indices
 from recipes.data.reading import UnreadableImage
 from recipes.data.workers import BatchReader, Decoded
+from toolkit.errors import BadValue
 
 _MAX_STAND_INS = 100
 
@@ -58,4 +59,4 @@ class RandomCropReader(BatchReader):
             except UnreadableImage as error:
                 errors.append(str(error))
                 index = int(torch.randint(len(self.images), ()))
-        raise ValueError(f"{_MAX_STAND_INS} images in a row cannot be read: {errors[-1]}")
+        raise BadValue(f"{_MAX_STAND_INS} images in a row cannot be read: {errors[-1]}")

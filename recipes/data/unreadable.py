@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterable
 
+from toolkit.errors import BadValue
+
 # The share is judged on at least this many files, or on all if there are fewer.
 _SAMPLE = 1000
 
@@ -23,7 +25,7 @@ class UnreadableFiles:
                 warnings.warn(f"skipped an image: {error}", stacklevel=1)
         judged = min(self.total, max(self._tried, _SAMPLE))
         if len(self._errors) > self.max_share * judged:
-            raise ValueError(
+            raise BadValue(
                 f"{len(self._errors):,} of {judged:,} images cannot be read, more than "
                 f"data.max_bad_share = {self.max_share:g}; for one, {min(self._errors)}"
             )

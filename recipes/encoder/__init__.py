@@ -1,28 +1,23 @@
-"""The encoder inside a recipe's checkpoint."""
+"""The encoder that a recipe trains: backbones, and their weights from a checkpoint or an export."""
 
-import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import nn
 
 from recipes.encoder.backbones import Architecture
+from recipes.encoder.stored import (
+    KEY,
+    StoredEncoder,
+    check_fit,
+    check_may_build,
+    read_checkpoint,
+    vetted_arguments,
+)
+from recipes.limits import ModelBudget, within
+from toolkit.errors import BadValue
 
-KEY = "encoder"
-
-
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no checkpoint {path}")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
-        raise ValueError(f"{path} is damaged, or is not a checkpoint of a recipe") from error
-    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
-        raise ValueError(f"{path} is not a checkpoint of a recipe")
-    return checkpoint
+__all__ = ["KEY", "Encoder", "read_checkpoint"]
 
 
 @dataclass
@@ -33,13 +28,36 @@ class Encoder:
     model: nn.Module
 
     @classmethod
-    def load(cls, path: str | Path) -> "Encoder":
-        checkpoint = read_checkpoint(path)
-        about = checkpoint[KEY]
-        architecture = Architecture(**about["architecture"])
-        model = architecture.build()
-        weights = checkpoint["state_dict"].items()
-        model.load_state_dict(
-            {key.removeprefix("backbone."): w for key, w in weights if key.startswith("backbone.")}
-        )
-        return cls(architecture, about["image_size"], about["eval_crop"], model.eval())
+    def load(cls, path: str | Path, backbone: nn.Module | str | None = None) -> "Encoder":
+        """From a checkpoint or an export's folder, in eval mode.
+
+        Args:
+            path: The checkpoint or the folder.
+            backbone: For one of your own: a module to put the weights in, or its class path.
+        """
+        return cls.from_stored(StoredEncoder.read(path), backbone)
+
+    @classmethod
+    def from_stored(
+        cls, stored: StoredEncoder, backbone: nn.Module | str | None = None
+    ) -> "Encoder":
+        architecture = _chosen(stored, backbone)
+        with within(ModelBudget.of_weights(stored.weights, stored.name)):
+            model = backbone if isinstance(backbone, nn.Module) else architecture.build()
+        check_fit(model, stored.weights, stored.name)
+        model.load_state_dict(stored.weights)
+        return cls(architecture, stored.image_size, stored.eval_crop, model.eval())
+
+
+def _chosen(stored: StoredEncoder, backbone: nn.Module | str | None) -> Architecture:
+    was = stored.architecture
+    if backbone is not None and backbone != was.as_settings()["backbone"]:
+        given = Architecture.from_settings(backbone, stored.image_size, False, None, None)
+        if not given.is_own:
+            raise BadValue(f"backbone is for one of your own; {stored.name} knows its stock model")
+        return given
+    if not was.is_own:
+        return was
+    if backbone is None:
+        check_may_build(was.name, stored.name)
+    return replace(was, args=vetted_arguments(was.name, was.args, stored.name))

@@ -1,18 +1,26 @@
-"""Encoders: stock torchvision or timm models without their classifier."""
+"""Backbones: stock torchvision or timm models without their classifier, or the user's own."""
 
 import difflib
-from dataclasses import dataclass, field
+import inspect
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import timm
 import torch
 import torchvision
 from lightning.pytorch.utilities import rank_zero_warn
-from timm.layers import DropPath, build_sincos2d_pos_embed
-from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from recipes.augment import MEAN, STD
+from recipes.limits import MAX_SIDE, check_sizes, within
+from toolkit.errors import BadType, BadValue, FileProblem, Refusal
+from toolkit.support.modes import evaluating
+from toolkit.support.stored_settings import is_own
 
 # Stock timm models too, so that their exports need nothing of ours.
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -33,9 +41,18 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+OWN = "own"  # in place of a library
+_DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+")
+_MAX_NUMBERS, _MAX_MULTIPLIER = 1 << 22, 100
+
+
 @dataclass(frozen=True)
 class Architecture:
-    """All that it takes to build an encoder again."""
+    """All that it takes to build an encoder again.
+
+    For a backbone of the user's own, `name` is its class path, or `<PATH object>` if it came ready
+    built, with arguments that nobody knows.
+    """
 
     library: str
     name: str
@@ -44,16 +61,31 @@ class Architecture:
 
     @classmethod
     def from_settings(
-        cls, name: str, image_size: int, small_stem: bool, patch_size: int | None, args: Any
+        cls,
+        name: str | nn.Module,
+        image_size: int,
+        small_stem: bool,
+        patch_size: int | None,
+        args: Any,
     ) -> "Architecture":
+        if isinstance(name, nn.Module):
+            if small_stem or patch_size or args:
+                raise BadValue(
+                    "small_stem, patch_size and backbone_args cannot change a backbone that is "
+                    "built already: unset them"
+                )
+            return cls(OWN, placeholder(name))
+        if not isinstance(name, str):
+            raise BadType(f"backbone must be a name, a class path or an nn.Module, got {name!r}")
         small_stem |= name == "resnet_mini"
         name, preset = PRESETS.get(name, (name, {}))
         library, name = _find(name)
         args = preset | (args or {})
-        by_patches = name.startswith(("vit_", "deit"))
+        by_patches = library != OWN and name.startswith(("vit_", "deit"))
         if patch_size is not None:
             if library != "timm" or not by_patches:
-                raise ValueError(f"patch_size needs one of timm's ViTs, not {library}/{name}")
+                raise BadValue(f"patch_size needs one of timm's ViTs, not {library}/{name}")
+            check_sizes(MAX_SIDE, patch_size=patch_size)
             args["patch_size"] = patch_size
         if by_patches and library == "timm":
             # Dynamic, for the smaller views of multi-crop.
@@ -62,30 +94,82 @@ class Architecture:
             args = {"image_size": image_size} | args
         return cls(library, name, args, small_stem)
 
+    @property
+    def is_own(self) -> bool:
+        return self.library == OWN
+
     def as_settings(self) -> dict[str, Any]:
         """A method's arguments that build it, with no need for the weights that it started from."""
         return {
             "pretrained": False,
-            "backbone": f"{self.library}/{self.name}",
+            "backbone": self.name if self.is_own else f"{self.library}/{self.name}",
             "backbone_args": self.args,
             "small_stem": self.small_stem,
         }
 
     def build(self, pretrained: bool = False) -> nn.Module:
         if pretrained and self.small_stem:
-            raise ValueError("small_stem would discard the pretrained stem: choose one of the two")
-        try:
-            model: Any = self._stock_model(pretrained)
-        except (TypeError, AssertionError) as error:
-            raise ValueError(f"cannot build {self.name} with {self.args}: {error}") from error
+            raise BadValue("small_stem would discard the pretrained stem: choose one of the two")
+        if pretrained and self.is_own:
+            raise BadValue(
+                f"{self.name} is your own, so it has no published weights: unset pretrained"
+            )
+        with within():
+            model: Any = self._own_model() if self.is_own else self._stock_model(pretrained)
         if self.small_stem:
             if not all(hasattr(model, part) for part in ("conv1", "bn1", "maxpool")):
-                raise ValueError(f"small_stem needs a ResNet, not {self.name}")
+                raise BadValue(f"small_stem needs a ResNet, not {self.name}")
             model.conv1 = nn.Conv2d(3, model.bn1.num_features, 3, padding=1, bias=False)
             model.maxpool = nn.Identity()
         return model
 
+    def _own_model(self) -> nn.Module:
+        if is_placeholder(self.name):
+            raise BadValue(
+                f"the backbone was a {self.name} that came ready built: give one like it as the "
+                "backbone, and it gets the stored weights"
+            )
+        module, _, name = self.name.rpartition(".")
+        maker: Any = getattr(import_module(module), name, None)
+        try:
+            inspect.signature(maker).bind(**self.args)
+        except TypeError as error:
+            cause = error if maker else f"{module} has no {name}"
+            raise BadValue(f"cannot build the backbone {self.name}: {cause}") from error
+        model = maker(**self.args)
+        if not isinstance(model, nn.Module):
+            raise BadValue(f"the backbone {self.name} gives a {type(model).__name__}, not a module")
+        return model
+
     def _stock_model(self, pretrained: bool) -> nn.Module:
+        try:
+            if self.args:
+                self._check_size()
+            return self._from_library(pretrained)
+        except Refusal:
+            raise
+        except OSError as error:
+            raise FileProblem(f"cannot get the weights of {self.name}: {error}") from error
+        except Exception as error:  # the libraries have no one kind for a bad argument
+            raise BadValue(f"cannot build {self.name} with {self.args}: {error}") from error
+
+    def _check_size(self) -> None:
+        """The libraries list each layer first, so the numbers have a limit of their own."""
+        multipliers = [value for key, value in self.args.items() if key.endswith("multiplier")]
+        if _sum_of(self.args) > _MAX_NUMBERS or _sum_of(multipliers) > _MAX_MULTIPLIER:
+            raise BadValue(
+                f"backbone_args are past the limit: their numbers may add up to {_MAX_NUMBERS:,}, "
+                f"and multipliers to {_MAX_MULTIPLIER}"
+            )
+        with (
+            suppress(NotImplementedError, RuntimeError, OSError),  # some models read their values
+            torch.random.fork_rng(devices=[]),
+            torch.device("meta"),
+            within(),
+        ):
+            replace(self, args=without_sources(self.args))._from_library(pretrained=False)
+
+    def _from_library(self, pretrained: bool) -> nn.Module:
         if self.library == "torchvision":
             weights = "DEFAULT" if pretrained else None
             model = torchvision.models.get_model(self.name, weights=weights, **self.args)
@@ -101,73 +185,80 @@ class Architecture:
         return model
 
 
-def _find(name: str) -> tuple[str, str]:
-    """A name without a library is torchvision's if it has such a ResNet or ViT, else timm's."""
-    known = {
+def placeholder(module: nn.Module) -> str:
+    return f"<{type(module).__module__}.{type(module).__qualname__} object>"
+
+
+def is_placeholder(name: str) -> bool:
+    return name.startswith("<") and name.endswith(" object>")
+
+
+def without_sources(args: dict[str, Any]) -> dict[str, Any]:
+    """A stock model's arguments, less those that say where its first weights come from."""
+    dropped = ("pretrained", "weights", "checkpoint_path", "cache_dir", "device")
+    kept = {key: value for key, value in args.items() if key not in dropped}
+    for key in ("pretrained_cfg", "pretrained_cfg_overlay"):
+        if isinstance(kept.get(key), dict):
+            kept[key] = {k: v for k, v in kept[key].items() if not isinstance(v, str)}
+    return kept
+
+
+def _sum_of(value: Any) -> float:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_sum_of, value.values() if isinstance(value, dict) else value))
+    return abs(value) if isinstance(value, int | float) else 0
+
+
+def _stock_names() -> dict[str, list[str]]:
+    return {
         "torchvision": torchvision.models.list_models(include=["resne*", "wide_resnet*", "vit_*"]),
         "timm": timm.list_models(),
     }
-    wanted, _, model = name.rpartition("/")
-    for library, models in known.items():
+
+
+def find_stock(name: str) -> tuple[str, str] | None:
+    """A name without a library is torchvision's if it has such a ResNet or ViT, else timm's."""
+    wanted, _, model = PRESETS.get(name, (name,))[0].rpartition("/")
+    for library, models in _stock_names().items():
         if wanted in ("", library) and model.partition(".")[0] in models:
             return library, model
-    near = difflib.get_close_matches(model, {*PRESETS, *known["torchvision"], *known["timm"]})
-    raise ValueError(
-        f"unknown backbone {name!r}: it must be one of torchvision's ResNets and ViTs, or a timm "
-        f"model. Near names: {', '.join(near) or 'none'}"
+    return None
+
+
+def _find(name: str) -> tuple[str, str]:
+    if stock := find_stock(name):
+        return stock
+    package = name.partition(".")[0]
+    importable = _DOTTED.fullmatch(name) and (package in sys.modules or find_spec(package))
+    if importable or is_placeholder(name):
+        return OWN, name
+    known = set(PRESETS).union(*_stock_names().values())
+    near = difflib.get_close_matches(name.rpartition("/")[2], known)
+    raise BadValue(
+        f"unknown backbone {name!r}: it must be one of torchvision's ResNets and ViTs, a timm "
+        f"model, or a class path on PYTHONPATH. Near names: {', '.join(near) or 'none'}"
     )
 
 
 @torch.no_grad()
-def feature_width(backbone: nn.Module, image_size: int) -> int:
+def feature_width(
+    backbone: nn.Module, size: int, layout: torch.memory_format = torch.contiguous_format
+) -> int:
+    """Tries the backbone on an image of this size, and leaves each layer's mode as it was."""
+    like = next((p for p in backbone.parameters() if p.is_floating_point()), torch.zeros(()))
+    image = torch.zeros(1, 3, size, size, dtype=like.dtype, device=like.device)
     try:
-        width = backbone.eval()(torch.zeros(1, 3, image_size, image_size)).shape[1]
-    except (AssertionError, RuntimeError) as error:
-        raise ValueError(f"the backbone cannot take {image_size}-pixel images: {error}") from error
-    backbone.train()
-    return width
-
-
-def require_vit(backbone: nn.Module, user: str) -> Any:
-    if type(backbone) is not VisionTransformer:
-        raise ValueError(f"{user} needs one of timm's ViTs, not a {type(backbone).__name__}")
-    return backbone
-
-
-def sincos_positions(grid: tuple[int, int], width: int, prefix_tokens: int) -> Tensor:
-    """1 x tokens x width, with zeros for the class and register tokens."""
-    table = build_sincos2d_pos_embed(list(grid), dim=width)
-    return torch.cat([table.new_zeros(prefix_tokens, width), table])[None]
-
-
-def fix_positions(vit: Any, keep_values: bool) -> None:
-    """Freeze a ViT's position table, at sines and cosines unless it has been trained."""
-    vit.pos_embed.requires_grad_(False)
-    if not keep_values:
-        prefix = vit.pos_embed.shape[1] - vit.patch_embed.num_patches
-        vit.pos_embed.copy_(sincos_positions(vit.patch_embed.grid_size, vit.embed_dim, prefix))
-
-
-@torch.no_grad()
-def xavier_(model: nn.Module, *, split_qkv: bool = False) -> None:
-    """Start linear layers and patch embeddings from uniform Xavier weights.
-
-    With `split_qkv`, a fused query, key and value layer counts as three.
-    """
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) or name.endswith("patch_embed.proj"):
-            weight = layer.get_parameter("weight")
-            outputs = len(weight) // 3 if split_qkv and name.endswith("qkv") else len(weight)
-            bound = (6 / (weight[0].numel() + outputs)) ** 0.5
-            weight.uniform_(-bound, bound)
-            if isinstance(layer.bias, Tensor):
-                layer.bias.zero_()
-
-
-def set_drop_path(backbone: nn.Module, rate: float) -> None:
-    """Stochastic depth that rises from 0 in the first block to `rate` in the last."""
-    blocks = [block for block in backbone.modules() if hasattr(block, "drop_path2")]
-    if not blocks:
-        raise ValueError(f"drop_path needs one of timm's ViTs, not a {type(backbone).__name__}")
-    for block, share in zip(blocks, torch.linspace(0, rate, len(blocks)).tolist(), strict=True):
-        block.drop_path1, block.drop_path2 = DropPath(share), DropPath(share)
+        with evaluating(backbone):
+            features = backbone(image.contiguous(memory_format=layout))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if is_own(type(backbone)):  # it may be a bug, which needs its traceback
+            error.add_note(f"The backbone was given a 1 x 3 x {size} x {size} image, in {layout}")
+            raise
+        raise BadValue(f"the backbone cannot take {size}-pixel RGB images: {error}") from error
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        gave = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise BadValue(
+            f"the backbone must give one row of features for each image, but for one it gave "
+            f"{gave}: end it with pooling and nn.Flatten()"
+        )
+    return features.shape[1]

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import batch_norm
 
 from recipes.distributed import gather
+from recipes.limits import MAX_WIDTH, check_sizes
 from recipes.methods.base import Method
 from recipes.methods.parts import check_positive, in_float32, mlp
 
@@ -40,7 +41,8 @@ class BarlowTwins(Method):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        check_positive(hidden_dim=hidden_dim, output_dim=output_dim, loss_scale=loss_scale)
+        check_sizes(MAX_WIDTH, hidden_dim=hidden_dim, output_dim=output_dim)
+        check_positive(loss_scale=loss_scale)
         self.projector = mlp(self.width, hidden_dim, hidden_dim, output_dim)
         self.off_diagonal_weight, self.loss_scale = off_diagonal_weight, loss_scale
 

@@ -1,24 +1,33 @@
 """What every method shares: the backbone, the classifier on top, and the checkpoint."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import compress
 from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics.classification import MulticlassAccuracy
 
-from recipes import encoder
+from recipes.data.images import UNLABELLED
 from recipes.data.module import ImageData, data_of
+from recipes.encoder import Encoder
 from recipes.encoder.backbones import Architecture, feature_width
+from recipes.encoder.stored import KEY, StoredEncoder, check_fit, check_weights
+from recipes.limits import MAX_SIDE, check_sizes
 from recipes.methods.clipping import clip_each_
+from recipes.methods.opening import load_untrusted
 from recipes.methods.parts import check_positive, classification_loss, linear_classifier
+from recipes.methods.probe import with_own_lr, without_gradients
 from toolkit import Optimization, OptimizerMixin, Rule
-from toolkit.support.lightning_internals import attached_trainer
+from toolkit.errors import BadValue
+from toolkit.optimization.serialization import to_plain
+from toolkit.support import lightning_internals as internals
+from toolkit.support.devices import constant
 
 
 class Method(OptimizerMixin, LightningModule):
@@ -27,12 +36,13 @@ class Method(OptimizerMixin, LightningModule):
     Args:
         optimization: The optimizer, rules and schedule.
         backbone: A torchvision ResNet or ViT, a timm model ("timm/NAME" to insist), resnet_mini or
-            vit_mini. By default that of the `pretrained` checkpoint, or else resnet18.
+            vit_mini; or your own module from images to rows of features, or its class path. By
+            default that of the `pretrained` checkpoint, or else resnet18.
         image_size: The side of the input.
         small_stem: For a ResNet on small images: a 3 x 3 first convolution and no pooling.
         patch_size: For one of timm's ViTs.
         backbone_args: More arguments for the backbone's constructor.
-        pretrained: True for the library's published weights, or the path of a recipe's checkpoint.
+        pretrained: True for the library's published weights, or a recipe's checkpoint or export.
         probe: Train a linear probe on detached features, where there are labels.
         channels_last: Use that memory format.
         compile: Run the backbone through torch.compile.
@@ -48,7 +58,7 @@ class Method(OptimizerMixin, LightningModule):
     def __init__(
         self,
         optimization: Optimization,
-        backbone: str | None = None,
+        backbone: str | nn.Module | None = None,
         image_size: int = 224,
         small_stem: bool = False,
         patch_size: int | None = None,
@@ -61,9 +71,14 @@ class Method(OptimizerMixin, LightningModule):
         clip_per_tensor: bool = False,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(logger=False)
+        built = isinstance(backbone, nn.Module)
+        self.save_hyperparameters(ignore=["backbone"] * built, logger=False)
+        check_sizes(MAX_SIDE, image_size=image_size)
+        pretrained = (
+            os.fspath(pretrained) if isinstance(pretrained, str | os.PathLike) else bool(pretrained)
+        )
         self.optimization = optimization
-        self.image_size, self.pretrained = image_size, bool(pretrained)
+        self.image_size, self.eval_crop = image_size, 1.0
         self.probe, self.compiled = probe and not self.supervised, compile
         if probe_lr is not None:
             check_positive(probe_lr=probe_lr)
@@ -71,22 +86,34 @@ class Method(OptimizerMixin, LightningModule):
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.classes: list[str] = []
         self.classifier: nn.Module | None = None
+        self.run_settings: dict[str, Any] | None = None  # for the loggers, in place of `hparams`
+        self._classifier_is_untrained = False
 
         self.architecture = Architecture.from_settings(
-            backbone or "resnet18", image_size, small_stem, patch_size, backbone_args
+            "resnet18" if backbone is None else backbone,
+            *(image_size, small_stem, patch_size, backbone_args),
         )
-        if isinstance(pretrained, str):
-            source = encoder.Encoder.load(pretrained)
+        if isinstance(pretrained, bool) or self.architecture.is_own:
+            self.backbone = self._new_backbone(backbone, pretrained)
+        else:
+            source = Encoder.load(pretrained)
             chosen = backbone or small_stem or patch_size or backbone_args
             if chosen and self.architecture != source.architecture:
-                raise ValueError(
-                    f"{pretrained} holds {source.architecture}, not {self.architecture}"
-                )
+                raise BadValue(f"{pretrained} holds {source.architecture}, not {self.architecture}")
             self.architecture, self.backbone = source.architecture, source.model
-        else:
-            self.backbone = self.architecture.build(pretrained)
-        self.width = feature_width(self.backbone, image_size)
+        # Nobody can tell whether a user's own weights are trained, so they are never started anew.
+        self.pretrained = bool(pretrained) or self.architecture.is_own
+        if not self.backbone.training:  # as loaders leave it; single frozen layers stay frozen
+            self.backbone.train()
         self.backbone.to(memory_format=self.layout)
+        self.width = feature_width(self.backbone, image_size, self.layout)
+
+    def _new_backbone(self, backbone: str | nn.Module | None, pretrained: bool | str) -> nn.Module:
+        if pretrained is True or not isinstance(backbone, nn.Module):
+            backbone = self.architecture.build(pretrained is True)
+        return (
+            backbone if isinstance(pretrained, bool) else Encoder.load(pretrained, backbone).model
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images.contiguous(memory_format=self.layout))
@@ -111,28 +138,116 @@ class Method(OptimizerMixin, LightningModule):
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
         if self.classifier is not None and self._data.can_evaluate:
-            self.accuracy.update(self.classifier(self(batch[0])).argmax(dim=1), batch[1])
-            self.log(self.accuracy_name, self.accuracy, prog_bar=True, batch_size=len(batch[1]))
+            self._score(self.accuracy_name, *batch)
+
+    def test_step(self, batch: tuple[Tensor, Tensor]) -> None:
+        self._score(self.accuracy_name.replace("val/", "test/"), *batch)
+
+    def predict_step(self, batch: Tensor | Sequence[Tensor]) -> Tensor:
+        """Each image's features. `classifier` turns them into the logits of `classes`."""
+        # A copy: a ViT's features are a view that would keep all its tokens alive.
+        return self(batch if isinstance(batch, Tensor) else batch[0]).clone()
+
+    def _score(self, name: str, images: Tensor, labels: Tensor) -> None:
+        if self.classifier is None:
+            raise BadValue(
+                f"this {type(self).__name__} has no classifier to test, as it trained without "
+                "labels or a probe: train a LinearEvaluation on it"
+            )
+        if self._classifier_is_untrained:
+            self._classifier_is_untrained = False
+            rank_zero_warn(f"the classifier has not been trained, so {name} is at chance")
+        predictions = self.classifier(self(images)).argmax(dim=1)
+        self.accuracy.update(predictions, self._as_own_labels(labels))
+        self.log(name, self.accuracy, prog_bar=True, batch_size=len(labels))
+
+    def _as_own_labels(self, labels: Tensor) -> Tensor:
+        """The data's classes match the classifier's by name."""
+        theirs, ours = list(self._data.splits.classes), self.classes
+        if theirs == ours:
+            return labels
+        if unknown := sorted(set(theirs) - set(ours)):
+            raise BadValue(
+                f"{self._data.root} has classes that the classifier was not trained on: "
+                f"{', '.join(unknown[:10])}"
+            )
+        places = {name: place for place, name in enumerate(ours)}
+        table = (*(places[name] for name in theirs), UNLABELLED)
+        return constant(table, labels.dtype, labels.device)[labels]
 
     @property
     def _data(self) -> ImageData:
         return data_of(self.trainer)
 
     def setup(self, stage: str) -> None:
-        name, views, classes = type(self).__name__, len(self._data.views), self._data.splits.classes
-        if views != self.view_count if self.view_count else views < 2:
-            wanted = self.view_count or "2 or more"
-            raise ValueError(f"{name} takes {wanted} views, but data.views makes {views}")
-        if self.supervised and not classes:
-            raise ValueError(f"{name} needs labels, and {self._data.root} has no class folders")
-        if self.supervised or (self.probe and self._data.can_evaluate):
-            self._set_classes(list(classes))
+        if stage != "predict":  # which takes any loader
+            self._adopt_the_datas_inputs()
+            self._set_up_classifier(stage)
+        if stage == "fit":
+            self._check_training_data()
+            for logger in self.trainer.loggers:
+                logger.log_hyperparams(self.run_settings or self._plain_settings())
         if self.compiled:
             self.backbone.compile()  # in place, so the names in checkpoints stay
 
+    def _adopt_the_datas_inputs(self) -> None:
+        size, self.eval_crop = self._data.image_size, self._data.eval_crop
+        if size == self.image_size:
+            return
+        feature_width(self.backbone, size, self.layout)
+        if "img_size" in self.architecture.args:
+            rank_zero_warn(
+                f"this ViT was built for {self.image_size} pixels and the data has {size}, so its "
+                f"positions are interpolated: give the method image_size={size}"
+            )
+        self.image_size = size
+
+    def _set_up_classifier(self, stage: str) -> None:
+        data, classes = self._data, list(self._data.splits.classes)
+        if self.supervised and not classes:
+            raise BadValue(
+                f"{type(self).__name__} needs labels, and {data.root} has no class folders"
+            )
+        wanted = self.supervised or (self.probe and (data.can_evaluate or stage == "test"))
+        if stage != "fit":
+            if wanted and self.classifier is None:
+                self._set_classes(classes)
+                self._classifier_is_untrained = True
+            return
+        if wanted and self.classes not in ([], classes):
+            rank_zero_warn("the data has other classes than the classifier, so that starts anew")
+        if wanted:
+            self._set_classes(classes)
+        elif self.probe:  # its labels would be another set's, or none
+            self._set_classes([])
+        self._classifier_is_untrained = False
+
+    def _check_training_data(self) -> None:
+        name, views = type(self).__name__, self._data.views
+        if len(views) != self.view_count if self.view_count else len(views) < 2:
+            wanted = self.view_count or "2 or more"
+            raise BadValue(f"{name} takes {wanted} views, but data.views makes {len(views)}")
+        for size in {view.size or self.image_size for view in views} - {self.image_size}:
+            feature_width(self.backbone, size, self.layout)
+        alone = self._data.batch_size == 1 and (
+            self.trainer.world_size == 1 or self.device.type == "cpu"
+        )
+        if alone and any(isinstance(m, nn.BatchNorm1d) and m.training for m in self.modules()):
+            raise BadValue(f"{name} has BatchNorm in its heads, which needs a batch of 2 or more")
+
+    def _plain_settings(self) -> dict[str, Any]:
+        settings = internals.without_parser_marks(dict(self.hparams))
+        if isinstance(settings.get("optimization"), Optimization):
+            settings["optimization"] = to_plain(settings["optimization"])
+        data = {key: getattr(self._data, key) for key in ("image_size", "batch_size", "eval_crop")}
+        return {"model": settings, "data": data | {"root": str(self._data.root)}}
+
     def _set_classes(self, classes: list[str]) -> None:
-        if classes != self.classes:
-            self.classes, self.classifier = classes, self.make_classifier(len(classes))
+        if classes == self.classes:
+            return
+        self.classes, self.classifier = classes, None
+        if classes:
+            self.classifier = self.make_classifier(len(classes))
             self.accuracy = MulticlassAccuracy(len(classes), average="micro", ignore_index=-1)
 
     @property
@@ -154,11 +269,7 @@ class Method(OptimizerMixin, LightningModule):
         batch = self.optimization.batch_size or self._data.batch_size
         batch *= self.trainer.world_size * self.trainer.accumulate_grad_batches
         unscaled = self.probe_lr / self.optimization.lr_factor(batch)
-        probe, others, own = self._probe_parameters, [], []
-        for group in groups:
-            others.append(_part_of(group, set(group["params"]) - probe))
-            own.append(_part_of(group, probe, lr=unscaled, name=f"probe_{group['name']}"))
-        return self.optimization.optimizer([group for group in others + own if group["params"]])
+        return self.optimization.optimizer(with_own_lr(groups, self._probe_parameters, unscaled))
 
     def configure_gradient_clipping(
         self,
@@ -167,42 +278,55 @@ class Method(OptimizerMixin, LightningModule):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         # The norm spans the whole optimizer, so the probe would change the backbone's clipping.
-        hidden = {param: param.grad for param in self._probe_parameters}
-        for param in hidden:
-            param.grad = None
-        if self.clip_per_tensor and gradient_clip_val and gradient_clip_algorithm != "value":
-            clip_each_([p.grad for p in self.parameters() if p.grad is not None], gradient_clip_val)
-        else:
-            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
-        for param, grad in hidden.items():
-            param.grad = grad
+        with without_gradients(self._probe_parameters):
+            if self.clip_per_tensor and gradient_clip_val and gradient_clip_algorithm != "value":
+                grads = [param.grad for param in self.parameters() if param.grad is not None]
+                clip_each_(grads, gradient_clip_val)
+            else:
+                self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        built = self.architecture
-        checkpoint[encoder.KEY] = {
+        checkpoint[KEY] = {
             "method": type(self).__name__,
-            "architecture": asdict(built),
+            "architecture": asdict(self.architecture),
             "image_size": self.image_size,
-            "eval_crop": self._data.eval_crop,
+            "eval_crop": self.eval_crop,
             "classes": self.classes,
         }
         if self.pretrained:  # loading this checkpoint must not need the one that it started from
-            checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].update(built.as_settings())
+            checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].update(self.architecture.as_settings())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        about = checkpoint[encoder.KEY]
-        if attached_trainer(self) is not None:
-            now = {"method": type(self).__name__, "classes": self.classes}
-            for key, value in now.items():
+        trainer = internals.attached_trainer(self)
+        name = str(trainer.ckpt_path) if trainer else "the checkpoint"
+        stored = StoredEncoder.from_checkpoint(checkpoint, name)
+        about, weights = checkpoint[KEY], checkpoint["state_dict"]
+        if trainer is None:
+            self.image_size, self.eval_crop = stored.image_size, stored.eval_crop
+        else:
+            check_weights(weights, name)
+            fixed: dict[str, Any] = {"method": type(self).__name__}
+            fixed |= {"classes": self.classes} if trainer.state.fn == "fit" else {}
+            for key, value in fixed.items():
                 if about[key] != value:
-                    raise ValueError(
+                    raise BadValue(
                         f"cannot resume with {key} {value}: the checkpoint has {about[key]}. "
                         "To start a new run from its encoder, give it as model.pretrained"
                     )
-        self._set_classes(about["classes"])
+        self._set_classes(list(about["classes"]))
+        self._classifier_is_untrained = False
 
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        except RuntimeError:
+            check_fit(self, state_dict, "the checkpoint", strict)
+            raise
 
-def _part_of(group: dict[str, Any], members: set[Tensor], **settings: Any) -> dict[str, Any]:
-    kept = [param in members for param in group["params"]]
-    lists = {key: list(compress(group[key], kept)) for key in ("params", "param_names")}
-    return group | lists | settings
+    @classmethod
+    def _load_untrusted(
+        cls, checkpoint: dict[str, Any], name: str, load: Callable[..., Any], given: dict[str, Any]
+    ) -> Any:
+        return load_untrusted(cls, checkpoint, name, load, given)

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from recipes.methods.parts import check_positive, in_float32, mlp
+from recipes.limits import MAX_WIDTH, check_sizes
+from recipes.methods.parts import in_float32, mlp
 from recipes.methods.teacher import TeacherMethod
 
 
@@ -27,7 +28,7 @@ class BYOL(TeacherMethod):
         self, *args: Any, hidden_dim: int = 4096, output_dim: int = 256, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        check_positive(hidden_dim=hidden_dim, output_dim=output_dim)
+        check_sizes(MAX_WIDTH, hidden_dim=hidden_dim, output_dim=output_dim)
         self.projector = mlp(self.width, hidden_dim, output_dim)
         self.predictor = mlp(output_dim, hidden_dim, output_dim)
         self.add_teacher()

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
 from recipes.distributed import gather
-from recipes.encoder.backbones import set_drop_path
+from recipes.encoder.vit import set_drop_path
+from recipes.limits import MAX_PROTOTYPES, MAX_WIDTH, check_sizes
 from recipes.methods.parts import check_positive, in_float32
 from recipes.methods.teacher import TeacherMethod
 from toolkit import WarmupConstant
+from toolkit.errors import BadValue
 
 
 @in_float32
@@ -80,7 +82,8 @@ class DINO(TeacherMethod):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        check_positive(hidden_dim=hidden_dim, output_dim=output_dim, prototypes=prototypes)
+        check_sizes(MAX_WIDTH, hidden_dim=hidden_dim, output_dim=output_dim)
+        check_sizes(MAX_PROTOTYPES, prototypes=prototypes)
         check_positive(temperature=temperature, teacher_temperature=min(teacher_temperature))
         widths = [self.width, hidden_dim, hidden_dim, output_dim]
         self.projector: Head = Head(widths, prototypes, batch_norm)
@@ -93,7 +96,7 @@ class DINO(TeacherMethod):
         self.frozen_prototype_epochs = frozen_prototype_epochs
         self.add_teacher()
         if not 0 <= drop_path < 1:
-            raise ValueError(f"drop_path must be in [0, 1), got {drop_path}")
+            raise BadValue(f"drop_path must be in [0, 1), got {drop_path}")
         if drop_path:
             set_drop_path(self.backbone, drop_path)
 

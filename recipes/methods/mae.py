@@ -1,5 +1,6 @@
 """MAE (He et al. 2022, arXiv:2111.06377)."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,9 +8,11 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn.functional import pixel_unshuffle
 
-from recipes.encoder.backbones import fix_positions, require_vit, sincos_positions, xavier_
+from recipes.encoder.vit import fix_positions, require_vit, sincos_positions, xavier_
+from recipes.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
 from recipes.methods.base import Method
-from recipes.methods.parts import check_positive, in_float32
+from recipes.methods.parts import in_float32
+from toolkit.errors import BadValue
 
 
 @in_float32
@@ -53,10 +56,10 @@ class MAE(Method):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        check_positive(decoder_dim=decoder_dim, decoder_depth=decoder_depth)
-        check_positive(decoder_heads=decoder_heads)
+        check_sizes(MAX_WIDTH, decoder_dim=decoder_dim, decoder_heads=decoder_heads)
+        check_sizes(MAX_DEPTH, decoder_depth=decoder_depth)
         if decoder_dim % decoder_heads or decoder_dim % 4:
-            raise ValueError(f"decoder_dim must be a multiple of 4 and of {decoder_heads} heads")
+            raise BadValue(f"decoder_dim must be a multiple of 4 and of {decoder_heads} heads")
         vit = require_vit(self.backbone, "MAE")
         fix_positions(vit, keep_values=self.pretrained)
         # Reconstruction does not reach the layers after pooling, which DDP would wait for.
@@ -64,7 +67,7 @@ class MAE(Method):
         patches, self.patch_size = vit.patch_embed.num_patches, vit.patch_embed.patch_size[0]
         self.visible = int(patches * (1 - mask_ratio))
         if not 0 < self.visible < patches:
-            raise ValueError(f"mask_ratio {mask_ratio} leaves {self.visible} of {patches} patches")
+            raise BadValue(f"mask_ratio {mask_ratio} leaves {self.visible} of {patches} patches")
         self.normalise_pixels = normalise_pixels
 
         self.to_decoder = nn.Linear(self.width, decoder_dim)
@@ -83,6 +86,9 @@ class MAE(Method):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        side = self.patch_size * math.isqrt(self.decoder_positions.shape[1])
+        if stage == "fit" and (size := self._data.views[0].size) != side:
+            raise BadValue(f"this MAE paints {side}-pixel images, but its view has {size} pixels")
         if self.compiled:  # the loss calls the blocks, not the whole backbone
             self.backbone.get_submodule("blocks").compile()
             self.decoder.compile()

@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from recipes.distributed import gather
-from recipes.encoder.backbones import fix_positions, require_vit, xavier_
+from recipes.encoder.vit import fix_positions, require_vit, xavier_
+from recipes.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
 from recipes.methods.parts import check_positive, in_float32, mlp
 from recipes.methods.teacher import TeacherMethod
+from toolkit.errors import BadValue
 
 PredictorEnd = Literal["bias", "plain", "batch_norm"]
 
@@ -49,10 +51,11 @@ class MoCoV3(TeacherMethod):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        check_positive(hidden_dim=hidden_dim, output_dim=output_dim)
-        check_positive(projector_layers=projector_layers, temperature=temperature)
+        check_sizes(MAX_WIDTH, hidden_dim=hidden_dim, output_dim=output_dim)
+        check_sizes(MAX_DEPTH, projector_layers=projector_layers)
+        check_positive(temperature=temperature)
         if predictor_end not in get_args(PredictorEnd):
-            raise ValueError(f"predictor_end is bias, plain or batch_norm, got {predictor_end!r}")
+            raise BadValue(f"predictor_end is bias, plain or batch_norm, got {predictor_end!r}")
         if xavier and not self.pretrained:
             xavier_(self.backbone, split_qkv=True)
         if stable_vit:

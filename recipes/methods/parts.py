@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from toolkit.errors import BadValue
+
 
 def mlp(*widths: int, last_norm: bool = False, last_bias: bool = True) -> nn.Sequential:
     """Linear layers with BatchNorm and ReLU between them."""
@@ -58,4 +60,4 @@ def classification_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) 
 def check_positive(**settings: float) -> None:
     for name, value in settings.items():
         if not value > 0:
-            raise ValueError(f"{name} must be positive, got {value}")
+            raise BadValue(f"{name} must be positive, got {value}")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from recipes.distributed import gather
+from recipes.limits import MAX_WIDTH, check_sizes
 from recipes.methods.base import Method
 from recipes.methods.parts import check_positive, in_float32, mlp
 
@@ -40,7 +41,8 @@ class SimCLR(Method):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        check_positive(hidden_dim=hidden_dim, output_dim=output_dim, temperature=temperature)
+        check_sizes(MAX_WIDTH, hidden_dim=hidden_dim, output_dim=output_dim)
+        check_positive(temperature=temperature)
         if batch_norm:
             self.projector = mlp(self.width, hidden_dim, output_dim)
         else:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 import toolkit
 from recipes.methods.base import Method
 from recipes.methods.parts import classification_loss
+from toolkit.errors import BadValue
 
 
 class Supervised(Method):
@@ -30,7 +31,7 @@ class Supervised(Method):
     ) -> None:
         super().__init__(*args, **kwargs)
         if not 0 <= label_smoothing < 1:
-            raise ValueError(f"label_smoothing must be in [0, 1), got {label_smoothing}")
+            raise BadValue(f"label_smoothing must be in [0, 1), got {label_smoothing}")
         self.layer_decay, self.label_smoothing = layer_decay, label_smoothing
 
     def make_classifier(self, classes: int) -> nn.Module:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from recipes.methods.base import Method
 from toolkit import WarmupCosine
+from toolkit.errors import BadValue
 
 
 class TeacherMethod(Method):
@@ -24,7 +25,7 @@ class TeacherMethod(Method):
     ) -> None:
         super().__init__(*args, **kwargs)
         if not all(0 <= value <= 1 for value in momentum):
-            raise ValueError(f"momentum must be within [0, 1], got {momentum}")
+            raise BadValue(f"momentum must be within [0, 1], got {momentum}")
         self.momentum = WarmupCosine(peak=momentum[0], end=momentum[1])
 
     def add_teacher(self) -> None:

@@ -6,8 +6,9 @@ from torch import Tensor
 from torch.nn.functional import mse_loss, relu
 
 from recipes.distributed import gather
+from recipes.limits import MAX_WIDTH, check_sizes
 from recipes.methods.base import Method
-from recipes.methods.parts import check_positive, in_float32, mlp
+from recipes.methods.parts import in_float32, mlp
 
 
 @in_float32
@@ -42,7 +43,7 @@ class VICReg(Method):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        check_positive(hidden_dim=hidden_dim, output_dim=output_dim)
+        check_sizes(MAX_WIDTH, hidden_dim=hidden_dim, output_dim=output_dim)
         self.projector = mlp(self.width, hidden_dim, hidden_dim, output_dim)
         self.weights = weights
 

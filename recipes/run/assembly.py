@@ -1,13 +1,15 @@
 """`layerwise fit`: a LightningCLI for the recipes."""
 
+import json
 import signal
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
+from jsonargparse import Namespace
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import LearningRateMonitor, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -16,7 +18,10 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from recipes.data import ImageData
 from recipes.distributed import SyncNorms
+from recipes.encoder import Encoder
+from recipes.limits import MAX_PROCESSES, within
 from recipes.methods import Method
+from recipes.methods.opening import backbone_settings
 from recipes.run import run_dir, supervision
 from recipes.run.allocator import keep_freed_memory
 from recipes.run.arguments import prepare
@@ -29,10 +34,15 @@ from recipes.run.monitors import (
     ShortProgressBar,
     Throughput,
 )
+from recipes.run.parsing import Builder, Parser, explained, print_all_options
 from recipes.run.record import RunRecord
+from recipes.run.report import read_metrics
 from recipes.run.rescue import Rescue
+from recipes.run.sections import split
 from recipes.run.stored_run import StoredRun
 from toolkit.callbacks import NonFiniteGuard, SafeCheckpoint, TrustRatioMonitor
+from toolkit.errors import BadValue, MissingPackage
+from toolkit.support.lightning_internals import as_parsed_arguments
 
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
@@ -41,17 +51,6 @@ TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
     "enable_model_summary": False,
 }
-_NOISE = (
-    *("Does not validate", "Subtypes:", "Errors:", "Given value type:"),
-    *("Expected a <class 'NoneType'>", "Type collections.abc.Callable[[torch.optim"),
-)
-
-
-class Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Leave out the pages of usage, and the list of types that a value was tried as."""
-        lines = (line.strip(" -") for line in message.splitlines())
-        raise ValueError(" ".join(line for line in lines if not line.startswith(_NOISE))) from ex
 
 
 class RecipeCLI(LightningCLI):
@@ -60,8 +59,14 @@ class RecipeCLI(LightningCLI):
     It has no subcommand, since with one a checkpoint's settings would override the user's.
     """
 
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self._words, self._command = arguments, prepare(arguments)
+    def __init__(self, arguments: Sequence[str], *sections: Mapping[str, Any]) -> None:
+        """`sections` are `fit`'s: a config as a dict, if there is one, and the settings on top."""
+        parts = list(map(split, sections))
+        plain = [part.settings for part in parts]
+        self._objects = {key: value for part in parts for key, value in part.objects.items()}
+        self._words = [*arguments, *(json.dumps(settings) for settings in plain if settings)]
+        self._command = prepare(arguments, plain, whole=len(sections) > 1)
+        self._trained = False
         super().__init__(
             Method,
             ImageData,
@@ -72,6 +77,7 @@ class RecipeCLI(LightningCLI):
             parser_class=Parser,
             parser_kwargs={"prog": "layerwise fit", "description": "Train a recipe."},
             auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
             run=False,
         )
 
@@ -89,11 +95,16 @@ class RecipeCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         command = self._command
-        self.config = parser.parse_args(command.arguments)
+        if "--help_all" in command.options:
+            print_all_options(parser)
+        try:
+            self.config = parser.parse_args([*command.configs, *command.options])
+        except BadValue as error:
+            raise explained(error, self._known_settings(parser)) from error
         if (self.config.ckpt_path and not command.stored) or (
             self.config.run_dir and not command.run_dir
         ):
-            raise ValueError("write --ckpt_path and --run_dir out in full")
+            raise BadValue("write --ckpt_path and --run_dir out in full")
         self.config.run_dir = None  # a config.yaml that named it could start no other run
         root = Path(self.config.trainer.default_root_dir or ".").expanduser()
         fixed = command.run_dir or run_dir.job_folder(root, command.name, self._words)
@@ -105,19 +116,61 @@ class RecipeCLI(LightningCLI):
         if self._stored and self._stored.settings and self.config.seed_everything is True:
             self.config.seed_everything = self._stored.settings["seed_everything"]
 
+    def _known_settings(self, parser: LightningArgumentParser) -> dict[str, Any]:
+        for configs in (self._command.configs, prepare(["--config=quickstart"]).configs):
+            with suppress(BadValue):
+                return yaml.safe_load(parser.dump(parser.parse_args(configs), skip_none=False))
+        return {}
+
     def before_instantiate_classes(self) -> None:
-        self._settings = self.parser.dump(self.config, skip_none=False)
         model = self.config.model.init_args
-        if self._stored and model.get(
-            "pretrained"
-        ):  # those weights may be gone, and are not needed
-            for key, value in self._stored.architecture.as_settings().items():
-                model[key] = value
+        _name_own_backbone(model)
+        self._settings = self.parser.dump(self.config, skip_none=False)
+        if self._stored and model.get("pretrained"):  # they may be gone, and are not needed
+            stored = self._stored.architecture
+            if stored.is_own and model.get("backbone"):
+                model["pretrained"] = False
+            else:
+                settings = stored.as_settings()
+                settings |= backbone_settings(settings, str(self._stored.path), {})
+                for key, value in settings.items():
+                    model[key] = value
+
+    def instantiate_classes(self) -> None:
+        builder = Builder()
+        try:
+            self.config_init = self.parser.instantiate(
+                self.config, instantiators=[(builder, object, True)]
+            )
+        except Exception as error:
+            failure = builder.failure or error
+            raise failure from failure.__cause__
+        for key, value in self._objects.items():
+            if key.startswith("trainer."):
+                self.config_init[key] = list(value) if isinstance(value, list | tuple) else value
+        self.datamodule, self.model = self.config_init.data, self._build_model()
+        self.trainer = self.instantiate_trainer()
+
+    def _build_model(self) -> Method:
+        backbone = self._objects.get("model.backbone")
+        given = {} if backbone is None else {"backbone": backbone}
+        with within(self._stored.budget if self._stored else None):
+            model = self.config_init.model(**given)
+        spec = yaml.safe_load(
+            self.parser.dump(self.config, skip_link_targets=False, skip_none=False)
+        )
+        arguments = spec["model"].get("init_args", {}) | spec["model"].get("dict_kwargs", {})
+        model.hparams.clear()
+        model.hparams.update(as_parsed_arguments(spec["model"]["class_path"], arguments))
+        model.run_settings = yaml.safe_load(self._settings)
+        return model
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         parts, settings, folder = self.config_init, self.config_init.trainer, self._folder
+        if isinstance(settings.devices, int) and settings.devices > MAX_PROCESSES:
+            raise BadValue(f"trainer.devices is at most {MAX_PROCESSES}, got {settings.devices:,}")
         pixels = parts.knn if self.config.pixel_baseline else None
-        self._record = RunRecord(folder, self._settings, pixels, self._stored)
+        self._record = RunRecord(folder, self._settings, pixels, self._stored, list(self._objects))
         callbacks: list[Callback] = [*_listed(settings.callbacks), parts.guard]
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if settings.enable_progress_bar is not False and not has_bar:
@@ -128,7 +181,7 @@ class RecipeCLI(LightningCLI):
             parts.checkpoint.folder = folder
             callbacks += [Rescue(parts.checkpoint), parts.checkpoint]
         elif self._command.run_dir:
-            raise ValueError("run_dir needs checkpoints, which the trainer's settings turn off")
+            raise BadValue("run_dir needs checkpoints, which the trainer's settings turn off")
         callbacks.append(self._record)
 
         loggers: Any = False
@@ -136,10 +189,10 @@ class RecipeCLI(LightningCLI):
             first_step = self._stored.step if self._stored and self._in_place else 0
             loggers = [MetricsFile(folder, first_step), *_listed(settings.logger)]
             if self.config.tensorboard:
-                loggers.append(TensorBoardLogger(folder.parent, name="", version=folder.name))
+                loggers.append(_tensorboard(folder))
             callbacks += [LearningRateMonitor("step"), parts.trust_ratios, Throughput()]
         elif self.config.tensorboard:
-            raise ValueError("tensorboard is true, but trainer.logger is false")
+            raise BadValue("tensorboard is true, but trainer.logger is false")
         return super().instantiate_trainer(
             logger=loggers,
             callbacks=callbacks,
@@ -161,6 +214,20 @@ class RecipeCLI(LightningCLI):
                 self._say_finished()
             else:
                 self._train()
+                self._trained = True
+
+    def outcome(self) -> tuple[Path, Path | None, dict[str, float]]:
+        """After `run`: the folder, the checkpoint, and each metric's last value."""
+        if self._trained or self._stored is None:
+            folder = self.trainer.strategy.broadcast(self._folder).resolve()  # rank 0 has chosen
+            last = folder / run_dir.CHECKPOINT
+            metrics = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
+            return folder, last if last.exists() else None, metrics
+        last = self._stored.path.resolve()
+        if "model.backbone" in self._objects:  # its owner expects it trained
+            Encoder.load(last, self._objects["model.backbone"]).model.train()
+        logged = read_metrics([(str(last.parent), self._stored.step + 1)])
+        return last.parent, last, {name: values[-1] for name, (_, values) in logged.items()}
 
     def _has_finished(self) -> bool:
         if self._stored is None:
@@ -209,6 +276,24 @@ class RecipeCLI(LightningCLI):
         plugins = _listed(self.config_init.trainer.plugins)
         slurm = next((p for p in plugins if isinstance(p, SLURMEnvironment)), SLURMEnvironment())
         return slurm.requeue_signal if slurm.auto_requeue else None
+
+
+def _name_own_backbone(model: Namespace) -> None:
+    """As a name with `backbone_args`, a checkpoint can say how to build it again."""
+    spec = model.get("backbone")
+    if not isinstance(spec, Namespace) or model.get("backbone_args"):
+        return
+    arguments = spec.get("init_args", Namespace()).as_dict() | spec.get("dict_kwargs", {})
+    with suppress(TypeError):
+        if "class_path" not in json.dumps(arguments):
+            model["backbone"], model["backbone_args"] = spec.class_path, arguments
+
+
+def _tensorboard(folder: Path) -> TensorBoardLogger:
+    try:
+        return TensorBoardLogger(folder.parent, name="", version=folder.name)
+    except ModuleNotFoundError as error:
+        raise MissingPackage("tensorboard is not installed: pip install tensorboard") from error
 
 
 def _listed(value: Any) -> list[Any]:

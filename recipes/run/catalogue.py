@@ -3,6 +3,8 @@
 from importlib.resources import files
 from pathlib import Path
 
+from toolkit.errors import MissingFile
+
 # When a release changes what a packaged config trains, this rises, and the config as it was goes
 # into superseded/N. A run of edition N keeps reading it there, so that its old command resumes it.
 EDITION = 2
@@ -28,7 +30,7 @@ def find_config(name: str, edition: int = EDITION) -> Path:
         same = (known for known, now in packaged().items() if now.samefile(path))
         return configs.get(next(same, ""), path) if edition < EDITION else path
     if name.removesuffix(".yaml") not in configs:
-        raise FileNotFoundError(
+        raise MissingFile(
             f"there is no config file {name}, and `layerwise configs` lists none of that name"
         )
     return configs[name.removesuffix(".yaml")]

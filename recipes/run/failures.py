@@ -1,11 +1,57 @@
-"""Tell the death of one of a run's processes from a bug."""
+"""Tell a bug, which keeps its traceback, from a wrong setting, a full disk or a dead process."""
 
+import errno
 import re
+import sys
 import traceback
+
+from toolkit.errors import Refusal
 
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid")
 # From gloo, from NCCL, and from the store where the ranks meet.
 _LOST_RANK = re.compile(r"gloo.*(by peer|Broken pipe)|remote process exited|^DistNetworkError")
+_OURS = {"recipes", "toolkit"}
+_LIBRARIES = {
+    "lightning",
+    "lightning_utilities",
+    "jsonargparse",
+    "torch",
+    "timm",
+    "filelock",
+    "fsspec",
+}
+_SPAWNED_REFUSAL = re.compile(r"^(?:toolkit|recipes)\.[\w.]+: (.*)\Z", re.MULTILINE | re.DOTALL)
+
+
+def _packages(error: BaseException) -> list[str]:
+    """Those that it has come up through, but for Python's own, ending where it was raised."""
+    frames = traceback.walk_tb(error.__traceback__)
+    names = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    return [name for name in names if name not in sys.stdlib_module_names]
+
+
+def is_about_a_setting(error: BaseException, *libraries: str) -> bool:
+    """Whether one of these libraries has refused a value, with none of the user's code involved."""
+    refused = isinstance(error, ValueError) or type(error).__name__ == "MisconfigurationException"
+    packages = _packages(error)
+    if not refused or isinstance(error, Refusal) or not set(packages) <= _OURS | _LIBRARIES:
+        return False
+    return packages[-1] in libraries
+
+
+def one_line(error: BaseException) -> str | None:
+    """The message of a refusal of ours or of the system's. A bug has none."""
+    text = str(error).strip()
+    if type(error).__name__ == "ProcessRaisedException":  # under ddp_spawn, as text
+        found = _SPAWNED_REFUSAL.search(text)
+        return found and " ".join(found[1].split())
+    if isinstance(error, Refusal) and "Original Traceback" in text:  # from a loader's worker
+        return text.splitlines()[-1].partition(": ")[2]
+    if isinstance(error, OSError) and error.errno and not isinstance(error, Refusal):
+        disk_is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if disk_is_full or set(_packages(error)) <= _OURS | _LIBRARIES:
+            return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return " ".join(text.split()) if isinstance(error, Refusal) else None
 
 
 def lost_process(error: BaseException) -> str | None:

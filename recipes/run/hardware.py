@@ -4,6 +4,8 @@ import warnings
 
 import torch
 
+from toolkit.errors import BadValue
+
 
 def cuda_problem(index: int = 0) -> str | None:
     """Why a card cannot be used, if it cannot. This puts nothing on it."""
@@ -31,7 +33,7 @@ def _serves(target: str, major: int, minor: int) -> bool:
 
 def check_usable(device: torch.device) -> None:
     if device.type == "cuda" and (problem := cuda_problem(device.index or 0)):
-        raise ValueError(
+        raise BadValue(
             f"there is a GPU, but {problem}. Install a torch that suits the card and its driver "
             "(see pytorch.org), or add --trainer.accelerator cpu"
         )

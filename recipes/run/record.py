@@ -14,6 +14,7 @@ from recipes.run.catalogue import EDITION
 from recipes.run.monitors import RecipeKNN
 from recipes.run.report import read_metrics, write_report
 from recipes.run.stored_run import STATE_KEY, StoredRun
+from toolkit.errors import MissingFile
 from toolkit.support.files import write_whole
 
 _ACCURACIES = {"val/knn_top1": "kNN", "val/probe_top1": "linear probe", "val/top1": "classifier"}
@@ -27,9 +28,15 @@ class RunRecord(Callback):
     """
 
     def __init__(
-        self, folder: Path, config: str, pixel_baseline: RecipeKNN | None, stored: StoredRun | None
+        self,
+        folder: Path,
+        config: str,
+        pixel_baseline: RecipeKNN | None,
+        stored: StoredRun | None,
+        objects: list[str],
     ) -> None:
         self.folder, self.config, self.pixel_baseline = folder, config, pixel_baseline
+        self.objects = objects  # settings that were given in Python, which the config lacks
         self.stored, state = stored, stored.state if stored else {}
         self.baselines: dict[str, float] = state.get("baselines", {})
         # Other folders that this run has used, up to which step.
@@ -50,16 +57,22 @@ class RunRecord(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         resumes = self.stored is not None
         if trainer.strategy.broadcast(resumes) != resumes:
-            raise FileNotFoundError(f"{self.folder} must be on a disk that all machines share")
+            raise MissingFile(f"{self.folder} must be on a disk that all machines share")
         for key, (old, new) in self.changes.items() if stage == "fit" else ():
             if ".optimization." not in key:  # the mixin reports those
                 rank_zero_info(f"Changed {key}: {old} -> {new}")
+        had = self.stored.state.get("objects", []) if self.stored and stage == "fit" else []
+        if missing := [key for key in had if key not in self.objects]:
+            rank_zero_warn(
+                f"this run goes on without the {', '.join(missing)} that it had in Python"
+            )
 
     def _open(self, trainer: Trainer) -> None:
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.folder.mkdir(parents=True, exist_ok=True)
             run_dir.mark_unfinished(self.folder)
-            write_whole(self.folder / run_dir.CONFIG, self.config.encode())
+            note = f"# Given as objects in Python: {', '.join(self.objects)}\n" * bool(self.objects)
+            write_whole(self.folder / run_dir.CONFIG, (self.config + note).encode())
             self._owes_report = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -134,6 +147,7 @@ class RunRecord(Callback):
             "baselines": self.baselines,
             "earlier": [*self.earlier, (str(self.folder.resolve()), trainer.global_step)],
             "config": self.config,
+            "objects": self.objects,
             "edition": self.stored.edition if self.stored else EDITION,
             "working_dir": str(Path.cwd()),
         }

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from recipes.run import slurm
+from toolkit.errors import BadValue, ExistingFile, FolderInUse
 from toolkit.support.files import write_whole
 
 CHECKPOINT, CONFIG = "last.ckpt", "config.yaml"
@@ -39,13 +40,13 @@ def claimed(folder: Path) -> Iterator[None]:
     ours = [(folder / name).exists() for name in (_LOCK, CHECKPOINT)]
     theirs = [name for name in (CONFIG, "metrics.csv", "report.html") if (folder / name).exists()]
     if theirs and not any(ours) and not _starts_as_ours(folder / CONFIG):
-        raise FileExistsError(f"{folder} holds a {theirs[0]} that a run would replace: use another")
+        raise ExistingFile(f"{folder} holds a {theirs[0]} that a run would replace: use another")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / _LOCK)
     try:
         lock.acquire(timeout=_LOCK_SECONDS)
     except Timeout:
-        raise BlockingIOError(f"another run is using {folder}: stop it, or use another") from None
+        raise FolderInUse(f"another run is using {folder}: stop it, or use another") from None
     try:
         yield
     finally:
@@ -59,7 +60,7 @@ def _starts_as_ours(config: Path) -> bool:
 def check_same_run(folder: Path, changes: dict[str, tuple[Any, Any]]) -> None:
     for key in _IDENTITY:
         if key in changes:
-            raise ValueError(
+            raise BadValue(
                 f"{folder} holds another run: its {key} is {changes[key][0]}, not "
                 f"{changes[key][1]}. Give this one a run_dir of its own"
             )

@@ -1,35 +1,46 @@
 """What a checkpoint says about the run that wrote it."""
 
-import re
-from collections.abc import Iterator
+import copy
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from lightning.pytorch import Callback
+from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, LayerSync, Precision
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
-from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from recipes import encoder
+from recipes.augment import Augment
 from recipes.encoder.backbones import Architecture
+from recipes.encoder.stored import StoredEncoder, check_weights, read_checkpoint, reading
+from recipes.limits import ModelBudget
+from recipes.methods import Method
+from recipes.methods.opening import BACKBONE_SETTINGS, backbone_settings
 from recipes.run.catalogue import EDITION
-from toolkit import Schedule
+from recipes.run.yaml_text import parse_config
+from toolkit.errors import BadValue
+from toolkit.optimization.serialization import SLOTS
 from toolkit.support.lightning_internals import epochs_done
+from toolkit.support.stored_settings import Slot, vet
 
 STATE_KEY = "RunFolder"  # among the checkpoint's callbacks
-# A checkpoint is data. Settings that come from one may name only these kinds, from these packages.
-_KINDS = (nn.Module, Optimizer, LRScheduler, Schedule, Callback, Logger, Strategy)
-_PACKAGES = ("recipes", "toolkit", "torch.nn", "torch.optim", "timm.optim", "lightning.pytorch")
-_PLAIN_TEXT = (
-    *("backbone", "pretrained", "default_root_dir", "ckpt_path", "max_time"),
-    *("dirpath", "filename", "monitor", "save_dir", "name", "version"),
-)
+DATA_FOLDERS = ("root", "val_root", "download_dir")
+
+_LIGHTNING = ("lightning.",)
+_PLUGINS = (CheckpointIO, ClusterEnvironment, LayerSync, Precision)
+_LOCAL_LOGGERS = ("lightning.pytorch.loggers.csv_logs", "lightning.pytorch.loggers.tensorboard")
+_SLOTS = SLOTS | {
+    "model": Slot((Method,)),
+    "views": Slot((Augment,)),
+    "callbacks": Slot((Callback,), (*_LIGHTNING, "toolkit.callbacks.")),
+    "logger": Slot((Logger,), _LOCAL_LOGGERS),
+    "strategy": Slot((Strategy,), _LIGHTNING),
+    "accelerator": Slot((Accelerator,), _LIGHTNING),
+    "profiler": Slot((Profiler,), _LIGHTNING),
+    "plugins": Slot(_PLUGINS, _LIGHTNING),
+}
 
 
 @dataclass(frozen=True)
@@ -38,29 +49,35 @@ class StoredRun:
     step: int
     epochs: int  # that are done
     architecture: Architecture
-    state: dict[str, Any]  # of RunRecord; empty if the run was assembled in Python
+    budget: ModelBudget
+    state: dict[str, Any]  # of RunRecord; empty if the run had a Trainer of the user's own
+    settings: dict[str, Any]  # as stored: to compare with, and to use only once they are vetted
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        checkpoint = encoder.read_checkpoint(path)
+        checkpoint, name = read_checkpoint(path), str(path)
         if "optimizer_states" not in checkpoint:
-            raise ValueError(f"{path} holds only weights: start from them with model.pretrained")
-        return cls(
-            path,
-            checkpoint["global_step"],
-            epochs_done(checkpoint),
-            Architecture(**checkpoint[encoder.KEY]["architecture"]),
-            checkpoint["callbacks"].get(STATE_KEY, {}),
-        )
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return yaml.safe_load(self.state.get("config", "{}"))
+            raise BadValue(f"{path} holds only weights: start from them with model.pretrained")
+        architecture = StoredEncoder.from_checkpoint(checkpoint, name).architecture
+        with reading(name):
+            check_weights(checkpoint["state_dict"], name)
+            for state in checkpoint["optimizer_states"][0]["state"].values():
+                check_weights(state, name)
+            state = checkpoint["callbacks"].get(STATE_KEY, {})
+            return cls(
+                path,
+                int(checkpoint["global_step"]),
+                int(epochs_done(checkpoint)),
+                architecture,
+                ModelBudget.of_weights(checkpoint["state_dict"], name),
+                state,
+                parse_config(state.get("config", "{}"), f"the config in {path}"),
+            )
 
     @property
     def edition(self) -> int:
         """That of the packaged configs with which the run began."""
-        return self.state.get("edition", 1) if self.state else EDITION
+        return min(max(self.state.get("edition", 1), 1), EDITION) if self.state else EDITION
 
     @property
     def working_dir(self) -> Path:
@@ -74,43 +91,27 @@ class StoredRun:
     def has_reached(self, max_steps: int, max_epochs: int | None) -> bool:
         return 0 <= max_steps <= self.step or 0 <= (max_epochs or -1) <= self.epochs
 
-    def harmless_settings(self) -> dict[str, Any]:
-        """The stored settings, for a run that has no config to go by."""
-        if not (settings := self.settings):
-            raise ValueError(f"{self.path} was not written by `layerwise fit`: give its --config")
-        for key, text in _strings({k: v for k, v in settings.items() if k != "data"}):
-            if not _is_harmless(key, text):
-                raise ValueError(
-                    f"the settings in {self.path} name {text[:80]!r}, and a checkpoint may not "
-                    "bring in code: give the run's config with --config"
-                )
-        if any(key == "class_path" for key, _ in _strings(settings.get("data"))):
-            raise ValueError(f"the data settings in {self.path} name a class")
-        return settings
 
+def vetted(settings: dict[str, Any], source: Path, resumes: bool) -> dict[str, Any]:
+    """A run's settings that the user has not named with --config, and which so are only data.
 
-def _strings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            yield from _strings(item, str(name))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item, key)
-
-
-def _is_harmless(key: str, text: str) -> bool:
-    if key in _PLAIN_TEXT or re.fullmatch(r"[\w,-]*|[\d:.]*", text):
-        return True
-    module, _, name = text.rpartition(".")
-    if any(f"{module}.".startswith(f"{package}.") for package in _PACKAGES) and "__" not in text:
-        try:
-            kind = getattr(import_module(module), name, None)
-        except ImportError:
-            return False
-        return isinstance(kind, type) and issubclass(kind, _KINDS)
-    # A rule's pattern, which the parser first tries to import.
-    top = text.partition(".")[0]
-    is_pattern = key == "match" and re.fullmatch(r"[\w.*?\[\]!-]+", text)
-    return bool(is_pattern) and not (top.isidentifier() and find_spec(top))
+    The only places that they may name are the images' folders and the folder for new runs.
+    """
+    settings = copy.deepcopy(settings) | {"ckpt_path": None, "run_dir": None}
+    rest, name = copy.deepcopy(settings), str(source)
+    advice = "if you trust them, give the run's config.yaml with --config"
+    with reading(name):
+        for section, keys in (("data", DATA_FOLDERS), ("trainer", ["default_root_dir"])):
+            for key in keys:
+                if isinstance(rest.get(section, {}).get(key), str):
+                    del rest[section][key]
+        model, others = (s["model"].get("init_args", s["model"]) for s in (settings, rest))
+        pretrained = model.get("pretrained")
+        for key in BACKBONE_SETTINGS:
+            others.pop(key, None)
+        vet(rest, _SLOTS, name, advice)
+        if pretrained and not resumes:
+            raise BadValue(f"{source} names pretrained weights, and no checkpoint yet: {advice}")
+        # On resuming, the checkpoint's weights take the place of any pretrained ones.
+        model |= backbone_settings(model, name, {}) | {"pretrained": pretrained or False}
+    return settings

@@ -18,6 +18,7 @@ from typing import Any, Literal, NoReturn
 
 from recipes.run import slurm
 from recipes.run.failures import lost_process
+from toolkit.errors import LostProcess
 from toolkit.support.lightning_internals import (
     Launcher,
     adopt_ranks,
@@ -191,7 +192,7 @@ class Supervisor:
             return SystemExit(status)
         if stopped and status == 0:
             return SystemExit(0)
-        return ChildProcessError(f"{lost}. {_HOW_TO_GO_ON}") if lost else error
+        return LostProcess(f"{lost}. {_HOW_TO_GO_ON}") if lost else error
 
     def restore_handlers(self) -> None:
         signal.set_wakeup_fd(self._wakeup)

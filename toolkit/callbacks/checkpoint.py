@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from toolkit.callbacks.checkpoint_io import DirectCheckpointIO
 from toolkit.callbacks.polling import Voter, poll
+from toolkit.errors import BadValue, ExistingFile
 from toolkit.support import lightning_internals as internals
 from toolkit.support.devices import upload
 from toolkit.support.files import partial_path
@@ -43,7 +44,7 @@ class SafeCheckpoint(Voter, Checkpoint):
     ) -> None:
         for name, value in (("every_n_steps", every_n_steps), ("every_n_minutes", every_n_minutes)):
             if value is not None and not value > 0:
-                raise ValueError(f"{name} must be positive or None, got {value}")
+                raise BadValue(f"{name} must be positive or None, got {value}")
         self.folder = folder
         self.every_n_steps, self.every_n_minutes = every_n_steps, every_n_minutes
         self._written = False
@@ -84,7 +85,7 @@ class SafeCheckpoint(Voter, Checkpoint):
         source = trainer.ckpt_path and Path(trainer.ckpt_path).expanduser().resolve()
         ours = self._written or source == self.path.resolve()
         if trainer.strategy.broadcast(self.path.exists() and not ours):
-            raise FileExistsError(
+            raise ExistingFile(
                 f"{self.path} is another run's: resume from it with ckpt_path, or save elsewhere"
             )
         self._step = self.saved_step = trainer.global_step

@@ -15,6 +15,7 @@ from toolkit.callbacks.features import (
     gather_rows,
     validation_data,
 )
+from toolkit.errors import BadValue
 
 
 class CollapseMonitor(FeatureMonitor):
@@ -45,7 +46,7 @@ class CollapseMonitor(FeatureMonitor):
     ) -> None:
         super().__init__(features, batch_size)
         if max_images < 2:
-            raise ValueError(f"max_images must be at least 2, got {max_images}")
+            raise BadValue(f"max_images must be at least 2, got {max_images}")
         self.data, self.max_images = data, max_images
         self.min_std, self.min_rank = min_std, min_rank
 

@@ -19,8 +19,10 @@ from torch.utils.data import (
 )
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
+from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import validation_loaders
 from toolkit.support.loaders import stop_workers
+from toolkit.support.modes import evaluating
 
 Data = DataLoader | Dataset | Callable[[], DataLoader]
 Features = str | Callable[[Tensor], Tensor]
@@ -105,11 +107,11 @@ class FeatureMonitor(Callback):
         if kept := self._kept.get((data, limit)):
             return kept
         if isinstance(data.dataset, IterableDataset):
-            raise ValueError(f"{type(self).__name__} needs a data set with a length and indices")
+            raise BadValue(f"{type(self).__name__} needs a data set with a length and indices")
         whole = type(data.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
         indices = range(len(data.dataset)) if whole else sorted(set(data.sampler))
         if not indices:
-            raise ValueError(f"{type(self).__name__} was given no images")
+            raise BadValue(f"{type(self).__name__} was given no images")
         if limit and len(indices) > limit:
             indices = [indices[i * len(indices) // limit] for i in range(limit)]
         share = list(indices[rank::ranks])
@@ -150,11 +152,5 @@ def _labels(rest: list[Any], features: Tensor) -> Tensor:
 @contextmanager
 def _untouched(module: nn.Module) -> Iterator[None]:
     """Evaluate, and leave each layer's mode and the random state as they were."""
-    modes = {layer: layer.training for layer in module.modules()}
-    try:
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()), torch.no_grad():
-            module.eval()
-            yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
+    with isolate_rng(include_cuda=torch.cuda.is_initialized()), torch.no_grad(), evaluating(module):
+        yield

@@ -8,6 +8,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
 from toolkit.callbacks.features import Data, FeatureMonitor, Features, gather_rows, validation_data
+from toolkit.errors import BadValue
 
 QUERY_CHUNK, BANK_CHUNK = 512, 32_768
 
@@ -38,23 +39,23 @@ class KNNMonitor(FeatureMonitor):
     ) -> None:
         super().__init__(features, batch_size)
         if k < 1 or not temperature > 0:
-            raise ValueError(f"k and temperature must be positive, got {k} and {temperature}")
+            raise BadValue(f"k and temperature must be positive, got {k} and {temperature}")
         self.bank, self.queries, self.k, self.temperature = bank, queries, k, temperature
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         bank_data = trainer.train_dataloader if self.bank is None else self.bank
         query_data = validation_data(trainer) if self.queries is None else self.queries
         if bank_data is None or query_data is None:
-            raise ValueError("KNNMonitor has no data: give it `bank` and `queries`")
+            raise BadValue("KNNMonitor has no data: give it `bank` and `queries`")
         bank, votes = (gather_rows(trainer, x) for x in self._extract(trainer, module, bank_data))
         queries, labels = self._extract(trainer, module, query_data)
         highest = [int(side.max()) for side in (votes, gather_rows(trainer, labels))]
         if min(highest) < 0:
-            raise ValueError(
+            raise BadValue(
                 "KNNMonitor cannot use unlabelled data: batches must be (images, class indices)"
             )
         if min(highest) == max(highest) == 0:
-            raise ValueError("KNNMonitor needs labels of two classes, but every image is class 0")
+            raise BadValue("KNNMonitor needs labels of two classes, but every image is class 0")
 
         classes, known = max(highest) + 1, votes >= 0
         bank, votes = bank[known], votes[known]

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from toolkit.callbacks.polling import poll
+from toolkit.errors import BadValue, NonFiniteStep
 from toolkit.rules.naming import parameter_names
 
 
@@ -28,7 +29,7 @@ class NonFiniteGuard(Callback):
 
     def __init__(self, action: Literal["stop", "skip"] = "stop", max_skips: int = 10) -> None:
         if action not in ("stop", "skip"):
-            raise ValueError(f"action must be 'stop' or 'skip', got {action!r}")
+            raise BadValue(f"action must be 'stop' or 'skip', got {action!r}")
         self.action, self.max_skips = action, max_skips
         self._skips = 0
         self._losses: list[Tensor] = []
@@ -72,7 +73,7 @@ class NonFiniteGuard(Callback):
             causes.append(f"the gradient of {_first_bad(trainer, pl_module)}")
         message = f"step {trainer.global_step}: NaN or infinity in {' and in '.join(causes)}"
         if self.action == "stop" or self._skips > self.max_skips:
-            raise FloatingPointError(f"{message}. Stopped before the weights changed")
+            raise NonFiniteStep(f"{message}. Stopped before the weights changed")
         rank_zero_warn(f"{message}. The step is skipped")
         if not (scaler and bad_grads):  # a scaler needs to see them, and then skips by itself
             optimizer.zero_grad(set_to_none=True)

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from toolkit.errors import BadValue
 from toolkit.optimization.inspection import is_zero, layers, layerwise_part
 from toolkit.rules.naming import parameter_names
 
@@ -26,7 +27,7 @@ class TrustRatioMonitor(Callback):
 
     def __init__(self, every_n_steps: int = 50) -> None:
         if every_n_steps < 1:
-            raise ValueError(f"every_n_steps must be at least 1, got {every_n_steps}")
+            raise BadValue(f"every_n_steps must be at least 1, got {every_n_steps}")
         self.every_n_steps = every_n_steps
         self._hook: RemovableHandle | None = None
 

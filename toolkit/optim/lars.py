@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from toolkit.errors import BadValue
 from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
@@ -91,9 +92,9 @@ class LARS(MultiTensorOptimizer):
         checks.check_fraction("momentum", group["momentum"])
         variant = group["variant"]
         if variant not in get_args(Variant):
-            raise ValueError(f"variant must be one of {get_args(Variant)}, got {variant!r}")
+            raise BadValue(f"variant must be one of {get_args(Variant)}, got {variant!r}")
         if group["clip"] and variant != "larc":
-            raise ValueError(f"clip=True needs variant='larc', got variant={variant!r}")
+            raise BadValue(f"clip=True needs variant='larc', got variant={variant!r}")
 
     def _scalars(self, batch: Batch) -> list[Scalars]:
         group = batch.group

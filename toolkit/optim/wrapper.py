@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from toolkit.errors import BadType, BadValue
 from toolkit.optim.engine import checks, foreach, loading
 from toolkit.optim.engine.backends import Backend, check_backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
@@ -62,7 +63,7 @@ class LARSWrapper(MultiTensorOptimizer):
         backend: Backend = "auto",
     ) -> None:
         if not isinstance(optimizer, Optimizer):
-            raise TypeError(
+            raise BadType(
                 f"LARSWrapper wraps an optimizer, not a {type(optimizer).__name__}. In an "
                 "Optimization, give it as `wrapper` and the inner optimizer as `optimizer`"
             )
@@ -80,7 +81,7 @@ class LARSWrapper(MultiTensorOptimizer):
     def _check(self, group: checks.Group) -> None:
         checks.check_non_negative({"weight_decay": 0} | group, "lr", "weight_decay")
         if group.get("maximize"):
-            raise ValueError("maximize=True would turn LARSWrapper's weight decay into growth")
+            raise BadValue("maximize=True would turn LARSWrapper's weight decay into growth")
 
     def _scalars(self, batch: Batch) -> list[Scalars]:
         group = {"weight_decay": 0.0} | batch.group

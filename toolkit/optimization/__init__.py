@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from toolkit.errors import BadType, BadValue
 from toolkit.optim import LARSWrapper
 from toolkit.optimization.inspection import algorithm, layerwise_part
 from toolkit.optimization.planning import Planner
@@ -55,21 +56,21 @@ class Optimization:
 
     def __post_init__(self) -> None:
         if not callable(self.optimizer):
-            raise TypeError(
+            raise BadType(
                 "optimizer must make an optimizer from parameter groups, as "
                 f"partial(LARS, lr=0.3) does; got a {type(self.optimizer).__name__}"
             )
         if self.lr_scaling not in ("linear", "sqrt", None):
-            raise ValueError(f"lr_scaling must be 'linear', 'sqrt' or None: {self.lr_scaling!r}")
+            raise BadValue(f"lr_scaling must be 'linear', 'sqrt' or None: {self.lr_scaling!r}")
         for name in ("reference_batch_size", "batch_size", "total_steps"):
             if (value := getattr(self, name)) is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, got {value}")
+                raise BadValue(f"{name} must be at least 1, got {value}")
         self.rules = tuple(self.rules)
 
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
         """What `configure_optimizers` should return."""
         if not module.automatic_optimization:
-            raise ValueError("an Optimization needs Lightning's automatic optimization")
+            raise BadValue("an Optimization needs Lightning's automatic optimization")
         groups = param_groups(module, self.rules, exclude_bias_and_norm=self.exclude_bias_and_norm)
         optimizer = self.optimizer(groups)
         if self.wrapper is not None:
@@ -100,10 +101,10 @@ class Optimization:
     def _check_settings_apply(self, optimizer: Optimizer) -> None:
         name, layerwise = algorithm(optimizer), layerwise_part(optimizer)
         if layerwise is None and any(rule.adapt for rule in self.rules):
-            raise ValueError(f"a rule asks for adapt=True, but {name} does not read that switch")
+            raise BadValue(f"a rule asks for adapt=True, but {name} does not read that switch")
         decays = self.weight_decay_schedule or any(rule.weight_decay for rule in self.rules)
         if decays and not all("weight_decay" in group for group in optimizer.param_groups):
-            raise ValueError(f"a weight decay is set or scheduled, but {name} has none")
+            raise BadValue(f"a weight decay is set or scheduled, but {name} has none")
         # The groups' `adapt` keys override the optimizer's own shortcut. Refuse a contradiction.
         if isinstance(layerwise, LARSWrapper):
             contradicts = layerwise.exclude_bias_n_norm and not self.exclude_bias_and_norm
@@ -111,7 +112,7 @@ class Optimization:
             shortcut = optimizer.param_groups[0].get("exclude_bias_n_norm", True)
             contradicts = self.exclude_bias_and_norm and not shortcut
         if contradicts:
-            raise ValueError(
+            raise BadValue(
                 f"exclude_bias_n_norm of {name} would have no effect: here "
                 "Optimization(exclude_bias_and_norm=...) decides what is excluded"
             )
@@ -121,7 +122,7 @@ def _check_tensors_are_whole(optimizer: Optimizer, trainer: Trainer) -> None:
     cautious = any(group.get("caution") for group in optimizer.param_groups)
     flattens = isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy)
     if flattens and (cautious or layerwise_part(optimizer)):
-        raise ValueError(
+        raise BadValue(
             f"{algorithm(optimizer)} needs statistics of whole layers, but FSDP1 and DeepSpeed "
             "flatten parameters across layers. Use FSDP2 (ModelParallelStrategy) or "
             "ZeroRedundancyOptimizer"

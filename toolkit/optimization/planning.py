@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from rich.table import Table
 
+from toolkit.errors import BadValue
 from toolkit.optim import LARSWrapper
 from toolkit.optimization.inspection import algorithm, layers, layerwise_part
 from toolkit.optimization.resume import CONFIGURED, log_change
@@ -121,7 +122,7 @@ class Planner(Callback):
         if self.optimization.lr_scaling is None:
             return 1.0
         if global_batch is None:
-            raise ValueError(
+            raise BadValue(
                 "lr_scaling needs the batch size, which cannot be read from the training loader: "
                 "set Optimization(batch_size=...) to the size of one process's batch"
             )

@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import Optimizer
 
+from toolkit.errors import BadValue
 from toolkit.optim.engine.checks import Group
 from toolkit.optim.engine.loading import StateDict, parameter_names, regroup
 from toolkit.optimization.inspection import algorithm, is_zero
@@ -37,7 +38,7 @@ def log_change(setting: str, old: Any, new: Any) -> None:
 def _reconcile(optimizer: Optimizer, saved: StateDict) -> StateDict:
     groups, old_groups = optimizer.param_groups, saved["param_groups"]
     if not all(CONFIGURED in group for group in old_groups[:1]):
-        raise ValueError(
+        raise BadValue(
             "the checkpoint's optimizer was not set up by an Optimization, so its state cannot be "
             "matched to parameters by name. Start from its weights with load_from_checkpoint"
         )
@@ -54,7 +55,7 @@ def _reconcile(optimizer: Optimizer, saved: StateDict) -> StateDict:
     if is_zero(optimizer):
         # It has placed the state by position, and will read the settings from this very list.
         if parameter_names(old_groups) != parameter_names(groups):
-            raise ValueError("ZeroRedundancyOptimizer cannot resume with parameters regrouped")
+            raise BadValue("ZeroRedundancyOptimizer cannot resume with parameters regrouped")
         old_groups[:] = result["param_groups"]
     for (key, old, new), names in changes.items():
         log_change(f"{key} of {', '.join(dict.fromkeys(names))}", old, new)
@@ -74,7 +75,7 @@ def _merge(
             if then.get(key) == now.get(key):
                 continue
             if key in _FIXED:
-                raise ValueError(
+                raise BadValue(
                     f"cannot resume with {key} {now.get(key)}: the checkpoint holds the state of "
                     f"{key} {then.get(key)}. Start from its weights with load_from_checkpoint"
                 )

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from toolkit.errors import BadValue
 from toolkit.schedules import Schedule
 
 TorchScheduler = Callable[[Optimizer], LRScheduler]
@@ -74,10 +75,10 @@ class TorchSchedule(Schedule):
         self._factory = factory
         self._defaults = dict(optimizer.defaults)
         if not self._defaults.get("lr"):
-            raise ValueError("a torch scheduler needs an optimizer with an lr above 0")
+            raise BadValue("a torch scheduler needs an optimizer with an lr above 0")
         self._restart()
         if isinstance(self._scheduler, ReduceLROnPlateau):
-            raise ValueError("ReduceLROnPlateau is no function of the step, and cannot be used")
+            raise BadValue("ReduceLROnPlateau is no function of the step, and cannot be used")
 
     def _restart(self) -> None:
         self._stand_in = Optimizer([torch.zeros(1)], self._defaults)

@@ -9,12 +9,23 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from toolkit.errors import BadValue
 from toolkit.optimization import Optimization
 from toolkit.rules import Rule
 from toolkit.schedules import Schedule
+from toolkit.support.stored_settings import Slot
 
 _BUILT = (Optimization, Rule, Schedule)
-_NAMED = (Optimizer, LRScheduler, nn.Module)
+_CALLED = (Optimizer, LRScheduler)
+_NAMED = (*_CALLED, nn.Module)
+# What the settings of an Optimization may name, in the form that a LightningCLI stores.
+SLOTS = {
+    "optimization": Slot((Optimization,)),
+    "rules": Slot((Rule,)),
+    "match": Slot((nn.Module,), ("torch.nn.", "timm.layers.", "timm.models.", "torchvision.")),
+    **dict.fromkeys(("optimizer", "optimizer_class", "wrapper"), Slot((Optimizer,))),
+    **dict.fromkeys(("schedule", "weight_decay_schedule"), Slot((Schedule, LRScheduler))),
+}
 
 
 def to_plain(value: Any) -> Any:
@@ -25,7 +36,7 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, _BUILT) and dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"instance": _path(type(value)), "arguments": _map(to_plain, fields)}
-    if isinstance(value, partial) and not value.args and _is_class(value.func, _NAMED):
+    if isinstance(value, partial) and not value.args and _is_class(value.func, _CALLED):
         return {"partial": _path(value.func), "arguments": _map(to_plain, value.keywords)}
     if _is_class(value, _NAMED):
         return {"class": _path(value)}
@@ -38,8 +49,8 @@ def from_plain(value: Any) -> Any:
         case list() | tuple():
             return type(value)(map(from_plain, value))
         case {"instance": path, "arguments": arguments} if kind := _find(path, _BUILT):
-            return kind(**_map(from_plain, arguments))
-        case {"partial": path, "arguments": arguments} if kind := _find(path, _NAMED):
+            return kind(**{key: _in_its_place(key, item) for key, item in arguments.items()})
+        case {"partial": path, "arguments": arguments} if kind := _find(path, _CALLED):
             return partial(kind, **_map(from_plain, arguments))
         case {"class": path} if kind := _find(path, _NAMED):
             return kind
@@ -48,9 +59,16 @@ def from_plain(value: Any) -> Any:
     return value
 
 
+def _in_its_place(key: str, plain: Any) -> Any:
+    """A module's class serves a rule. Anywhere else it would be called."""
+    value = from_plain(plain)
+    misplaced = _is_class(value, (nn.Module,)) and key != "match"
+    return partial(_refuse, _path(value)) if misplaced else value
+
+
 def _refuse(name: object, *_: Any) -> None:
     # Only on use: the checkpoint still serves for inference.
-    raise ValueError(
+    raise BadValue(
         f"the checkpoint could not restore {name}, a function or a class that is not imported. "
         "To train on, pass the Optimization to load_from_checkpoint"
     )

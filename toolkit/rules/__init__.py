@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from toolkit.errors import BadType, BadValue
 from toolkit.rules.exclusion import excluded_parameters
 from toolkit.rules.naming import named_modules, parameter_names
 
@@ -35,13 +36,13 @@ class Rule:
         if isinstance(self.match, nn.Module) or not (
             isinstance(self.match, str) or callable(self.match)
         ):
-            raise TypeError(
+            raise BadType(
                 "a rule matches by name pattern, module type or predicate, "
                 f"not by a {type(self.match).__name__} object"
             )
         for name in ("weight_decay", "lr_scale"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be finite and not negative, got {value}")
+                raise BadValue(f"{name} must be finite and not negative, got {value}")
 
 
 class ParamGroup(dict[str, Any]):
@@ -128,7 +129,7 @@ def _matching(
     else:
         found = {p for p, known in names.items() if any(match(name, p) for name in known)}
     if not found:
-        raise ValueError(f"the rule for {match!r} matches no parameter{hint}")
+        raise BadValue(f"the rule for {match!r} matches no parameter{hint}")
     return found
 
 

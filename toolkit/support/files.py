@@ -1,7 +1,10 @@
 """Files that are whole or absent, whenever the process is killed."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
 def partial_path(path: Path) -> Path:
@@ -9,14 +12,25 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_whole(path: Path, content: bytes | memoryview) -> None:
-    """Write beside `path`, and rename."""
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file beside `path` at once, and renames it if the block ends well."""
     unfinished = partial_path(path)
     try:
         with unfinished.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(unfinished)):
+            error.filename = str(path)
+        raise
     finally:
-        unfinished.unlink(missing_ok=True)
+        with suppress(OSError):  # a read-only disk refuses this too
+            unfinished.unlink()
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    with whole_file(path) as file:
+        file.write(content)

@@ -104,3 +104,36 @@ def adopt_ranks(launcher: Launcher) -> list[Popen]:
     launcher.procs = list(observed)
     observed.clear()
     return launcher.procs
+
+
+def only_on_the_class(method: Callable[..., Any]) -> Any:
+    """A classmethod that refuses an instance, as `load_from_checkpoint` does."""
+    from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
+
+    return _restricted_classmethod(method)
+
+
+def stored_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `load_from_checkpoint` gives the constructor. It reads two older keys as well."""
+    keys = ("hparams", "module_arguments", "hyper_parameters")
+    return {name: value for key in keys for name, value in dict(checkpoint.get(key, {})).items()}
+
+
+def as_parsed_arguments(class_path: str, init_args: dict[str, Any]) -> dict[str, Any]:
+    """Hyperparameters that `load_from_checkpoint` will put through a LightningCLI parser."""
+    marks = {"_class_path": class_path, "_instantiator": "lightning.pytorch.cli.instantiate_module"}
+    return marks | init_args
+
+
+def goes_through_a_parser(arguments: dict[str, Any]) -> bool:
+    return "_instantiator" in arguments
+
+
+def without_parser_marks(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in arguments.items() if key not in as_parsed_arguments("", {})
+    }
+
+
+def stored_class_path(arguments: dict[str, Any], asked_for: type) -> Any:
+    return arguments.get("_class_path", f"{asked_for.__module__}.{asked_for.__name__}")

@@ -16,6 +16,7 @@ from recipes.data import ImageData
 from recipes.data.images import Images
 from recipes.data.resident import CentreCropReader
 from recipes.run.report.plots import png_url
+from toolkit.support.modes import evaluating
 
 _COLUMNS, _QUERIES, _THUMBNAIL = 10, 5, 96
 
@@ -54,12 +55,9 @@ def nearest_neighbours(model: LightningModule, data: ImageData) -> list[list[Pic
     images, classes = data.splits.val or data.splits.train, data.splits.classes
     rows = np.array(_sample(images, 2000 if data.image_size <= 64 else 256))
     loader = data.plain_loader(images, rows, workers=False)  # they may be why the run ended
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    # Copies: a ViT's features are a view that would keep all its tokens alive.
-    features = torch.cat([model(x.to(model.device, model.dtype)).clone() for x, _ in loader])
-    for layer, mode in modes.items():
-        layer.training = mode
+    with evaluating(model):
+        # Copies: a ViT's features are a view that would keep all its tokens alive.
+        features = torch.cat([model(x.to(model.device, model.dtype)).clone() for x, _ in loader])
     features = normalize(features.float().cpu())
     similarity = (features[:_QUERIES] @ features.T).nan_to_num().fill_diagonal_(2)
 

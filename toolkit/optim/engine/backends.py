@@ -10,6 +10,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from toolkit.errors import BadValue, Unsupported
 from toolkit.optim.engine.batch import Batch
 from toolkit.optim.engine.sharding import PLAIN
 
@@ -33,7 +34,7 @@ def is_forked() -> bool:
 
 def check_backend(backend: str) -> None:
     if backend not in get_args(Backend):
-        raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
+        raise BadValue(f"backend must be one of {get_args(Backend)}, got {backend!r}")
 
 
 def default_backend(device_type: str) -> Backend:
@@ -49,7 +50,7 @@ def choose_launcher(batch: Batch, backend: Backend) -> Launcher | None:
     if obstacle is None:
         return import_module(f"toolkit.optim.kernels.{KERNELS[batch.device.type][0]}.launch").launch
     if backend == "fused":
-        raise RuntimeError(f"backend='fused' cannot be used: {obstacle}. Use 'auto' or 'foreach'")
+        raise Unsupported(f"backend='fused' cannot be used: {obstacle}. Use 'auto' or 'foreach'")
     return None
 
 

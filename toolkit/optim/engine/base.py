@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from toolkit.errors import BadValue
 from toolkit.optim.engine import loading
 from toolkit.optim.engine.backends import Backend, check_backend, choose_launcher
 from toolkit.optim.engine.batch import Batch, State, split_group
@@ -110,7 +111,7 @@ class MultiTensorOptimizer(Optimizer):
         params = self.param_groups[-1]["params"]
         if len(set(params)) != len(params):
             self.param_groups.pop()
-            raise ValueError("a parameter appears twice in one group")
+            raise BadValue("a parameter appears twice in one group")
 
     def load_state_dict(self, state_dict: loading.StateDict) -> None:
         """Load as torch does, but refuse state that does not fit, and keep it in float32."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.errors import Unsupported
 from toolkit.optim.engine.checks import Group, check_gradient, describe
 from toolkit.optim.engine.sharding import PLAIN, local, local_gradient, shard_groups
 
@@ -107,7 +108,7 @@ class Batch:
                 if old is not new and self.shards is None:
                     entry[name] = new
                 elif old is not new:
-                    raise RuntimeError(
+                    raise Unsupported(
                         f"the shard of {describe(param, self.group)} changed its dtype, device "
                         "or layout after the first step; build a new optimizer"
                     )
@@ -125,7 +126,7 @@ class Batch:
         fitting = []
         for param, weight, tensor in zip(self.params, self.weights, tensors, strict=True):
             if tensor.shape != weight.shape:
-                raise RuntimeError(
+                raise Unsupported(
                     f"the {what} of {describe(param, self.group)} has shape {tuple(tensor.shape)}"
                 )
             if _kind(tensor) != (dtype, self.device) or not _same_order(tensor, weight):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.errors import BadValue
 from toolkit.optim.engine.batch import COMPENSATION, State, is_half, state_dtype
 from toolkit.optim.engine.checks import Group, describe
 
@@ -30,7 +31,7 @@ def regroup(saved: StateDict, groups: Sequence[Group]) -> StateDict:
     names = parameter_names(groups)
     index = {name: position for position, name in enumerate(names)}
     if lost := by_name.keys() - index.keys():
-        raise ValueError(f"the saved optimizer has state for unknown parameters: {sorted(lost)}")
+        raise BadValue(f"the saved optimizer has state for unknown parameters: {sorted(lost)}")
     return {
         "state": {index[name]: state for name, state in by_name.items()},
         "param_groups": [
@@ -55,7 +56,7 @@ def align(saved: StateDict, groups: Sequence[Group]) -> StateDict:
         [len(group["params"]) for group in side] for side in (saved["param_groups"], groups)
     )
     if had != has:
-        raise ValueError(f"the saved groups hold {had} parameters, but the optimizer's hold {has}")
+        raise BadValue(f"the saved groups hold {had} parameters, but the optimizer's hold {has}")
     merged = [{**group, **kept} for group, kept in zip(groups, saved["param_groups"], strict=True)]
     return {**saved, "param_groups": merged}
 
@@ -75,7 +76,7 @@ def check_shapes(state: State, names: Iterable[str], param: Tensor, group: Group
         shape = getattr(state[name], "shape", None)
         if shape != param.shape:
             found = "is no tensor" if shape is None else f"has shape {tuple(shape)}"
-            raise ValueError(f"the saved {name!r} of {describe(param, group)} {found}")
+            raise BadValue(f"the saved {name!r} of {describe(param, group)} {found}")
 
 
 def read_state(
@@ -84,7 +85,7 @@ def read_state(
     """A checked copy of one parameter's state, on its device and in its layout."""
     expected = {*buffers, *counters}
     if state.keys() - {COMPENSATION} != expected:
-        raise ValueError(
+        raise BadValue(
             f"the saved state of {describe(param, group)} holds {sorted(state)}, not "
             f"{sorted(expected)}: it comes from another optimizer"
         )

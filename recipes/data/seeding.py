@@ -1,0 +1,48 @@
+"""The seed from which a run's batches follow."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+_VARIABLE = "PL_GLOBAL_SEED"  # which Lightning's seed_everything sets
+
+
+class BatchSeed:
+    """torch's seed as a fit begins, which `torch.manual_seed` and `seed_everything` both set.
+
+    A resumed run keeps the seed that it began with, unless `seed_everything` now gives another.
+    """
+
+    def __init__(self) -> None:
+        self._seed = 0
+        self._stored: dict[str, Any] = {}
+        self._random_state: torch.Tensor | None = None
+
+    def begin(self, trainer: Trainer) -> None:
+        if trainer.global_step == 0:  # or else this Trainer goes on with its run
+            self._seed = trainer.strategy.broadcast(torch.initial_seed())
+        self._stored = {}
+
+    def for_training(self, trainer: Trainer) -> int:
+        """Ask after the checkpoint has been read."""
+        if self._random_state is None:
+            self._random_state = torch.get_rng_state()
+        if trainer.ckpt_path is not None:
+            now = os.environ.get(_VARIABLE)
+            kept = self._stored and now in (None, self._stored["seed_everything"])
+            self._seed = self._stored["seed"] if kept else int(now or 0)  # as in format 1
+        return self._seed
+
+    def end(self) -> None:
+        """Each batch has reseeded torch. The next fit must find the user's seed, not the last."""
+        if self._random_state is not None:
+            torch.set_rng_state(self._random_state)
+            self._random_state = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed, "seed_everything": os.environ.get(_VARIABLE)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stored = state

@@ -1,0 +1,183 @@
+"""An encoder as a checkpoint or an export holds it. Reading one builds and imports nothing."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from recipes.augment import MEAN, STD
+from recipes.encoder.backbones import OWN, Architecture, find_stock, is_placeholder, without_sources
+from recipes.limits import MAX_SIDE, check_sizes
+from toolkit.errors import BadValue, MismatchedWeights, MissingFile, Refusal
+from toolkit.support.stored_files import FORMAT, check_format, load_as_data
+from toolkit.support.stored_settings import Slot, vet
+
+KEY = "encoder"  # in a checkpoint
+EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
+Weights = dict[str, Tensor]
+
+_OWN_MODULES = Slot((nn.Module,), packages=())
+_NAME_THE_BACKBONE = "name the backbone yourself, with --backbone, --config or backbone=..."
+
+
+@dataclass(frozen=True)
+class StoredEncoder:
+    name: str  # of the file, for messages
+    architecture: Architecture
+    image_size: int
+    eval_crop: float
+    weights: Weights
+
+    def __post_init__(self) -> None:
+        check_sizes(MAX_SIDE, **{f"the image size in {self.name}": self.image_size})
+        if not 0 < self.eval_crop <= 1 or type(self.image_size) is not int:
+            raise BadValue(f"{self.name} is damaged: its image size or eval_crop is impossible")
+        check_weights(self.weights, self.name)
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        """From a checkpoint, or from the folder of an export."""
+        path = Path(path).expanduser()
+        if path.is_dir():
+            return cls._from_export(path)
+        return cls.from_checkpoint(read_checkpoint(path), str(path))
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], name: str) -> Self:
+        if KEY not in checkpoint:
+            raise BadValue(f"{name} is not a checkpoint of a recipe")
+        with reading(name):
+            about, everything = checkpoint[KEY], checkpoint["state_dict"].items()
+            weights = {
+                key.removeprefix("backbone."): weight
+                for key, weight in everything
+                if key.startswith("backbone.")
+            }
+            architecture = _architecture(about["architecture"], name)
+            return cls(name, architecture, about["image_size"], about["eval_crop"], weights)
+
+    @classmethod
+    def _from_export(cls, folder: Path) -> Self:
+        for file in (EXPORT_CONFIG, EXPORT_WEIGHTS):
+            if not (folder / file).is_file():
+                raise MissingFile(
+                    f"{folder} has no {file}: give a checkpoint, or an export's folder"
+                )
+        with reading(name := str(folder)):
+            config = json.loads((folder / EXPORT_CONFIG).read_bytes())
+            check_format(config.get("format", 1), name)
+            content = (folder / EXPORT_WEIGHTS).read_bytes()
+            if "format" in config and config["sha256"] != hashlib.sha256(content).hexdigest():
+                raise BadValue(
+                    f"{folder / EXPORT_WEIGHTS} is damaged or changed: it fails its checksum"
+                )
+            if (tuple(config["mean"]), tuple(config["std"])) != (MEAN, STD):
+                raise BadValue(f"{folder} has a mean and std other than the recipes' own")
+            inputs = config["input_size"], config["eval_crop"]
+            return cls(name, _architecture(config, name), *inputs, safetensors.torch.load(content))
+
+    def as_export(self) -> dict[str, bytes]:
+        """The content of each file."""
+        # Copies, as safetensors refuses tied weights.
+        dense = torch.contiguous_format
+        content = safetensors.torch.save(
+            {key: weight.clone(memory_format=dense) for key, weight in self.weights.items()}
+        )
+        config = asdict(self.architecture) | {
+            "input_size": self.image_size,
+            "eval_crop": self.eval_crop,
+            "mean": MEAN,
+            "std": STD,
+            "format": FORMAT,
+            "sha256": hashlib.sha256(content).hexdigest(),
+        }
+        return {
+            EXPORT_WEIGHTS: content,
+            EXPORT_CONFIG: f"{json.dumps(config, indent=2)}\n".encode(),
+        }
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    checkpoint = load_as_data(Path(path).expanduser())
+    if KEY not in checkpoint:
+        raise BadValue(f"{path} is not a checkpoint of a recipe")
+    return checkpoint
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Whatever is missing from a file, or is of the wrong kind, means that it is damaged."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except (
+        LookupError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise BadValue(f"{name} is damaged ({type(error).__name__}: {error})") from error
+
+
+def check_weights(weights: Mapping[str, Any], name: str) -> None:
+    for key, weight in weights.items():
+        if not isinstance(weight, Tensor):  # a module's extra state
+            continue
+        if weight.is_sparse or weight.is_meta or weight.nbytes > weight.untyped_storage().nbytes():
+            raise BadValue(f"{name} is damaged: {key} is larger than its stored values")
+        if weight.is_floating_point() and not weight.isfinite().all():
+            masks_out = "mask" in key and bool((weight.isfinite() | weight.isneginf()).all())
+            if not masks_out:
+                raise BadValue(f"{name} has NaN or infinity in {key}: use an earlier checkpoint")
+
+
+def check_fit(model: nn.Module, weights: Mapping[str, Any], name: str, strict: bool = True) -> None:
+    """torch's own error lists every tensor."""
+    ours, theirs = (
+        {key: list(w.shape) if isinstance(w, Tensor) else [] for key, w in side.items()}
+        for side in (model.state_dict(), weights)
+    )
+    keys = [key for key in ours | theirs if strict or (key in ours and key in theirs)]
+    if wrong := [key for key in keys if ours.get(key) != theirs.get(key)]:
+        here, there = (side.get(wrong[0], "absent") for side in (ours, theirs))
+        raise MismatchedWeights(
+            f"the weights in {name} do not fit this model: {wrong[0]} is {there} there and {here} "
+            f"here, and {len(wrong) - 1} more differ. Keep the model's settings as they were"
+        )
+
+
+def vetted_arguments(backbone: str, args: Any, name: str) -> dict[str, Any]:
+    """Stored `backbone_args`, which may name no class, file or address."""
+    args = dict(args or {})
+    if find_stock(backbone):
+        args = without_sources(args)  # the stored weights take their place
+    vet({"backbone_args": args}, {}, name, _NAME_THE_BACKBONE)
+    return args
+
+
+def check_may_build(backbone: str, name: str) -> None:
+    """Of backbones that are not stock, a file may name only the user's own imported classes."""
+    if not is_placeholder(backbone):
+        spec = {"backbone": {"class_path": backbone}}
+        vet(spec, {"backbone": _OWN_MODULES}, name, _NAME_THE_BACKBONE)
+
+
+def _architecture(stored: dict[str, Any], name: str) -> Architecture:
+    library, model = stored["library"], stored["name"]
+    if library == OWN:
+        return Architecture(OWN, str(model), dict(stored["args"]), bool(stored["small_stem"]))
+    if find_stock(full := f"{library}/{model}") != (library, model):
+        raise BadValue(
+            f"{name} names the backbone {full[:80]!r}, which is no installed stock model"
+        )
+    args = vetted_arguments(full, stored["args"], name)
+    return Architecture(library, model, args, bool(stored["small_stem"]))

@@ -1,0 +1,75 @@
+"""The largest sizes that the recipes take. Anything past them is a slip, and is refused at once."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from toolkit.errors import BadValue
+
+MAX_SIDE = 4096  # of an input or a view
+MAX_VIEWS = 256  # of each image
+MAX_BATCH_VALUES = 1 << 33  # in all views of one process's batch
+MAX_PROCESSES = 256  # on one machine: devices, or each one's workers
+MAX_WIDTH, MAX_DEPTH, MAX_PROTOTYPES = 32_768, 256, 1 << 20  # of a method's heads
+
+
+def check_sizes(limit: int, **settings: int) -> None:
+    for name, value in settings.items():
+        if not 0 < value <= limit:
+            raise BadValue(f"{name} must be positive and at most {limit:,}, got {value:,}")
+
+
+@dataclass
+class ModelBudget:
+    layers: int = 20_000
+    values: int = 1 << 33
+    refusal: str = "the model is past the limit of 20,000 layers and 8.6 billion weights"
+
+    @classmethod
+    def of_weights(cls, weights: Mapping[str, Tensor], name: str) -> Self:
+        """With room for what is built but not stored, such as a classifier that is dropped."""
+        storages = [w.untyped_storage() for w in weights.values() if isinstance(w, Tensor)]
+        size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        refusal = f"the settings describe a far larger model than the weights in {name}"
+        return cls(min(20 * len(weights) + 1000, cls.layers), size + (1 << 26), refusal)
+
+    def spend(self, layers: int = 0, values: int = 0) -> None:
+        self.layers, self.values = self.layers - layers, self.values - values
+        if min(self.layers, self.values) < 0:
+            raise BadValue(self.refusal)
+
+
+_budget: ContextVar[ModelBudget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def within(budget: ModelBudget | None = None) -> Iterator[None]:
+    """Stop the building of a model that outgrows `budget`: by default, what the outer one has left.
+
+    torch's layers register their weights before they fill them, so no memory is touched for those.
+    """
+    left = replace(budget or _budget.get() or ModelBudget())
+
+    def count(owner: nn.Module, name: str, member: nn.Module | Tensor | None) -> None:
+        if _budget.get() is not left:  # an inner block's, or another thread's
+            return
+        if isinstance(member, nn.Module):
+            left.spend(layers=1)
+        elif member is not None and not nn.parameter.is_lazy(member):
+            left.spend(values=member.numel())
+
+    token = _budget.set(left)
+    try:
+        with (
+            modules.register_module_module_registration_hook(count),
+            modules.register_module_parameter_registration_hook(count),
+            modules.register_module_buffer_registration_hook(count),
+        ):
+            yield
+    finally:
+        _budget.reset(token)

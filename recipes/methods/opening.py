@@ -1,0 +1,64 @@
+"""What a method's stored settings may build."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from recipes.encoder.backbones import find_stock
+from recipes.encoder.stored import (
+    StoredEncoder,
+    check_may_build,
+    check_weights,
+    reading,
+    vetted_arguments,
+)
+from recipes.limits import ModelBudget, within
+from toolkit.errors import BadValue
+from toolkit.optimization.checkpoints import ADVICE
+from toolkit.optimization.serialization import SLOTS
+from toolkit.support import lightning_internals as internals
+from toolkit.support.stored_settings import Slot, vet
+
+BACKBONE_SETTINGS = ("backbone", "backbone_args", "pretrained")
+
+
+def backbone_settings(
+    stored: Mapping[str, Any], name: str, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """In a form that reads no other file: the weights are in the checkpoint."""
+    backbone = given.get("backbone", stored.get("backbone")) or "resnet18"
+    if isinstance(backbone, nn.Module):
+        safe: dict[str, Any] = {"backbone_args": None, "small_stem": False, "patch_size": None}
+    else:
+        if not isinstance(backbone, str):
+            raise BadValue(
+                f"the backbone in {name} is no name: give the run's config with --config"
+            )
+        if "backbone" not in given and not find_stock(backbone):
+            check_may_build(backbone, name)
+        args = None if "backbone_args" in given else stored.get("backbone_args")
+        safe = {"backbone_args": args and vetted_arguments(backbone, args, name)}
+    return {key: value for key, value in (safe | {"pretrained": False}).items() if key in stored}
+
+
+def load_untrusted(
+    kind: type,
+    checkpoint: dict[str, Any],
+    name: str,
+    load: Callable[..., Any],
+    given: dict[str, Any],
+) -> Any:
+    StoredEncoder.from_checkpoint(checkpoint, name)
+    with reading(name):
+        check_weights(checkpoint["state_dict"], name)
+        stored = internals.stored_arguments(checkpoint)
+        given = backbone_settings(stored, name, given) | given
+        if internals.goes_through_a_parser(stored):
+            settings = internals.without_parser_marks(stored)
+            others = {k: v for k, v in settings.items() if k not in (*given, *BACKBONE_SETTINGS)}
+            class_path = internals.stored_class_path(stored, kind)
+            spec = {"model": {"class_path": class_path, "init_args": others}}
+            vet(spec, SLOTS | {"model": Slot((kind,))}, name, ADVICE)
+    with within(ModelBudget.of_weights(checkpoint["state_dict"], name)):
+        return load(**given)

@@ -1,0 +1,108 @@
+"""The parser behind `layerwise fit`, with messages of one line."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from lightning.pytorch.cli import LightningArgumentParser
+
+import toolkit
+from recipes import methods
+from recipes.run.failures import is_about_a_setting
+from toolkit import optim
+from toolkit.errors import BadValue
+
+_NOISE = (
+    *("Does not validate", "Subtypes:", "Errors:", "Given value type:", "Given value: Namespace"),
+    *("Expected a <class 'NoneType'>", "Type collections.abc.Callable[[torch.optim"),
+)
+_UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)")
+_UNKNOWN_OPTION = re.compile(
+    r"[Uu]nrecognized arguments: -+([\w.-]+)|Option '([\w.-]+)' is not accepted"
+    r"|does not accept option '([\w.-]+)'"
+)
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "epochs": "max_epochs",
+    "gpus": "devices",
+    "wd": "weight_decay",
+}
+_OTHER_NAMES |= {"seed": "seed_everything", "resume": "ckpt_path", "workers": "num_workers"}
+_MAX_LENGTH = 300
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Leave out the pages of usage, and the list of types that a value was tried as."""
+        lines = (line.strip(" -") for line in message.splitlines())
+        raise BadValue(" ".join(line for line in lines if not line.startswith(_NOISE))) from ex
+
+
+def print_all_options(parser: LightningArgumentParser) -> NoReturn:
+    """The parser's own help lacks the model's options, as they depend on its class."""
+    shared = Parser(prog=parser.prog, usage=argparse.SUPPRESS, description="", add_help=False)
+    shared.add_class_arguments(methods.Method, "model", skip={"image_size"})
+    print(parser.format_help(), shared.format_help(), sep="\n")
+    print("For a method's further options, see --model.help NAME")
+    raise SystemExit(0)
+
+
+def explained(error: BadValue, known: dict[str, Any]) -> BadValue:
+    """The parser's error, with a suggestion from among the `known` settings where there is one."""
+    message = str(error)
+    if found := _UNKNOWN_OPTION.search(message):
+        name = next(group for group in found.groups() if group)
+        near = [f"--{option}" for option in _near_options(name, list(_options(known)))]
+        hint = f"Did you mean {' or '.join(near)}?" if near else "See `layerwise fit --help`"
+        return BadValue(f"there is no setting {name}. {hint}")
+    if found := _UNKNOWN_CLASS.search(message):
+        classes = [*methods.__all__, *toolkit.__all__, *torch.optim.__all__, *optim.__all__]
+        by_lower = {name.lower(): name for name in classes}
+        near = [by_lower[name] for name in difflib.get_close_matches(found[1].lower(), by_lower, 1)]
+        hint = f"Did you mean {near[0]}?" if near else "Give one of your own as module.Class"
+        if near != [found[1]]:
+            return BadValue(f"there is no class {found[1]}. {hint}")
+        return BadValue(f"{found[1]} is not of the kind that its setting takes")
+    return BadValue(message if len(message) < _MAX_LENGTH else f"{message[:_MAX_LENGTH]}...")
+
+
+def _options(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _options(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        yield from [f"{prefix}{key}"] * (key not in ("init_args", "class_path"))
+
+
+def _near_options(name: str, options: list[str]) -> list[str]:
+    last = name.rpartition(".")[2].replace("-", "_")
+    last = _OTHER_NAMES.get(last, last)
+    endings = {option.rpartition(".")[2] for option in options}
+    best = difflib.get_close_matches(last, endings, 1, cutoff=0.7)
+    matches = (option for option in options if [option.rpartition(".")[2]] == best)
+    return sorted(set(matches), key=len)[:2]
+
+
+class Builder:
+    """Builds the classes that settings name, but leaves a method for the caller to build.
+
+    The parser would bury a constructor's error in one of its own, so the first one is kept here.
+    """
+
+    def __init__(self) -> None:
+        self.failure: Exception | None = None
+
+    def __call__(self, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(kind, type) and issubclass(kind, methods.Method):
+            return partial(kind, *args, **kwargs)
+        try:
+            return kind(*args, **kwargs)
+        except Exception as error:
+            if not is_about_a_setting(error, "lightning", "torch", "timm"):
+                self.failure = self.failure or error
+                raise
+            self.failure = self.failure or BadValue(f"{kind.__name__}: {error}")
+            raise BadValue(f"{kind.__name__}: {error}") from error

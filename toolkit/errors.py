@@ -1,0 +1,49 @@
+"""What this package raises on purpose. Each is also the built-in error that it stands for."""
+
+
+class Refusal(Exception):
+    """Names its cause in a sentence. The command line prints that, and no traceback."""
+
+
+class BadValue(Refusal, ValueError):
+    """A setting or the content of a file."""
+
+
+class BadType(Refusal, TypeError):
+    """An argument of the wrong kind."""
+
+
+class Unsupported(Refusal, RuntimeError):
+    """Tensors that an optimizer or its backend cannot update."""
+
+
+class MismatchedWeights(BadValue, RuntimeError):
+    """Stored weights that are another model's."""
+
+
+class NonFiniteStep(Refusal, FloatingPointError):
+    """NaN or infinity in a loss or a gradient."""
+
+
+class MissingPackage(Refusal, ModuleNotFoundError):
+    """An extra that is not installed."""
+
+
+class FileProblem(Refusal, OSError):
+    """A file that cannot be read, written or fetched."""
+
+
+class MissingFile(FileProblem, FileNotFoundError):
+    """A file or folder that is not there."""
+
+
+class ExistingFile(FileProblem, FileExistsError):
+    """A file that would be overwritten."""
+
+
+class FolderInUse(FileProblem, BlockingIOError):
+    """The folder of a run that is still going."""
+
+
+class LostProcess(Refusal, ChildProcessError):
+    """A data worker or another rank has died."""

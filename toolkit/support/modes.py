@@ -1,0 +1,18 @@
+"""Evaluate a model in the middle of its training."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Afterwards each layer is in the mode that it had, so frozen ones stay frozen."""
+    modes = {layer: layer.training for layer in module.modules()}
+    try:
+        module.eval()
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
