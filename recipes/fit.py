@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
-
 from recipes.run import supervision
 from recipes.run.assembly import RecipeCLI
-from recipes.run.failures import is_about_a_setting
+from recipes.run.failures import as_refusal
 from recipes.run.process_state import left_as_found
-from toolkit.errors import BadType, BadValue
+from toolkit.errors import BadType
 
 __all__ = ["RecipeCLI", "Run", "fit"]
 
@@ -57,7 +55,7 @@ def fit(
             cli = RecipeCLI(words, *layers, sections)
             cli.run()
             return Run(*cli.outcome())
-    except (ValueError, MisconfigurationException) as error:
-        if is_about_a_setting(error, "lightning"):
-            raise BadValue(str(error)) from error
+    except Exception as error:
+        if refusal := as_refusal(error, "lightning"):
+            raise refusal from error
         raise

@@ -26,9 +26,9 @@ def check_sizes(limit: int, **settings: int) -> None:
 
 @dataclass
 class ModelBudget:
-    layers: int = 20_000
+    layers: int = 10_000
     values: int = 1 << 33
-    refusal: str = "the model is past the limit of 20,000 layers and 8.6 billion weights"
+    refusal: str = "the model is past the limit of 10,000 layers and 8.6 billion weights"
 
     @classmethod
     def of_weights(cls, weights: Mapping[str, Tensor], name: str) -> Self:

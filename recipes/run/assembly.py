@@ -41,7 +41,7 @@ from recipes.run.rescue import Rescue
 from recipes.run.sections import split
 from recipes.run.stored_run import StoredRun
 from toolkit.callbacks import NonFiniteGuard, SafeCheckpoint, TrustRatioMonitor
-from toolkit.errors import BadValue, MissingPackage
+from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import as_parsed_arguments
 
 TRAINER_DEFAULTS = {
@@ -167,8 +167,8 @@ class RecipeCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         parts, settings, folder = self.config_init, self.config_init.trainer, self._folder
-        if isinstance(settings.devices, int) and settings.devices > MAX_PROCESSES:
-            raise BadValue(f"trainer.devices is at most {MAX_PROCESSES}, got {settings.devices:,}")
+        if _count(settings.devices) > MAX_PROCESSES:
+            raise BadValue(f"trainer.devices is at most {MAX_PROCESSES}, got {settings.devices}")
         pixels = parts.knn if self.config.pixel_baseline else None
         self._record = RunRecord(folder, self._settings, pixels, self._stored, list(self._objects))
         callbacks: list[Callback] = [*_listed(settings.callbacks), parts.guard]
@@ -189,7 +189,7 @@ class RecipeCLI(LightningCLI):
             first_step = self._stored.step if self._stored and self._in_place else 0
             loggers = [MetricsFile(folder, first_step), *_listed(settings.logger)]
             if self.config.tensorboard:
-                loggers.append(_tensorboard(folder))
+                loggers.append(TensorBoardLogger(folder.parent, name="", version=folder.name))
             callbacks += [LearningRateMonitor("step"), parts.trust_ratios, Throughput()]
         elif self.config.tensorboard:
             raise BadValue("tensorboard is true, but trainer.logger is false")
@@ -289,11 +289,12 @@ def _name_own_backbone(model: Namespace) -> None:
             model["backbone"], model["backbone_args"] = spec.class_path, arguments
 
 
-def _tensorboard(folder: Path) -> TensorBoardLogger:
+def _count(devices: Any) -> int:
+    """The parser leaves a number on the command line as text, which Lightning converts."""
     try:
-        return TensorBoardLogger(folder.parent, name="", version=folder.name)
-    except ModuleNotFoundError as error:
-        raise MissingPackage("tensorboard is not installed: pip install tensorboard") from error
+        return int(devices)
+    except (TypeError, ValueError):  # "auto", or the cards' indices
+        return 1
 
 
 def _listed(value: Any) -> list[Any]:

@@ -5,21 +5,13 @@ import re
 import sys
 import traceback
 
-from toolkit.errors import Refusal
+from toolkit.errors import BadValue, MissingPackage, Refusal
 
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid")
 # From gloo, from NCCL, and from the store where the ranks meet.
 _LOST_RANK = re.compile(r"gloo.*(by peer|Broken pipe)|remote process exited|^DistNetworkError")
-_OURS = {"recipes", "toolkit"}
-_LIBRARIES = {
-    "lightning",
-    "lightning_utilities",
-    "jsonargparse",
-    "torch",
-    "timm",
-    "filelock",
-    "fsspec",
-}
+_KNOWN = {"recipes", "toolkit", "lightning", "lightning_utilities", "jsonargparse"}
+_KNOWN |= {"torch", "timm", "filelock", "fsspec"}
 _SPAWNED_REFUSAL = re.compile(r"^(?:toolkit|recipes)\.[\w.]+: (.*)\Z", re.MULTILINE | re.DOTALL)
 
 
@@ -30,13 +22,15 @@ def _packages(error: BaseException) -> list[str]:
     return [name for name in names if name not in sys.stdlib_module_names]
 
 
-def is_about_a_setting(error: BaseException, *libraries: str) -> bool:
-    """Whether one of these libraries has refused a value, with none of the user's code involved."""
+def as_refusal(error: BaseException, *libraries: str, about: str = "") -> Refusal | None:
+    """Ours, if one of these libraries has refused a setting, and no user's code is involved."""
+    packages = _packages(error) or [""]
+    if isinstance(error, Refusal) or packages[-1] not in libraries or set(packages) - _KNOWN:
+        return None
+    if isinstance(error, ModuleNotFoundError):
+        return MissingPackage(f"{about}{error}")
     refused = isinstance(error, ValueError) or type(error).__name__ == "MisconfigurationException"
-    packages = _packages(error)
-    if not refused or isinstance(error, Refusal) or not set(packages) <= _OURS | _LIBRARIES:
-        return False
-    return packages[-1] in libraries
+    return BadValue(f"{about}{error}") if refused else None
 
 
 def one_line(error: BaseException) -> str | None:
@@ -49,7 +43,7 @@ def one_line(error: BaseException) -> str | None:
         return text.splitlines()[-1].partition(": ")[2]
     if isinstance(error, OSError) and error.errno and not isinstance(error, Refusal):
         disk_is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        if disk_is_full or set(_packages(error)) <= _OURS | _LIBRARIES:
+        if disk_is_full or set(_packages(error)) <= _KNOWN:
             return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return " ".join(text.split()) if isinstance(error, Refusal) else None
 

@@ -12,17 +12,18 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 import toolkit
 from recipes import methods
-from recipes.run.failures import is_about_a_setting
+from recipes.run.failures import as_refusal
 from toolkit import optim
 from toolkit.errors import BadValue
 
 _NOISE = (
-    *("Does not validate", "Subtypes:", "Errors:", "Given value type:", "Given value: Namespace"),
+    *("Does not validate", "Subtypes:", "Errors:", "Given value"),
     *("Expected a <class 'NoneType'>", "Type collections.abc.Callable[[torch.optim"),
 )
+_KEY = re.compile(r'Parser key "([\w.]+)": ')
 _UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)")
 _UNKNOWN_OPTION = re.compile(
-    r"[Uu]nrecognized arguments: -+([\w.-]+)|Option '([\w.-]+)' is not accepted"
+    r"[Uu]nrecognized arguments: ([\w.-]+)|Option '([\w.-]+)' is not accepted"
     r"|does not accept option '([\w.-]+)'"
 )
 _OTHER_NAMES = {
@@ -67,6 +68,12 @@ def explained(error: BadValue, known: dict[str, Any]) -> BadValue:
         if near != [found[1]]:
             return BadValue(f"there is no class {found[1]}. {hint}")
         return BadValue(f"{found[1]} is not of the kind that its setting takes")
+    if message.endswith("required: model"):
+        return BadValue("there is no model: give --config, with a name from `layerwise configs`")
+    keys = [key for key in _KEY.findall(message) if key != "config"]
+    message = ".".join(keys) + ": " * bool(keys) + _KEY.sub("", message)
+    message = re.sub(r"<class '([\w.]+)'>", r"\1", message)
+    message = re.sub(r"Expected a \w+ (?=Problem with|the following)", "", message)
     return BadValue(message if len(message) < _MAX_LENGTH else f"{message[:_MAX_LENGTH]}...")
 
 
@@ -78,12 +85,14 @@ def _options(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 def _near_options(name: str, options: list[str]) -> list[str]:
-    last = name.rpartition(".")[2].replace("-", "_")
+    last = name.lstrip("-").rpartition(".")[2].replace("-", "_")
     last = _OTHER_NAMES.get(last, last)
     endings = {option.rpartition(".")[2] for option in options}
     best = difflib.get_close_matches(last, endings, 1, cutoff=0.7)
     matches = (option for option in options if [option.rpartition(".")[2]] == best)
-    return sorted(set(matches), key=len)[:2]
+    return sorted(
+        set(matches), key=lambda option: (not option.startswith(("model.", "data.")), len(option))
+    )[:2]
 
 
 class Builder:
@@ -101,8 +110,8 @@ class Builder:
         try:
             return kind(*args, **kwargs)
         except Exception as error:
-            if not is_about_a_setting(error, "lightning", "torch", "timm"):
-                self.failure = self.failure or error
-                raise
-            self.failure = self.failure or BadValue(f"{kind.__name__}: {error}")
-            raise BadValue(f"{kind.__name__}: {error}") from error
+            refusal = as_refusal(error, "lightning", "torch", "timm", about=f"{kind.__name__}: ")
+            self.failure = self.failure or refusal or error
+            if refusal:
+                raise refusal from error
+            raise

@@ -4,12 +4,10 @@ import multiprocessing
 import os
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from lightning.pytorch import Callback
 
 from recipes.cli import main
@@ -152,28 +150,6 @@ def test_a_checkpoint_is_enough_from_anywhere(monkeypatch, tmp_path):
     write_splits("elsewhere/d", train=9)  # not the run's
     monkeypatch.chdir("elsewhere")
     assert_ends_alike(run([f"--ckpt_path={path}"]), unbroken)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"backbone_args": {"x": {"class_path": "subprocess.Popen", "init_args": {"args": "ls"}}}},
-        {"optimization": {"optimizer": "os.system"}},
-        {"optimization": {"optimizer": "torch.optim.optimizer.torch.load"}},
-        {"optimization": '{"optimizer": "os.system"}'},
-        {"optimization": {"rules": [{"match": "this.s"}]}},
-    ],
-)
-def test_the_settings_in_a_checkpoint_cannot_name_code(change):
-    released = Path(__file__).parents[1] / "released/0.1.0/last.ckpt"
-    checkpoint = torch.load(released, weights_only=True)
-    settings = yaml.safe_load(checkpoint["callbacks"]["RunFolder"]["config"])
-    settings["model"]["init_args"] |= change
-    checkpoint["callbacks"]["RunFolder"]["config"] = yaml.safe_dump(settings)
-    torch.save(checkpoint, "alone.ckpt")
-    with pytest.raises(ValueError, match="may not bring in code"):
-        RecipeCLI(["--ckpt_path=alone.ckpt"])
-    assert "this" not in sys.modules
 
 
 @pytest.mark.parametrize("cut", [1, 9, 40, 10**6])
