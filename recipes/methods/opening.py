@@ -14,7 +14,7 @@ from recipes.encoder.stored import (
     vetted_arguments,
 )
 from recipes.limits import ModelBudget, within
-from toolkit.errors import BadValue
+from toolkit.errors import BadValue, Refusal
 from toolkit.optimization.checkpoints import ADVICE
 from toolkit.optimization.serialization import SLOTS
 from toolkit.support import lightning_internals as internals
@@ -60,5 +60,10 @@ def load_untrusted(
             class_path = internals.stored_class_path(stored, kind)
             spec = {"model": {"class_path": class_path, "init_args": others}}
             vet(spec, SLOTS | {"model": Slot((kind,))}, name, ADVICE)
-    with within(ModelBudget.of_weights(checkpoint["state_dict"], name)):
-        return load(**given)
+    try:
+        with within(ModelBudget.of_weights(checkpoint["state_dict"], name)):
+            return load(**given)
+    except ValueError as error:
+        if isinstance(error.__cause__, Refusal):  # which Lightning's parser has buried in a dump
+            raise error.__cause__ from None
+        raise

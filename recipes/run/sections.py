@@ -1,5 +1,6 @@
 """Turn the sections that `fit` is given in Python into what a config could say."""
 
+import inspect
 import os
 import sys
 from collections.abc import Mapping
@@ -82,8 +83,13 @@ def _as_setting(value: Any, key: str) -> Any:
 
 def _whole_class(kind: type, arguments: Mapping[str, Any], key: str) -> dict[str, Any]:
     """An object says everything itself, so none of the config's arguments carry over."""
-    spec = {"class_path": _import_path(kind, key), "init_args": _as_setting(arguments, key)}
-    return spec | {"prior_init_args": "discard"}
+    defaults = {
+        name: parameter.default
+        for name, parameter in list(inspect.signature(kind).parameters.items())[1:]
+        if isinstance(parameter.default, bool | int | float | str | tuple | None)
+    }
+    init_args = _as_setting({**defaults, **arguments}, key)
+    return {"class_path": _import_path(kind, key), "init_args": init_args}
 
 
 def _import_path(value: Any, key: str) -> str:

@@ -1,16 +1,23 @@
 import csv
+import re
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Callback
 
+from recipes.augment import Augment
 from recipes.cli import main
+from recipes.data import ImageData
 from recipes.fit import RecipeCLI
 from recipes.methods import SimCLR
 from recipes.run.catalogue import find_config, packaged
 from tests.images import run, tiny, write_classes
 from tests.modules import Record
 from tests.optimizer_cases import assert_same
-from toolkit import Rule, WarmupCosine, optim
+from tests.processes import ROOT, python
+from toolkit import Refusal, Rule, WarmupCosine, optim
+
+RELEASED = ROOT / "tests/released/0.1.0/last.ckpt"
 
 
 @pytest.mark.usefixtures("no_report")
@@ -63,6 +70,7 @@ def test_a_run_leaves_its_files_and_prints_its_results(capsys):
     page = (folder / "report.html").read_text()
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "<img onerror" not in page
     assert page.count("src=") == page.count('src="data:image/png') > 50
+    assert "hidden_dim: 512" in (folder / "hparams.yaml").read_text()  # TensorBoard's
     assert "Trust ratios" in page and "class_path" in page
     assert SimCLR.load_from_checkpoint(folder / "last.ckpt", weights_only=True).temperature == 0.3
 
@@ -102,17 +110,101 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--config", "bad.yaml"], "bad.yaml"),
         (["--config", "typo.yaml"], "max_epoch"),
         (["--config", "blank.yaml"], "class_path"),
+        (["--config", "twice.yaml"], "key trainer twice, on lines 1 and 3"),
+        (["--config", "aliases.yaml"], "limit of 100,000 values"),
+        (["--config", "lower.yaml"], "Did you mean SimCLR?"),
+        (["--lr", "0.1"], "Did you mean --model.optimization.optimizer.lr?"),
+        (["--epochs=3"], "Did you mean --trainer.max_epochs?"),
+        (["--model.optimization.optimizer=AdamW", "--model.optimization.optimizer.lr=-1"], "AdamW"),
+        (["--model.optimization.schedule.warmup_epochs=-1"], "warmup_epochs must be"),
+        (["--model.backbone=resnet10t", "--model.backbone_args={in_chans: 1}"], "24-pixel RGB"),
+        (["--model.backbone=vit_mini", "--data.views=[{size: 24}, {size: 12}]"], "cannot take 12-pixel"),
+        (["--model.backbone=vit_mini", "--model.backbone_args={embed_dim: 999999}"], "8.6 billion"),
+        (["--model.hidden_dim=1000000000"], "at most 32,768"),
+        (["--data.views=[{copies: 1000000}]"], "at most 256"),
+        (["--data.views=[{copies: 200}, {copies: 200}]"], "1 to 256 in all"),
+        (["--data.views=[{copies: 2, size: 100000}]"], "at most 4,096"),
+        (["--data.image_size=100000"], "1 to 4,096"),
+        (["--data.batch_size=1"], "a batch of 2 or more"),
+        (["--trainer.val_check_interval=99"], "val_check_interval"),
+        (["--run_dir=bad.yaml/run"], "bad.yaml/run: Not a directory"),
     ],
 )
 def test_mistakes_get_a_short_message(arguments, named, images, capsys):
     Path("bad.yaml").write_text("data: [")
     Path("typo.yaml").write_text("trainer: {max_epoch: 1}")
     Path("blank.yaml").write_text("model:\n  class_path:")
+    Path("twice.yaml").write_text("trainer: {max_epochs: 1}\ndata: {}\ntrainer: {devices: 1}")
+    Path("lower.yaml").write_text("model: {class_path: simclr}")
+    rows = (f"k{n}: &k{n} [{f'*k{n - 1}, ' * 10 if n else 0}]" for n in range(9))
+    Path("aliases.yaml").write_text("\n".join(rows))
     with pytest.raises(SystemExit) as stop:
         main(["fit", *tiny(images, *arguments)])
     message = capsys.readouterr().err.partition("layerwise: error:")[2]
     assert stop.value.code == 2 and named in message and len(message) < 400, message
-    assert not list(Path().glob("runs/*/*"))
+    assert message.count("\n") == 1 and not list(Path().glob("runs/*/*"))
+
+
+@pytest.mark.parametrize("option", ["--trainer.devices=257", "--data.num_workers=257"])
+def test_too_many_processes_are_refused_before_any_starts(option):
+    with pytest.raises(Refusal, match="256"):
+        RecipeCLI(["--config=quickstart", option])
+
+
+def test_a_batch_of_absurd_views_is_refused(images):
+    data = ImageData(images, image_size=16, views=[Augment(4096, copies=8)], batch_size=24)
+    with pytest.raises(Refusal, match="past the limit of 8,589,934,592"):
+        data.setup("fit")
+
+
+class Buggy(Callback):
+    def __init__(self, kind: str):
+        self.kind = kind
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if self.kind == "log":
+            module.log("text", "is no number")
+        return int("many") if self.kind == "value" else Path("gone").read_text()
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("kind", ["value", "file", "log"])
+def test_a_bug_in_the_users_code_keeps_its_traceback(kind, images):
+    callback = f"--trainer.callbacks={{class_path: {__name__}.Buggy, init_args: {{kind: {kind}}}}}"
+    with pytest.raises((ValueError, FileNotFoundError)) as raised:
+        main(["fit", *tiny(images, callback)])
+    assert not isinstance(raised.value, Refusal)
+    assert Path(__file__) in [entry.path for entry in raised.traceback[1:]]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_changed_head_at_a_resume_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", f"--ckpt_path={RELEASED}", "--trainer.max_steps=5", "--model.hidden_dim=9"])
+    message = capsys.readouterr().err.partition("layerwise: error:")[2]
+    assert "projector.0.weight is [8, 16] there and [9, 16] here" in message
+    assert message.count("\n") == 1
+
+
+@pytest.mark.parametrize("flag", ["--config", "-c", "--conf"])
+def test_options_win_wherever_they_stand(flag):
+    Path("more.yaml").write_text("data: {batch_size: 7, holdout: 0.3}")
+    options = ["--model.temperature=0.9", "--data.global_batch_size=4"]
+    cli = RecipeCLI([*options, flag, "quickstart", f"{flag}=more.yaml"])
+    assert cli.model.temperature == 0.9
+    assert (cli.datamodule.global_batch_size, cli.datamodule.holdout) == (4, 0.3)
+
+
+def test_the_help_is_one_screen_of_real_options_and_needs_no_torch(capsys):
+    code = "import sys, recipes.cli as c\ntry: c.main(['fit', '-h'])\n"
+    *lines, loaded = python("-c", code + "finally: print('torch' in sys.modules)").splitlines()
+    assert loaded == "False" and len(lines) <= 30 and max(map(len, lines)) < 90
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", "--help_all"])
+    everything = set(re.findall(r"--[\w.]+", capsys.readouterr().out))
+    common = set(re.findall(r"--[a-z][\w.]+", "\n".join(lines)))
+    assert common - everything == {"--help_all", "--model.optimization.optimizer.lr"}
+    assert "--model.backbone" in common
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_objects_replace_the_configs_settings_whole(short_fit):
     )
     with pytest.warns(UserWarning, match="without the trainer.callbacks, trainer.logger"):
         longer = fit(ckpt_path=run.checkpoint, trainer={"max_epochs": 2})
-    assert BYOL.load_from_checkpoint(longer.checkpoint).global_step == 0 < len(longer.metrics)
+    assert BYOL.load_from_checkpoint(longer.checkpoint).optimization.rules == optimization.rules
 
 
 def test_a_module_trains_in_place_resumes_and_is_asked_for_again(images, short_fit):
@@ -131,7 +131,7 @@ def test_a_class_path_in_yaml_is_built_again_from_its_checkpoint(images):
     by_name = ["--model.backbone=tests.backbones.Quadrants", "--model.backbone_args={width: 5}"]
     assert_same(weights(fit(tiny(images, *by_name)).checkpoint), weights(run.checkpoint))
     assert SimCLR.load_from_checkpoint(run.checkpoint).width == 5
-    tuned = fit(tiny(images, f"--model.pretrained={run.checkpoint}", config="cifar10/finetune"))
+    tuned = fit(tiny(images, f"--model.pretrained={run.checkpoint}", config="cifar10/linear"))
     longer = fit(ckpt_path=tuned.checkpoint, trainer={"max_epochs": 2})
     assert Encoder.load(longer.checkpoint).model[2].out_features == 5
 

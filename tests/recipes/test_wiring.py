@@ -116,11 +116,11 @@ def test_loss_gradient_teacher_and_running_state(name, method, settings, images)
         way = {key: random.normal(size=grad.shape) for key, grad in step.grads.items()}
         ahead, behind = (
             losses_of(step, moved, dict(before), features)[1]
-            for size in (1e-7, -1e-7)
+            for size in (1e-9, -1e-9)
             for moved in [{key: w + size * way.get(key, 0) for key, w in step.student.items()}]
         )
         slope = sum((step.grads[key] * way[key]).sum() for key in way)
-        assert slope == pytest.approx((ahead - behind) / 2e-7, rel=1e-4, abs=1e-6)
+        assert slope == pytest.approx((ahead - behind) / 2e-9, rel=1e-5, abs=1e-5)
 
         if "momentum" in settings:
             reference.move_teacher(
@@ -160,8 +160,9 @@ def test_maes_positions_are_fixed_sines_and_cosines():
 )
 def test_accuracy_is_the_share_whose_highest_logit_is_the_label(name, metric, images):
     model = build(name, Quadrants())
+    model.optimization = Optimization(partial(torch.optim.Adam, lr=0.05))
     data = ImageData(images, None, 16, [Augment(copies=model.view_count, grey=0)], batch_size=4)
-    (runner := trainer(max_epochs=2)).fit(model, data)
+    (runner := trainer(max_epochs=5)).fit(model, data)
     inputs, labels = map(torch.cat, zip(*data.val_dataloader(), strict=True))
     logits = model.eval().classifier(model(inputs)).tolist()
     right = [row.index(max(row)) == label for row, label in zip(logits, labels, strict=True)]

@@ -149,7 +149,7 @@ def mae(net, step, *, mask_ratio, patch_size, decoder_heads, normalise_pixels, *
     for image, kept in enumerate(shown):
         tokens[image, kept], hidden[image, kept] = encoded[image, 1:], False
     tokens = np.concatenate([encoded[:, :1], tokens + net.weights["decoder_positions"]], axis=1)
-    decoded = net.layer_norm(net.block(tokens, "decoder.0", decoder_heads, 1e-5), "decoder.1", 1e-5)
+    decoded = net.layer_norm(net.block(tokens, "decoder.0", decoder_heads, 1e-6), "decoder.1", 1e-5)
     painted = net.linear(decoded[:, 1:], "to_pixels")
     loss = losses.mae(painted[hidden][None], patches[hidden][None], normalise_pixels)
     return loss, net.vit(patches, [range(len(cut))] * len(images))[:, 0]

@@ -3,8 +3,11 @@
 import inspect
 import re
 from importlib import import_module
+from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
+
+import pytest
 
 PACKAGES = ("toolkit", "toolkit.optim", "toolkit.callbacks")
 PACKAGES += ("recipes.augment", "recipes.data", "recipes.methods")
@@ -16,6 +19,9 @@ MORE = {
     "recipes.methods": ["Method.loss"],
     "recipes.methods.parts": ["in_float32", "mlp"],
     "recipes.distributed": ["gather"],
+    "recipes.cli": ["main"],
+    "recipes.fit": ["fit", "Run", "RecipeCLI"],
+    "recipes.encoder": ["Encoder.load"],
     "recipes.export": ["export"],
     "recipes.embed": ["embed"],
 }
@@ -41,14 +47,48 @@ def parameters(signature):
     return re.split(r", (?=[*a-z_])(?![^(]*\))", signature.partition("(")[2].removesuffix(")"))
 
 
+def keeps_working(released, now):
+    """Whether every call that fitted the released signature means the same today."""
+    (old_order, old), (new_order, new) = map(by_position_and_all, (released, now))
+    added = [text for text in new if text not in old]
+    optional = all("=" in text or text.startswith("*") for text in added)
+    moved_args = "*args" in old and new_order != old_order
+    return new_order[: len(old_order)] == old_order and old <= new and optional and not moved_args
+
+
+def by_position_and_all(signature):
+    texts = [text for text in parameters(signature) if text]
+    return list(takewhile(lambda text: text[0] != "*", texts)), set(texts) - {"*"}
+
+
+@pytest.mark.parametrize(
+    ("now", "accepted"),
+    [
+        ("f(a, b=(1, 2), *, c=3, **kwargs)", True),
+        ("f(a, b=(1, 2), new=None, *, c=3, **kwargs)", True),
+        ("f(a, b=(1, 2), *, new=None, c=3, **kwargs)", True),
+        ("f(a, b=(1, 2), c=3, **kwargs)", True),
+        ("f(a, *, c=3, **kwargs)", False),
+        ("f(a, b=(1, 2), **kwargs)", False),
+        ("f(a, b=(1, 2), *, c=3)", False),
+        ("f(a, b=(1, 2), *, c=3, new, **kwargs)", False),
+        ("f(a, new=None, b=(1, 2), *, c=3, **kwargs)", False),
+        ("f(a, *, b=(1, 2), c=3, **kwargs)", False),
+        ("f(a, b=(1, 3), *, c=3, **kwargs)", False),
+        ("f(renamed, b=(1, 2), *, c=3, **kwargs)", False),
+    ],
+)
+def test_an_optional_argument_may_join_and_nothing_may_go(now, accepted):
+    assert keeps_working("f(a, b=(1, 2), *, c=3, **kwargs)", now) == accepted
+
+
 def test_public_names_and_signatures():
-    now = {line.partition("(")[0]: parameters(line) for line in signatures()}
+    now = {line.partition("(")[0]: line for line in signatures()}
     released = Path(__file__).with_name("signatures.txt").read_text().splitlines()
-    assert now.keys() == {line.partition("(")[0] for line in released}
-    for line in released:
-        then = parameters(line)
-        fixed = [text for text in then if not text.startswith("**")]
-        current = now[line.partition("(")[0]]
-        added = [text for text in current[len(fixed) :] if text not in then]
-        assert current[: len(fixed)] == fixed and set(then) <= set(current), line
-        assert all("=" in text or text == "*" for text in added), line
+    names = [line.partition("(")[0] for line in released]
+    assert set(names) <= now.keys()
+    assert [
+        line
+        for name, line in zip(names, released, strict=True)
+        if not keeps_working(line, now[name])
+    ] == []

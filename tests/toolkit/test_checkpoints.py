@@ -1,0 +1,88 @@
+"""The checkpoint of a user's own module with the mixin is data too."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningCLI
+
+from tests.modules import Regressor, loader, trainer
+from toolkit import Optimization, Refusal
+
+
+class Forgetful(Regressor):
+    """Its hooks call no super()."""
+
+    def on_save_checkpoint(self, checkpoint):
+        pass
+
+    def on_load_checkpoint(self, checkpoint):
+        pass
+
+
+def trained(model):
+    (runner := trainer(max_steps=1)).fit(model, loader())
+    runner.save_checkpoint("mine.ckpt")
+    return torch.load("mine.ckpt", weights_only=True)
+
+
+def new(kind=Regressor):
+    return kind(Optimization(partial(torch.optim.SGD, lr=0.1)))
+
+
+@pytest.mark.parametrize("kind", [Regressor, Forgetful])
+def test_the_format_and_the_checksums_are_checked(kind):
+    checkpoint = trained(new(kind))
+    assert checkpoint["layerwise_format"] == 2
+    torch.save(checkpoint | {"layerwise_format": 3}, "newer.ckpt")
+    values = checkpoint["state_dict"]["net.0.weight"].numpy().tobytes()
+    Path("zeroed.ckpt").write_bytes(
+        Path("mine.ckpt").read_bytes().replace(values, bytes(len(values)))
+    )
+    for path, cause in [("newer.ckpt", "newer release"), ("zeroed.ckpt", "checksums")]:
+        for trusted in (None, False):
+            with pytest.raises(Refusal, match=cause):
+                kind.load_from_checkpoint(path, weights_only=trusted)
+        with pytest.raises(Refusal, match=cause):
+            trainer(max_steps=2).fit(new(kind), loader(), ckpt_path=path)
+
+
+def test_the_hooks_of_a_later_base_class_still_run():
+    class Counting(LightningModule):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["count"] = 3
+
+        def on_load_checkpoint(self, checkpoint):
+            self.count = checkpoint["count"]
+
+    class Both(Regressor, Counting):
+        pass
+
+    trained(new(Both))
+    assert Both.load_from_checkpoint("mine.ckpt").count == 3
+
+
+def test_an_optimization_from_a_lightning_cli_names_only_optimizers(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    words = ["--model.optimization.optimizer=torch.optim.SGD"]
+    checkpoint = trained(LightningCLI(Regressor, args=words, run=False).model)
+    loaded = Regressor.load_from_checkpoint("mine.ckpt")
+    assert isinstance(loaded.optimization.optimizer(loaded.parameters()), torch.optim.SGD)
+    checkpoint["hyper_parameters"]["optimization"]["optimizer"] = "this.s"
+    torch.save(checkpoint, "theirs.ckpt")
+    with pytest.raises(Refusal, match="may not bring in code"):
+        Regressor.load_from_checkpoint("theirs.ckpt")
+    assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize("form", ["class", "partial"])
+def test_a_plain_optimization_calls_no_module(form):
+    checkpoint = trained(new())
+    stored = {form: "torch.nn.modules.linear.Identity", "arguments": {}}
+    checkpoint["hyper_parameters"]["optimization"]["arguments"]["optimizer"] = stored
+    torch.save(checkpoint, "theirs.ckpt")
+    with pytest.raises(Refusal, match="could not restore"):
+        trained(Regressor.load_from_checkpoint("theirs.ckpt"))
