@@ -3,13 +3,16 @@ BIN := .venv/bin
 # A folder of CIFAR-10 (train/ and test/, with class folders), or its name to download it.
 CIFAR ?= cifar10
 
-.PHONY: train test install lint bench gpu-check gpu-kernels gpu-training published
+.PHONY: train test quick install lint bench gpu-check gpu-kernels gpu-training published
 
 train: .venv/.base
 	$(BIN)/layerwise fit --config quickstart $(ARGS)
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+quick: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m 'not slow' $(ARGS)
 
 install: .venv/.bench
 

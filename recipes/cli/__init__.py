@@ -1,9 +1,11 @@
 """The `layerwise` command."""
 
 import argparse
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 
 from recipes.run.catalogue import print_configs
@@ -34,13 +36,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Collecting among torch's objects takes a second as they load, and another at exit."""
+    if "torch" in sys.modules:  # somebody else's process
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _fit(arguments: Sequence[str]) -> None:
     if not arguments or {"-h", "--help"} & set(arguments):
         text = files(__name__).joinpath("fit_help.txt").read_text(encoding="utf-8")
         print(text, end="", file=sys.stdout if arguments else sys.stderr)
         raise SystemExit(0 if arguments else 2)
     with supervised():  # before the imports, which take seconds
-        from recipes.fit import fit
+        with _quick_imports():
+            from recipes.fit import fit
 
         fit(arguments)
 
@@ -52,11 +69,13 @@ def _dispatch(arguments: Sequence[str]) -> None:
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     if command == "export":
-        from recipes.export import export
+        with _quick_imports():
+            from recipes.export import export
 
         export(**options)
     elif command == "embed":
-        from recipes.embed import embed
+        with _quick_imports():
+            from recipes.embed import embed
 
         embed(**options)
     elif command == "doctor":

@@ -118,7 +118,10 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--model.optimization.optimizer=AdamW", "--model.optimization.optimizer.lr=-1"], "AdamW"),
         (["--model.optimization.schedule.warmup_epochs=-1"], "warmup_epochs must be"),
         (["--model.backbone=resnet10t", "--model.backbone_args={in_chans: 1}"], "24-pixel RGB"),
-        (["--model.backbone=vit_mini", "--data.views=[{size: 24}, {size: 12}]"], "cannot take 12-pixel"),
+        (
+            ["--model.backbone=vit_mini", "--data.views=[{size: 24}, {size: 12}]"],
+            "cannot take 12-pixel",
+        ),
         (["--model.backbone=vit_mini", "--model.backbone_args={embed_dim: 999999}"], "8.6 billion"),
         (["--model.hidden_dim=1000000000"], "at most 32,768"),
         (["--data.views=[{copies: 1000000}]"], "at most 256"),

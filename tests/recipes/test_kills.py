@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 from lightning.pytorch import Callback
 
-from benchmarks.kills import PATIENCE, Moment, Run, trial, write_images
+from benchmarks.kills import PATIENCE, Moment, Run, write_images
 from tests.documents import examples
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("kills"),
     pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
 ]
@@ -35,20 +36,28 @@ def at(unbroken, phase, occurrence):
     return Moment(phase, numbers[occurrence], 0.0)
 
 
-@pytest.mark.parametrize(
-    ("phase", "occurrence", "signum", "target", "status", "said"),
-    [
+class StoppedAgain(Run):
+    """Counts the phases of one name only, since a resumed run has a timeline of its own."""
+
+    counted = None
+
+    def phases(self, process):
+        return (phase for phase in super().phases(process) if self.counted in (None, phase))
+
+
+def test_the_same_command_after_each_stop_ends_as_the_unbroken_run(unbroken, tmp_path):
+    run = StoppedAgain(unbroken.images, tmp_path / "run")
+    for run.counted, occurrence, signum, target, status, said in [
         ("first kNN", 0, signal.SIGTERM, "rank 1", 143, ""),
-        ("kNN", -1, signal.SIGTERM, "all", 143, "SIGTERM: saved step 18"),
         ("step", 9, signal.SIGKILL, "rank 1", 2, "error: another process of this run died"),
-    ],
-)
-def test_the_same_command_ends_as_the_unbroken_run(
-    unbroken, tmp_path, phase, occurrence, signum, target, status, said
-):
-    outcome = trial(unbroken, tmp_path / "run", at(unbroken, phase, occurrence), signum, target)
-    assert not outcome.problems, outcome.output
-    assert outcome.status == status and said in outcome.output and "Traceback" not in outcome.output
+        ("kNN", 1, signal.SIGTERM, "all", 143, "SIGTERM: saved step 18"),
+    ]:
+        outcome = run.stopped(Moment(run.counted, occurrence, 0.0), signum, target)
+        assert (outcome.status, outcome.problems) == (status, []), outcome.output
+        assert said in outcome.output and "Traceback" not in outcome.output
+    assert "18 steps, interrupted" in (run.folder / "report.html").read_text()
+    run.to_the_end()
+    assert run.differences(unbroken) == []
 
 
 class SignalInAFinalizer(Callback):

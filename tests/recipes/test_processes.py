@@ -1,11 +1,5 @@
-import contextlib
 import json
-import os
-import signal
 import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +8,10 @@ import torch
 
 from tests.images import tiny, write_splits
 from tests.optimizer_cases import assert_same
-from tests.processes import environment, on_two_ranks, python
+from tests.processes import on_two_ranks, python
 from tests.recipes.method_cases import METHODS, PUBLISHED
 
-pytestmark = pytest.mark.xdist_group("recipes on two ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recipes on two ranks")]
 
 
 @pytest.fixture(scope="module")
@@ -70,27 +64,3 @@ def test_two_nodes_match_one_node_of_two_processes(images):
         checkpoints.append(torch.load(path, weights_only=True))
     assert [checkpoint["global_step"] for checkpoint in checkpoints] == [3, 3]
     assert_same(*(checkpoint["state_dict"].values() for checkpoint in checkpoints))
-
-
-def test_sigterm_to_every_process_leaves_a_checkpoint_and_a_report(images):
-    more = ["--trainer.devices=2", "--data.batch_size=4", "--trainer.max_epochs=100000"]
-    more += ["--data.storage=stream", "--data.num_workers=1"]
-    command = [sys.executable, "-m", "recipes.cli", "fit", *tiny(images, *more)]
-    with Path("log").open("w") as log:
-        process = subprocess.Popen(
-            command, env=environment(), stdout=log, stderr=log, process_group=0
-        )
-    try:
-        deadline = time.monotonic() + 120
-        while not list(Path().glob("runs/*/last.ckpt")):
-            assert time.monotonic() < deadline and process.poll() is None, Path("log").read_text()
-            time.sleep(0.05)
-        os.killpg(process.pid, signal.SIGTERM)
-        assert process.wait(60) == 143, Path("log").read_text()
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    (folder,) = Path("runs").iterdir()
-    step = torch.load(folder / "last.ckpt", weights_only=True)["global_step"]
-    assert f"SIGTERM: saved step {step} " in Path("log").read_text()
-    assert f"{step} steps, interrupted" in (folder / "report.html").read_text()
