@@ -1,5 +1,8 @@
 """What the methods need across processes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -9,10 +12,23 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
+_alone = ContextVar("alone", default=False)
+
 
 def gather(rows: Tensor) -> Tensor:
     """Every rank's rows, joined. Gradients flow back, as if one process held the whole batch."""
-    return _Gather.apply(rows) if dist.is_initialized() and dist.get_world_size() > 1 else rows
+    shared = dist.is_initialized() and dist.get_world_size() > 1 and not _alone.get()
+    return _Gather.apply(rows) if shared else rows
+
+
+@contextmanager
+def among(processes: int) -> Iterator[None]:
+    """A run on one device gathers nothing, though an earlier run has left its process group."""
+    token = _alone.set(processes == 1)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 class _Gather(torch.autograd.Function):

@@ -26,8 +26,10 @@ def fit_commands():
 
 
 @pytest.mark.parametrize(
-    "page", ["optimizers", "migrating", "rules-and-schedules", "callbacks", "data"]
+    "page",
+    ["optimizers", "migrating", "rules-and-schedules", "callbacks", "data", "python", "errors"],
 )
+@pytest.mark.usefixtures("no_report")
 def test_python_examples_pass_their_own_assertions(page):
     assert len(run_examples(f"docs/{page}.md")) > 2
 

@@ -15,6 +15,7 @@ from toolkit.schedules import Schedule
 from toolkit.support import lightning_internals as internals
 from toolkit.support.stored_files import (
     fetched,
+    is_trusted,
     load_as_data,
     name_of,
     verify_checksums,
@@ -83,7 +84,7 @@ class OptimizerMixin:
 
         `weights_only=False` says that you trust the file: only damage and its format are checked.
         """
-        source, trusted = fetched(checkpoint_path), weights_only is False
+        source, trusted = fetched(checkpoint_path), is_trusted(weights_only)
         inherited: Any = super()
         load = partial(
             inherited.load_from_checkpoint, source, map_location, hparams_file, strict, not trusted

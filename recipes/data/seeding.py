@@ -16,14 +16,14 @@ class BatchSeed:
     """
 
     def __init__(self) -> None:
-        self._seed = 0
+        self._seed, self._has_begun = 0, False
         self._stored: dict[str, Any] = {}
         self._random_state: torch.Tensor | None = None
 
     def begin(self, trainer: Trainer) -> None:
-        if trainer.global_step == 0:  # or else this Trainer goes on with its run
+        if trainer.global_step == 0 or not self._has_begun:  # or else the same run goes on
             self._seed = trainer.strategy.broadcast(torch.initial_seed())
-        self._stored = {}
+        self._stored, self._has_begun = {}, True
 
     def for_training(self, trainer: Trainer) -> int:
         """Ask after the checkpoint has been read."""

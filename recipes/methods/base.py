@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics.classification import MulticlassAccuracy
 
-from recipes.data.images import UNLABELLED
 from recipes.data.module import ImageData, data_of
+from recipes.distributed import among
 from recipes.encoder import Encoder
 from recipes.encoder.backbones import Architecture, feature_width
 from recipes.encoder.stored import KEY, StoredEncoder, check_fit, check_weights
 from recipes.limits import MAX_SIDE, check_sizes
 from recipes.methods.clipping import clip_each_
+from recipes.methods.matching import check_batch_norms, check_view_count, matched_by_name
 from recipes.methods.opening import load_untrusted
 from recipes.methods.parts import check_positive, classification_loss, linear_classifier
 from recipes.methods.probe import with_own_lr, without_gradients
@@ -27,7 +28,6 @@ from toolkit import Optimization, OptimizerMixin, Rule
 from toolkit.errors import BadValue
 from toolkit.optimization.serialization import to_plain
 from toolkit.support import lightning_internals as internals
-from toolkit.support.devices import constant
 
 
 class Method(OptimizerMixin, LightningModule):
@@ -127,7 +127,8 @@ class Method(OptimizerMixin, LightningModule):
 
     def training_step(self, batch: tuple[list[Tensor], Tensor]) -> Tensor:
         views, labels = batch
-        loss, features = self.loss(views, labels)
+        with among(self.trainer.world_size):
+            loss, features = self.loss(views, labels)
         # For the bar, Lightning reads the value at every step, which waits for a card.
         self.log("train/loss", loss, prog_bar=loss.is_cpu)
         if self.probe and self.classifier is not None:
@@ -158,22 +159,8 @@ class Method(OptimizerMixin, LightningModule):
             self._classifier_is_untrained = False
             rank_zero_warn(f"the classifier has not been trained, so {name} is at chance")
         predictions = self.classifier(self(images)).argmax(dim=1)
-        self.accuracy.update(predictions, self._as_own_labels(labels))
+        self.accuracy.update(predictions, matched_by_name(labels, self._data, self.classes))
         self.log(name, self.accuracy, prog_bar=True, batch_size=len(labels))
-
-    def _as_own_labels(self, labels: Tensor) -> Tensor:
-        """The data's classes match the classifier's by name."""
-        theirs, ours = list(self._data.splits.classes), self.classes
-        if theirs == ours:
-            return labels
-        if unknown := sorted(set(theirs) - set(ours)):
-            raise BadValue(
-                f"{self._data.root} has classes that the classifier was not trained on: "
-                f"{', '.join(unknown[:10])}"
-            )
-        places = {name: place for place, name in enumerate(ours)}
-        table = (*(places[name] for name in theirs), UNLABELLED)
-        return constant(table, labels.dtype, labels.device)[labels]
 
     @property
     def _data(self) -> ImageData:
@@ -184,7 +171,10 @@ class Method(OptimizerMixin, LightningModule):
             self._adopt_the_datas_inputs()
             self._set_up_classifier(stage)
         if stage == "fit":
-            self._check_training_data()
+            check_view_count(type(self).__name__, self.view_count, self._data)
+            for size in {view.size for view in self._data.views} - {self.image_size}:
+                feature_width(self.backbone, size or self.image_size, self.layout)
+            check_batch_norms(self, self._data)
             for logger in self.trainer.loggers:
                 logger.log_hyperparams(self.run_settings or self._plain_settings())
         if self.compiled:
@@ -221,19 +211,6 @@ class Method(OptimizerMixin, LightningModule):
         elif self.probe:  # its labels would be another set's, or none
             self._set_classes([])
         self._classifier_is_untrained = False
-
-    def _check_training_data(self) -> None:
-        name, views = type(self).__name__, self._data.views
-        if len(views) != self.view_count if self.view_count else len(views) < 2:
-            wanted = self.view_count or "2 or more"
-            raise BadValue(f"{name} takes {wanted} views, but data.views makes {len(views)}")
-        for size in {view.size or self.image_size for view in views} - {self.image_size}:
-            feature_width(self.backbone, size, self.layout)
-        alone = self._data.batch_size == 1 and (
-            self.trainer.world_size == 1 or self.device.type == "cpu"
-        )
-        if alone and any(isinstance(m, nn.BatchNorm1d) and m.training for m in self.modules()):
-            raise BadValue(f"{name} has BatchNorm in its heads, which needs a batch of 2 or more")
 
     def _plain_settings(self) -> dict[str, Any]:
         settings = internals.without_parser_marks(dict(self.hparams))

@@ -53,7 +53,8 @@ def load_untrusted(
     with reading(name):
         check_weights(checkpoint["state_dict"], name)
         stored = internals.stored_arguments(checkpoint)
-        given = backbone_settings(stored, name, given) | given
+        safe = backbone_settings(stored, name, given)
+        given = {key: value for key, value in safe.items() if value != stored[key]} | given
         if internals.goes_through_a_parser(stored):
             settings = internals.without_parser_marks(stored)
             others = {k: v for k, v in settings.items() if k not in (*given, *BACKBONE_SETTINGS)}

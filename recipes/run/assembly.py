@@ -219,7 +219,7 @@ class RecipeCLI(LightningCLI):
     def outcome(self) -> tuple[Path, Path | None, dict[str, float]]:
         """After `run`: the folder, the checkpoint, and each metric's last value."""
         if self._trained or self._stored is None:
-            folder = self.trainer.strategy.broadcast(self._folder).resolve()  # rank 0 has chosen
+            folder = self._record.folder.resolve()
             last = folder / run_dir.CHECKPOINT
             metrics = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
             return folder, last if last.exists() else None, metrics

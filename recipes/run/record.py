@@ -55,8 +55,8 @@ class RunRecord(Callback):
         return changes
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        resumes = self.stored is not None
-        if trainer.strategy.broadcast(resumes) != resumes:
+        self.folder, resumes = trainer.strategy.broadcast((self.folder, self.stored is not None))
+        if resumes != (self.stored is not None):
             raise MissingFile(f"{self.folder} must be on a disk that all machines share")
         for key, (old, new) in self.changes.items() if stage == "fit" else ():
             if ".optimization." not in key:  # the mixin reports those

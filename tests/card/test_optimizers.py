@@ -6,7 +6,7 @@ import torch
 
 from tests.optimizer_cases import CASES, KERNEL_CASES
 
-pytestmark = pytest.mark.xdist_group("card")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("card")]
 LAUNCHES = {"resnet50": 100, "vit_large_patch16_224": 180}
 
 

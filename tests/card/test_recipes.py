@@ -13,7 +13,7 @@ from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL
 from tests.released import runs
 from tests.released.test_stored_runs import RELEASES, assert_reaches_the_stored_weights
 
-pytestmark = pytest.mark.xdist_group("card")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("card")]
 UNLOGGED = ["--trainer.log_every_n_steps=1000", "--trust_ratios.every_n_steps=1000"]
 
 

@@ -22,6 +22,7 @@ RELEASED = ROOT / "tests/released/0.1.0/last.ckpt"
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("name", packaged())
+@pytest.mark.slow
 def test_every_config_runs_for_two_steps(name, images):
     more = ["--trainer.max_steps=2", "--data.batch_size=2", "--data.num_workers=0"]
     more += ["--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false"]

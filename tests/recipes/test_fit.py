@@ -190,12 +190,14 @@ if __name__ == "__main__":
         assert run.checkpoint.exists()
         rows.append([module[2].weight.tolist(), run.metrics["val/effective_rank"]])
     if os.environ["LOCAL_RANK"] == "0":
+        alone = {"max_epochs": 1, "accelerator": "cpu", "limit_val_batches": 0}
+        fit("quickstart", data=data, trainer=alone, pixel_baseline=False, run_dir="alone")
         print(json.dumps(rows))
 """
 
 
 @pytest.mark.slow
-def test_a_script_trains_on_two_devices_several_times(images):
+def test_a_script_trains_on_two_devices_several_times_and_then_on_one(images):
     Path("script.py").write_text(SCRIPT)
     spawned, *launched = json.loads(python("script.py", images).splitlines()[-1])
     assert launched == [spawned] * 2 and len(list(Path("runs").iterdir())) == 3

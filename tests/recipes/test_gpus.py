@@ -139,6 +139,7 @@ def test_embed_keeps_no_tokens(images):
     assert len(sources) == 9 and np.load("out.npz")["features"].shape == (33, 24)
 
 
+@pytest.mark.slow
 def test_doctor_checks_every_kernel_and_names_the_setting(capsys):
     main(["doctor"])
     table, _, summary = capsys.readouterr().out.partition("For a bug report:\n")

@@ -43,6 +43,7 @@ def assert_ends_alike(resumed, unbroken):
         ("cifar10/mae_vit", [*MAE, "--data.batch_size=4", "--trainer.limit_train_batches=3"]),
     ],
 )
+@pytest.mark.slow
 def test_from_any_step(images, config, more):
     arguments = tiny(images, "--trainer.max_epochs=2", *more, config=config)
     unbroken = run(arguments)
@@ -60,6 +61,7 @@ def test_from_any_step(images, config, more):
 @pytest.mark.parametrize(
     "limit", ["--trainer.max_steps=2", "--trainer.max_steps=3", "--trainer.max_epochs=1"]
 )
+@pytest.mark.slow
 def test_a_finished_run_goes_on_when_it_is_given_longer(images, limit):
     arguments = tiny(images, "--trainer.max_epochs=2", "--model.optimization.total_steps=6")
     path = folder_of(run([*arguments, limit])) / "last.ckpt"

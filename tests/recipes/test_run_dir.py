@@ -54,6 +54,7 @@ def saved_step(folder="run"):
 
 
 @pytest.mark.parametrize("limits", LIMITS, ids=["epochs", "steps"])
+@pytest.mark.slow
 def test_a_stop_at_any_point_leaves_the_weights_and_the_metrics_as_they_would_be(images, limits):
     more = ["--trainer.check_val_every_n_epoch=1", "--trainer.log_every_n_steps=1"]
     arguments = tiny(images, *limits, *more, "--checkpoint.every_n_steps=1")
@@ -80,6 +81,7 @@ def test_a_stop_at_any_point_leaves_the_weights_and_the_metrics_as_they_would_be
 
 
 @pytest.mark.parametrize("limits", [*LIMITS, ["--trainer.max_steps=2"]], ids=str)
+@pytest.mark.slow
 def test_a_finished_run_says_so_and_goes_on_only_if_given_longer(images, limits, capsys):
     arguments = tiny(images, *limits)
     steps = run([*arguments, "--run_dir=run"]).trainer.global_step
@@ -169,6 +171,7 @@ def test_a_cut_off_metrics_file_loses_only_its_last_row(images, cut):
     ("hook", "step", "limits"),
     [("on_before_backward", 1, LIMITS[0]), ("on_validation_start", 6, LIMITS[1])],
 )
+@pytest.mark.slow
 def test_a_killed_worker_gives_a_save_and_a_message(images, hook, step, limits):
     def kill_the_workers():
         for worker in set(multiprocessing.active_children()) - others:

@@ -38,6 +38,7 @@ def test_workers_stay_for_the_whole_run_whatever_others_send_them(images):
     assert set(multiprocessing.active_children()) <= workers.others
 
 
+@pytest.mark.slow
 def test_a_full_dev_shm_slows_the_run_but_changes_nothing(images):
     mount = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
     with_little = ["unshare", "-rm", "sh", "-c", mount, "-"]

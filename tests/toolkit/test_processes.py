@@ -17,7 +17,7 @@ from tests.toolkit.test_mixin import Thaw
 from toolkit import Optimization, WarmupCosine
 from toolkit.optim import LARS
 
-pytestmark = pytest.mark.xdist_group("toolkit on two ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("toolkit on two ranks")]
 OPTIMIZATION = Optimization(
     partial(LARS, lr=8.0, weight_decay=0.01, trust_coefficient=0.1),
     WarmupCosine(warmup_epochs=1),
@@ -79,7 +79,7 @@ def test_trust_ratios_are_those_of_whole_tensors(ranks, folder, name):
 
 def test_the_guard_acts_on_all_ranks(ranks):
     for results in ranks:
-        assert results["stop"].startswith("FloatingPointError: step 11")
+        assert results["stop"].startswith("NonFiniteStep: step 11")
         assert "net.0.weight" in results["stop"]
     eleven_steps = Optimization(**vars(OPTIMIZATION) | {"total_steps": 12})
     model, _ = fit(eleven_steps, max_steps=11)

@@ -1,6 +1,7 @@
 """Open a checkpoint as data: checksums first, then tensors and plain values, then its format."""
 
 import io
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -25,6 +26,12 @@ def fetched(checkpoint: str | Path | IO[bytes]) -> Source:
         return Path(checkpoint).expanduser()
     with fsspec.open(checkpoint, "rb") as file:
         return io.BytesIO(file.read())
+
+
+def is_trusted(weights_only: bool | None) -> bool:
+    """Whether the user has said so, in the call or through torch's variable for it."""
+    variable = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower()
+    return variable in ("1", "y", "yes", "true") if weights_only is None else not weights_only
 
 
 def name_of(source: Source) -> str:

@@ -100,7 +100,10 @@ class _Vetting:
         return found[0]
 
     def check_text(self, text: str, key: str, slot: Slot, depth: int) -> None:
-        if _LEAVES_THE_FOLDER.search(text) or _NAMES_A_PLACE.search(key) or isfile(text):  # noqa: PTH113
+        # A bare word is read as a file only in place of a class or of a whole section.
+        may_be_read = slot.kinds or depth <= 1 or not text.isidentifier()
+        is_file = may_be_read and isfile(text)  # noqa: PTH113  (Path's raises on a long text)
+        if is_file or _LEAVES_THE_FOLDER.search(text) or _NAMES_A_PLACE.search(key):
             self.refuse(key, text)
         if _is_importable(text) or (text.isidentifier() and slot.classes(text)):
             self.named_class(text, key, slot)

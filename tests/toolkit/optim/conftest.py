@@ -13,7 +13,12 @@ class Engine(NamedTuple):
 
 
 @pytest.fixture(
-    params=["foreach", "numba", "triton", *["foreach-cuda"] * torch.cuda.is_available()]
+    params=[
+        "foreach",
+        "numba",
+        pytest.param("triton", marks=pytest.mark.slow),
+        *["foreach-cuda"] * torch.cuda.is_available(),
+    ]
 )
 def engine(request, monkeypatch):
     """Each way to take a step. With no GPU, Triton's interpreter runs its kernels on the CPU."""

@@ -46,6 +46,7 @@ def test_norms_of_large_tensors_do_not_drift(backend):
     assert optimizer.trust_ratios()[param].item() == pytest.approx(expected.item(), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_imports_stay_light_and_torchs_thread_count_stays():
     code = """
 import sys, toolkit.rules, toolkit.schedules
@@ -56,6 +57,7 @@ print(step(), torch.get_num_threads(), "numba" in sys.modules)
     assert python("-c", STEP + code, NUMBA_NUM_THREADS="4").split() == ["0.5", "2", "True"]
 
 
+@pytest.mark.slow
 def test_a_kernel_runs_after_a_fork():
     code = """
 import os, signal
@@ -74,6 +76,7 @@ os.wait()
     assert python("-c", STEP + code).split() == ["0.25"]
 
 
+@pytest.mark.slow
 def test_a_read_only_install_works(tmp_path):
     # Files where the cache folders would go stop even root from writing.
     package = tmp_path / "site/toolkit"

@@ -16,6 +16,7 @@ only_triton = pytest.mark.parametrize("engine", ["triton"], indirect=True)
 
 @only_triton
 @pytest.mark.parametrize("case", KERNEL_CASES, ids=repr)
+@pytest.mark.slow
 def test_at_most_three_launches(case, engine, monkeypatch):
     from toolkit.optim.kernels.cuda import launch
 
@@ -49,6 +50,7 @@ def test_a_gpu_step_is_repeatable_and_never_waits(case, backend, request):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.slow
 def test_compiles_to_wide_accesses_without_atomics(architecture):
     script = Path(__file__).with_name("compile_triton.py")
     kernels = json.loads(python(script, architecture, TRITON_INTERPRET="0"))
