@@ -142,9 +142,11 @@ def check_weights(weights: Mapping[str, Any], name: str) -> None:
 
 def check_fit(model: nn.Module, weights: Mapping[str, Any], name: str, strict: bool = True) -> None:
     """torch's own error lists every tensor."""
+    own = model.state_dict()
+    lazy = {key: weights.get(key) for key, w in own.items() if nn.parameter.is_lazy(w)}
     ours, theirs = (
         {key: list(w.shape) if isinstance(w, Tensor) else [] for key, w in side.items()}
-        for side in (model.state_dict(), weights)
+        for side in (own | lazy, weights)
     )
     keys = [key for key in ours | theirs if strict or (key in ours and key in theirs)]
     if wrong := [key for key in keys if ours.get(key) != theirs.get(key)]:

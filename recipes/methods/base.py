@@ -105,8 +105,8 @@ class Method(OptimizerMixin, LightningModule):
         self.pretrained = bool(pretrained) or self.architecture.is_own
         if not self.backbone.training:  # as loaders leave it; single frozen layers stay frozen
             self.backbone.train()
-        self.backbone.to(memory_format=self.layout)
         self.width = feature_width(self.backbone, image_size, self.layout)
+        self.backbone.to(memory_format=self.layout)  # now that any lazy layers have their weights
 
     def _new_backbone(self, backbone: str | nn.Module | None, pretrained: bool | str) -> nn.Module:
         if pretrained is True or not isinstance(backbone, nn.Module):

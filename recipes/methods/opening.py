@@ -15,8 +15,7 @@ from recipes.encoder.stored import (
 )
 from recipes.limits import ModelBudget, within
 from toolkit.errors import BadValue, Refusal
-from toolkit.optimization.checkpoints import ADVICE
-from toolkit.optimization.serialization import SLOTS
+from toolkit.optimization.serialization import ADVICE, SLOTS
 from toolkit.support import lightning_internals as internals
 from toolkit.support.stored_settings import Slot, vet
 

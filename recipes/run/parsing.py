@@ -4,15 +4,17 @@ import argparse
 import difflib
 import re
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
+import yaml
+from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 import toolkit
 from recipes import methods
-from recipes.run.failures import as_refusal
+from recipes.run.arguments import Command, prepare
 from toolkit import optim
 from toolkit.errors import BadValue
 
@@ -43,7 +45,24 @@ class Parser(LightningArgumentParser):
         raise BadValue(" ".join(line for line in lines if not line.startswith(_NOISE))) from ex
 
 
-def print_all_options(parser: LightningArgumentParser) -> NoReturn:
+def parse(parser: LightningArgumentParser, command: Command) -> Namespace:
+    if "--help_all" in command.options:
+        _print_all_options(parser)
+    try:
+        return parser.parse_args([*command.configs, *command.options])
+    except BadValue as error:
+        raise _explained(error, _known_settings(parser, command)) from error
+
+
+def _known_settings(parser: LightningArgumentParser, command: Command) -> dict[str, Any]:
+    """Those of the command's configs, or of a typical one if the mistake is in them."""
+    for configs in (command.configs, prepare(["--config=quickstart"]).configs):
+        with suppress(BadValue):
+            return yaml.safe_load(parser.dump(parser.parse_args(configs), skip_none=False))
+    return {}
+
+
+def _print_all_options(parser: LightningArgumentParser) -> NoReturn:
     """The parser's own help lacks the model's options, as they depend on its class."""
     shared = Parser(prog=parser.prog, usage=argparse.SUPPRESS, description="", add_help=False)
     shared.add_class_arguments(methods.Method, "model", skip={"image_size"})
@@ -52,7 +71,7 @@ def print_all_options(parser: LightningArgumentParser) -> NoReturn:
     raise SystemExit(0)
 
 
-def explained(error: BadValue, known: dict[str, Any]) -> BadValue:
+def _explained(error: BadValue, known: dict[str, Any]) -> BadValue:
     """The parser's error, with a suggestion from among the `known` settings where there is one."""
     message = str(error)
     if found := _UNKNOWN_OPTION.search(message):
@@ -93,25 +112,3 @@ def _near_options(name: str, options: list[str]) -> list[str]:
     return sorted(
         set(matches), key=lambda option: (not option.startswith(("model.", "data.")), len(option))
     )[:2]
-
-
-class Builder:
-    """Builds the classes that settings name, but leaves a method for the caller to build.
-
-    The parser would bury a constructor's error in one of its own, so the first one is kept here.
-    """
-
-    def __init__(self) -> None:
-        self.failure: Exception | None = None
-
-    def __call__(self, kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(kind, type) and issubclass(kind, methods.Method):
-            return partial(kind, *args, **kwargs)
-        try:
-            return kind(*args, **kwargs)
-        except Exception as error:
-            refusal = as_refusal(error, "lightning", "torch", "timm", about=f"{kind.__name__}: ")
-            self.failure = self.failure or refusal or error
-            if refusal:
-                raise refusal from error
-            raise

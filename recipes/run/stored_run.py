@@ -110,6 +110,8 @@ def vetted(settings: dict[str, Any], source: Path, resumes: bool) -> dict[str, A
         for key in BACKBONE_SETTINGS:
             others.pop(key, None)
         vet(rest, _SLOTS, name, advice)
+        if hidden := set(BACKBONE_SETTINGS) & set(settings["model"].get("dict_kwargs", {})):
+            raise BadValue(f"{source} has {min(hidden)} among its dict_kwargs: {advice}")
         if pretrained and not resumes:
             raise BadValue(f"{source} names pretrained weights, and no checkpoint yet: {advice}")
         # On resuming, the checkpoint's weights take the place of any pretrained ones.

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -88,6 +89,7 @@ def test_objects_replace_the_configs_settings_whole(short_fit):
     assert (
         logged["model"]["init_args"]["hidden_dim"] == 8 and logged["data"]["views"][0]["size"] == 16
     )
+    assert "logger" not in logged["trainer"]
     with pytest.warns(UserWarning, match="without the trainer.callbacks, trainer.logger"):
         longer = fit(ckpt_path=run.checkpoint, trainer={"max_epochs": 2})
     assert BYOL.load_from_checkpoint(longer.checkpoint).optimization.rules == optimization.rules
@@ -161,6 +163,12 @@ def test_a_users_own_error_comes_as_it_is(short_fit):
     assert (
         not isinstance(raised.value, Refusal) and raised.traceback[-1].path.name == "backbones.py"
     )
+
+
+def test_a_lazy_module_takes_its_shapes_from_the_images_or_the_checkpoint(short_fit):
+    first, second = (torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(4)) for _ in "12")
+    run = short_fit(model={"backbone": first}, trainer={"max_time": timedelta(hours=1)})
+    assert_same(Encoder.load(run.checkpoint, second).model.parameters(), first.parameters())
 
 
 def test_ctrl_c_interrupts_the_caller_and_works_again(short_fit):

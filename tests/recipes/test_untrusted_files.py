@@ -161,6 +161,15 @@ def test_nor_do_a_runs_other_settings(change):
     assert_refused_beside_a_checkpoint(settings, "may not bring in code.*--config")
 
 
+@pytest.mark.parametrize("place", ["init_args", "dict_kwargs"])
+def test_a_config_that_is_only_found_fetches_no_weights(place):
+    settings = yaml.safe_load((RELEASED / "config.yaml").read_text())
+    settings["model"].setdefault(place, {})["pretrained"] = True
+    Path("config.yaml").write_text(yaml.safe_dump(settings))
+    with pytest.raises(Refusal, match=r"pretrained.*--config"):
+        RecipeCLI(["--run_dir=."])
+
+
 def test_lightnings_older_keys_are_vetted_too(checkpoint):
     del checkpoint["hyper_parameters"]["backbone_args"]
     with pytest.raises(Refusal, match="may not bring in code"):

@@ -1,13 +1,13 @@
 """Store samples of today's formats: `python -m tests.released.store`.
 
-Run it when a format changes, under a new version. What is stored already stays as it is.
+Run it when the format's number rises. What is stored already stays as it is.
 """
 
 import contextlib
 import copy
 import shutil
+import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ import torch
 from recipes.export import export
 from tests.images import folder_of, run
 from tests.optimizer_cases import KERNEL_CASES, parameters, take_steps
+from toolkit.support.stored_files import FORMAT
 
 # With fewer channels, torch 2.14 can hang in a channels-last convolution on CPU.
 TINY_QUICKSTART = [
@@ -31,6 +32,7 @@ def store_quickstart(folder):
         shutil.copy(written / "config.yaml", folder)
         checkpoint = torch.load(written / "last.ckpt", weights_only=True)
     checkpoint["callbacks"]["RunFolder"]["earlier"] = [("runs/gone", 4)]  # not the scratch path
+    checkpoint["callbacks"]["RunFolder"]["working_dir"] = "."
     torch.save(checkpoint, folder / "last.ckpt")
     export(folder / "last.ckpt", folder / "encoder")
 
@@ -53,6 +55,7 @@ def store_optimizers(folder):
 
 
 if __name__ == "__main__":
-    (target := Path(__file__).resolve().with_name(version("layerwise"))).mkdir()
+    (target := Path(__file__).resolve().with_name(f"format-{FORMAT}")).mkdir()
     store_quickstart(target)
-    store_optimizers(target)
+    if "--optimizers" in sys.argv:  # when their state has changed too
+        store_optimizers(target)

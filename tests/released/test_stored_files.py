@@ -13,8 +13,12 @@ from tests.documents import examples
 from tests.images import run
 from tests.optimizer_cases import KERNEL_CASES, assert_same
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/last.ckpt"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+def releases_with(name):
+    folders = sorted(path.parent for path in Path(__file__).parent.glob(f"*/{name}"))
+    return pytest.mark.parametrize("release", folders, ids=lambda path: path.name)
 
 
 class HoldsAtTheStart(Callback):
@@ -29,6 +33,7 @@ class HoldsAtTheStart(Callback):
         self.checked = True
 
 
+@releases_with("last.ckpt")
 def test_the_quickstart_resumes_from_its_checkpoint_and_config(release):
     start = HoldsAtTheStart(torch.load(release / "last.ckpt", weights_only=True))
     cli = run(["--ckpt_path", str(release / "last.ckpt"), "--trainer.max_steps=6"], start)
@@ -36,16 +41,21 @@ def test_the_quickstart_resumes_from_its_checkpoint_and_config(release):
     assert cli.trainer.callback_metrics["train/loss"].isfinite()
 
 
+@releases_with("last.ckpt")
 def test_the_checkpoint_and_the_export_hold_one_encoder(release):
     shutil.copytree(release / "encoder", "encoder")
     (code,) = [code for code in examples("docs/recipes.md") if "safetensors" in code]
     exec(code, exported := {})
     images = torch.randn(2, 3, 24, 24)
     model = SimCLR.load_from_checkpoint(release / "last.ckpt", "cpu", weights_only=True).eval()
-    for loaded in (model, Encoder.load(release / "last.ckpt").model):
+    for loaded in (
+        model,
+        *(Encoder.load(release / name).model for name in ("last.ckpt", "encoder")),
+    ):
         torch.testing.assert_close(loaded(images), exported["model"](images))
 
 
+@releases_with("optimizers.pt")
 @pytest.mark.parametrize("backend", ["foreach", "fused"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("case", KERNEL_CASES, ids=str)

@@ -8,13 +8,12 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from toolkit.optimization import Optimization
-from toolkit.optimization.serialization import SLOTS, to_plain
+from toolkit.optimization.serialization import ADVICE, SLOTS, to_plain
 from toolkit.support import lightning_internals as internals
 from toolkit.support.stored_files import FORMAT, FORMAT_KEY, check_format, verify_checksums
 from toolkit.support.stored_settings import vet
 
 Hook = Callable[[Any, dict[str, Any]], None]
-ADVICE = "import a class of your own first, or pass that setting to load_from_checkpoint"
 
 
 def saving_plain_settings(hook: Hook) -> Hook:

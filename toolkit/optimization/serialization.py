@@ -26,6 +26,7 @@ SLOTS = {
     **dict.fromkeys(("optimizer", "optimizer_class", "wrapper"), Slot((Optimizer,))),
     **dict.fromkeys(("schedule", "weight_decay_schedule"), Slot((Schedule, LRScheduler))),
 }
+ADVICE = "import a class of your own first, or pass that setting to load_from_checkpoint"
 
 
 def to_plain(value: Any) -> Any:
