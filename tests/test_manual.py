@@ -30,6 +30,7 @@ def fit_commands():
     ["optimizers", "migrating", "rules-and-schedules", "callbacks", "data", "python", "errors"],
 )
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_python_examples_pass_their_own_assertions(page):
     assert len(run_examples(f"docs/{page}.md")) > 2
 
@@ -55,6 +56,7 @@ def test_a_method_of_ones_own(monkeypatch):
     ("page", "config", "groups", "views"),
     [("rules-and-schedules", "quickstart", 4, 2), ("data", "cifar10/dino_resnet18", 3, 6)],
 )
+@pytest.mark.slow
 def test_yaml_examples(page, config, groups, views):
     (text,) = examples(f"docs/{page}.md", "yaml")
     Path("more.yaml").write_text(text)

@@ -78,6 +78,7 @@ def test_a_run_leaves_its_files_and_prints_its_results(capsys):
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("name", ["LARS", "LAMB", "LaProp", "Adamax", "SGD"])
+@pytest.mark.slow
 def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images):
     key, record = "--model.optimization.optimizer", Record()
     more = [key, name, f"{key}.lr=0.96"] + ["--model.optimization.wrapper=LARSWrapper"] * (

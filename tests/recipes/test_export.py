@@ -28,6 +28,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
         ["--model.backbone=vit_mini", "--model.patch_size=4"],
     ],
 )
+@pytest.mark.slow
 def test_stock_models_give_the_same_features(backbone, images):
     cli = run(tiny(images, *backbone, "--data.image_size=20", "--trainer.limit_val_batches=0"))
     checkpoint = str(folder_of(cli) / "last.ckpt")

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -5,8 +7,11 @@ from lightning.pytorch import Callback
 from recipes import methods
 from recipes.augment import Augment
 from recipes.data import ImageData
-from tests.modules import SaveAt, trainer
+from tests.backbones import Quadrants
+from tests.images import write_classes
+from tests.modules import Record, SaveAt, trainer
 from tests.optimizer_cases import assert_same
+from tests.processes import ROOT
 from tests.recipes.method_cases import METHODS, build
 
 
@@ -21,6 +26,7 @@ def fit(model, images, *callbacks, **settings):
 
 @pytest.mark.parametrize("backbone", ["resnet_mini", "vit_mini"])
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.slow
 def test_trains_in_bf16_and_loads_from_its_checkpoint(name, backbone, images):
     if (name, backbone) == ("MAE", "resnet_mini"):
         with pytest.raises(ValueError, match="MAE needs one of timm's ViTs"):
@@ -98,6 +104,7 @@ def test_fine_tuning_starts_from_a_checkpoint_with_layer_decay(images, tmp_path)
     assert_same(loaded.parameters(), model.parameters())
 
 
+@pytest.mark.slow
 def test_compile_changes_neither_names_nor_results(images, monkeypatch):
     # Tracing is what could go wrong on our side; generating code would take a minute.
     graphs, compile_ = [], torch.compile
@@ -128,3 +135,45 @@ def test_compile_changes_neither_names_nor_results(images, monkeypatch):
 def test_settings_that_cannot_apply_are_refused(settings, cause):
     with pytest.raises(ValueError, match=cause):
         build("SimCLR", **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "fits"),
+    [("SimCLR", 3, False), ("LinearEvaluation", 2, False), ("DINO", 1, False), ("DINO", 2, True)],
+)
+def test_the_number_of_views(name, count, fits, images):
+    data = ImageData(images, None, 16, [Augment(copies=count)], batch_size=4)
+    with nullcontext() if fits else pytest.raises(ValueError, match=f"data.views makes {count}"):
+        trainer(max_steps=1).fit(build(name), data)
+
+
+def test_a_resume_refuses_another_method_or_other_classes(images):
+    fit(build("BYOL"), images, SaveAt(1), max_steps=1)
+    for split in ("train", "val"):
+        write_classes(f"others/{split}", 2, ["a", "b", "c"])
+    for name, root, cause in [("MoCoV3", images, "method MoCoV3"), ("BYOL", "others", "classes")]:
+        data = ImageData(root, image_size=16, batch_size=4)
+        with pytest.raises(ValueError, match=f"cannot resume with {cause}"):
+            trainer(max_steps=2).fit(build(name), data, ckpt_path="1.ckpt")
+
+
+@pytest.mark.parametrize(
+    "setting", [{"small_stem": True}, {"backbone_args": {"zero_init_residual": 1}}]
+)
+def test_a_setting_that_the_pretrained_backbone_lacks_is_refused(setting):
+    with pytest.raises(ValueError, match="holds Architecture"):
+        build("SimCLR", None, pretrained=ROOT / "tests/released/0.1.0/last.ckpt", **setting)
+
+
+def test_the_probes_lr_holds_under_accumulation(images):
+    model = build("SimCLR", probe_lr=0.1)
+    model.optimization.lr_scaling = "linear"
+    fit(model, images, record := Record(), max_steps=1, accumulate_grad_batches=2)
+    assert record.rows[0] == pytest.approx([0.5 * 8 / 256, 0.5 * 8 / 256, 0.1])
+
+
+def test_a_backbone_keeps_the_layers_that_its_owner_froze():
+    partly, wholly = Quadrants(), Quadrants().eval()
+    partly[3].eval()
+    modes = [build("SimCLR", backbone).backbone[3].training for backbone in (partly, wholly)]
+    assert modes == [False, True]

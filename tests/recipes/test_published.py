@@ -128,6 +128,7 @@ def test_dino_drops_paths_in_the_student_alone():
         ("cifar10/byol_resnet18", ["--data={batch_size: 7}"], 7),
     ],
 )
+@pytest.mark.slow
 def test_either_batch_size_overrides_a_configs(images, config, options, batch):
     Path("mine.yaml").write_text("data: {batch_size: 5}")
     more = [f"--data.root={images}", "--trainer.max_steps=1", "--trainer.accelerator=cpu", *SMALL]

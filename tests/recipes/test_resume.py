@@ -69,6 +69,7 @@ def test_a_finished_run_goes_on_when_it_is_given_longer(images, limit):
         assert_ends_alike(run([*arguments, *longer, f"--ckpt_path={path}"]), run(arguments))
 
 
+@pytest.mark.slow
 def test_from_a_checkpoint_that_another_callback_wrote(images):
     arguments = tiny(images, "--trainer.max_epochs=2", "--trainer.check_val_every_n_epoch=1")
     unbroken = run(arguments, SaveAt(1, 3))

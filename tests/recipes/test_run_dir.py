@@ -123,6 +123,7 @@ def test_what_is_not_the_runs_own_is_neither_loaded_nor_replaced(images):
         run(tiny(images, "--run_dir=new", "--trainer.enable_checkpointing=false"))
 
 
+@pytest.mark.slow
 def test_under_slurm_a_job_continues_its_own_run_and_no_other(images, monkeypatch):
     variables = {"NTASKS": 1, "JOB_ID": 11, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
     for name, value in variables.items():
@@ -137,6 +138,7 @@ def test_under_slurm_a_job_continues_its_own_run_and_no_other(images, monkeypatc
         assert len(record.rows) == steps
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_enough_from_anywhere(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     write_splits("d")
@@ -155,6 +157,7 @@ def test_a_checkpoint_is_enough_from_anywhere(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("cut", [1, 9, 40, 10**6])
+@pytest.mark.slow
 def test_a_cut_off_metrics_file_loses_only_its_last_row(images, cut):
     arguments = tiny(images, "--run_dir=run", "--trainer.log_every_n_steps=1")
     stopped(arguments, TerminateAt(2))

@@ -13,6 +13,7 @@ from recipes import methods
 from recipes.augment import Augment
 from recipes.data import ImageData
 from tests.backbones import Quadrants
+from tests.images import COLOURS, write_image, write_splits
 from tests.modules import trainer
 from tests.recipes.method_cases import DECODER, HEADS, build
 from tests.reference import losses
@@ -168,3 +169,44 @@ def test_accuracy_is_the_share_whose_highest_logit_is_the_label(name, metric, im
     right = [row.index(max(row)) == label for row, label in zip(logits, labels, strict=True)]
     assert runner.callback_metrics[f"val/{metric}"] == pytest.approx(np.mean(right))
     assert np.mean(right) > 0.5
+
+
+HIDDEN = ["0.weight", "1.weight", "1.bias"]  # no bias before a BatchNorm
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "head", "parameters"),
+    [
+        ("SimCLR", {}, "projector", [*HIDDEN, "3.weight", "3.bias"]),
+        ("BYOL", {}, "predictor", [*HIDDEN, "3.weight", "3.bias"]),
+        ("MoCoV3", {}, "projector", [*HIDDEN, "3.weight"]),
+        ("MoCoV3", {}, "predictor", [*HIDDEN, "3.weight", "3.bias"]),
+        ("MoCoV3", {"predictor_end": "plain"}, "predictor", [*HIDDEN, "3.weight"]),
+        ("MAE", {}, "decoder.0.attn.qkv", ["weight", "bias"]),
+    ],
+)
+def test_which_parameters_a_head_has(name, settings, head, parameters):
+    """The reference takes whichever it finds."""
+    assert list(dict(build(name, **settings).get_submodule(head).named_parameters())) == parameters
+
+
+def test_how_the_heads_start():
+    probe = dict(build("SimCLR").make_classifier(50).named_parameters())
+    assert list(probe) == ["1.weight", "1.bias"] and not any(map(torch.any, probe.values()))
+    spreads = [
+        build("LinearEvaluation").make_classifier(50)[1].weight.std(),
+        build("DINO").projector.mlp[0].weight.std(),
+        build("MAE", decoder_dim=256).mask_token.std(),
+    ]
+    assert [spread.item() for spread in spreads] == pytest.approx([0.01, 0.02, 0.02], rel=0.15)
+
+
+def test_accuracy_counts_every_class_and_no_unlabelled_image():
+    write_splits("d")
+    write_image("d/val/green/mistaken.png", COLOURS["red"])
+    write_image("d/val/loose.png")
+    model = build("Supervised", Quadrants())
+    model.optimization = Optimization(partial(torch.optim.Adam, lr=0.05))
+    data = ImageData("d", None, 16, [Augment(jitter_probability=0, grey=0)], batch_size=8)
+    (runner := trainer(max_epochs=10)).fit(model, data)
+    assert runner.callback_metrics["val/top1"] == pytest.approx(9 / 10)

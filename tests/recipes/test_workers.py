@@ -28,6 +28,7 @@ class Workers(Callback):
             )
 
 
+@pytest.mark.slow
 def test_workers_stay_for_the_whole_run_whatever_others_send_them(images):
     starts = []
     os.register_at_fork(after_in_parent=lambda: starts.append(1))

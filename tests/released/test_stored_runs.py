@@ -33,6 +33,7 @@ def assert_reaches_the_stored_weights(weights, folder):
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("command", ["the old command", "only the checkpoint"])
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.slow
 def test_recipes_resume_on_the_same_data(release, name, command, caplog, monkeypatch):
     """The file that the fine-tuned model started from is gone."""
     monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
@@ -54,6 +55,7 @@ def test_a_users_module_resumes(release, built):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_the_old_command_holds_through_further_stops(release):
     shutil.copytree(release / "simclr", "run")
     arguments = [*COMMANDS["simclr"], "--run_dir=run"]

@@ -10,8 +10,9 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningR
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch.optim import SGD, lr_scheduler
+from torch.utils.data import BatchSampler, DataLoader
 
-from tests.modules import Regressor, SaveAt, fit, loader, trainer
+from tests.modules import Regressor, SaveAt, dataset, fit, loader, trainer
 from tests.optimizer_cases import KERNEL_CASES, assert_same
 from toolkit import Optimization, OptimizerMixin, Rule, WarmupConstant, WarmupCosine, WarmupLinear
 from toolkit.optim import LARS
@@ -160,7 +161,9 @@ def test_the_named_settings_mend_it():
 
 
 def test_the_table_and_the_groups_names(capsys):
-    optimization = Optimization(partial(LARS, lr=8, weight_decay=0.25), WarmupConstant(), "linear")
+    optimization = Optimization(
+        partial(LARS, lr=4, weight_decay=0.25), WarmupConstant(peak=2), "linear"
+    )
     monitor = LearningRateMonitor()
     fit(optimization, max_epochs=2, callbacks=[monitor], logger=CSVLogger("."), log_every_n_steps=1)
     lines = [line.replace("│", " ").split() for line in capsys.readouterr().out.splitlines()]
@@ -200,3 +203,15 @@ def test_unfrozen_weights_train_also_after_a_resume():
     for path in ("4.ckpt", "8.ckpt"):
         resumed, _ = fit(optimization, ckpt_path=path, max_epochs=3, callbacks=[Thaw()])
         assert_same(resumed.parameters(), unbroken.parameters())
+
+
+def test_the_batch_size_may_be_a_batch_samplers():
+    batches = BatchSampler(range(32), 16, drop_last=False)
+    data = DataLoader(dataset(), batch_sampler=batches)
+    _, record = fit(Optimization(partial(SGD, lr=256), lr_scaling="linear"), data, max_steps=1)
+    assert record.first == [16]
+
+
+def test_a_warmup_longer_than_the_run_is_warned_of():
+    with pytest.warns(UserWarning, match=r"warm-up \(5 steps\) is longer than the run \(4 steps\)"):
+        fit(Optimization(partial(SGD, lr=1), WarmupConstant(warmup_steps=5)), max_epochs=1)

@@ -153,3 +153,22 @@ def test_a_model_built_by_a_users_cli_loads():
     assert_same(model.parameters(), cli.model.parameters())
     trainer(max_steps=1, callbacks=[record]).fit(model, loader())
     assert record.first == [0.25]
+
+
+def test_another_batch_size_within_an_epoch_goes_on_from_lightnings_batch():
+    optimization = Optimization(partial(SGD, lr=1), WarmupLinear())
+    fit(optimization, max_epochs=3, callbacks=[SaveAt(6)])  # two batches into the second epoch
+    _, record = fit(optimization, loader(4), "6.ckpt", max_epochs=3)
+    assert record.first == pytest.approx([1 - step / 24 for step in range(8 + 2, 24)])
+
+
+def test_a_wrappers_and_a_torch_schedulers_changes_are_logged(changes):
+    def optimization(eta, gamma):
+        schedule = partial(lr_scheduler.ExponentialLR, gamma=gamma)
+        return Optimization(partial(SGD, lr=1), schedule, wrapper=partial(LARSWrapper, eta=eta))
+
+    fit(optimization(0.01, 0.5), max_steps=2, callbacks=[SaveAt(1)])
+    _, record = fit(optimization(0.02, 0.25), max_steps=2, ckpt_path="1.ckpt")
+    schedule, eta = changes
+    assert eta == "Changed eta: 0.01 -> 0.02" and record.first == [0.25]
+    assert "gamma=0.5" in schedule and "gamma=0.25" in schedule

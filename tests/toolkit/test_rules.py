@@ -151,3 +151,44 @@ def test_layer_decay(name, powers):
         assert {key: found[f"net.{key}"][2] for key in powers} == {
             k: 0.5**p for k, p in powers.items()
         }
+
+
+@pytest.mark.parametrize("setting", ["weight_decay", "lr_scale"])
+@pytest.mark.parametrize("value", [-0.1, float("inf"), float("nan")])
+def test_a_rule_refuses_impossible_numbers(setting, value):
+    with pytest.raises(ValueError, match=setting):
+        Rule("*", **{setting: value})
+
+
+@pytest.mark.parametrize("match", [nn.Linear(1, 1), 3])
+def test_a_rule_refuses_what_cannot_match(match):
+    with pytest.raises(TypeError, match="name pattern, module type or predicate"):
+        Rule(match)
+
+
+def test_scales_reach_a_plain_optimizer_and_name_their_groups():
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
+    rules = [Rule("0.*", lr_scale=0), Rule("1.*", lr_scale=2), Rule("2.*", adapt=False)]
+    groups = torch.optim.SGD(param_groups(model, rules), lr=0.1).param_groups
+    lrs = {"decay_lr_x0": 0, "decay_lr_x2": 0.2, "decay_no_adapt": 0.1, "decay": 0.1}
+    assert {group["name"]: group["lr"] for group in groups} == lrs
+
+
+def test_a_norm_of_ones_own_is_known_by_its_name_and_a_tied_weight_by_both():
+    class HeadNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = self.alias = nn.Parameter(torch.ones(3, 4))
+
+    (group,) = param_groups(HeadNorm(), [Rule("alias", lr_scale=0.5)])
+    assert (group["weight_decay"], group["adapt"], group["lr_scale"]) == (0, False, 0.5)
+
+
+def test_a_block_is_two_layers_or_more():
+    def block(layers):
+        return nn.ModuleDict({str(n): nn.Linear(2, 2, bias=False) for n in range(layers)})
+
+    rules = layer_decay(nn.Sequential(block(1), block(2), block(2), block(1)), 0.5)
+    assert [rule.lr_scale for rule in rules] == [0.125, 0.25, 0.25, 0.5, 0.5]
+    with pytest.raises(ValueError, match="layer decay"):
+        layer_decay(nn.Sequential(block(2)), 0)

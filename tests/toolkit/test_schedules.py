@@ -56,3 +56,7 @@ def test_a_rising_schedule_for_a_teacher():
 def test_bad_settings(settings, cause):
     with pytest.raises(ValueError, match=cause):
         WarmupCosine(**settings)
+
+
+def test_a_run_that_is_all_warmup_ends_at_the_end():
+    assert [WarmupLinear(warmup_steps=2, end=0.1)(step, 2) for step in range(3)] == [0.5, 1, 0.1]

@@ -4,10 +4,12 @@ import signal
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -15,6 +17,7 @@ from tests.modules import Regressor, dataset, fit, loader, trainer
 from tests.optimizer_cases import assert_same
 from toolkit import Optimization, WarmupCosine
 from toolkit.callbacks import SafeCheckpoint
+from toolkit.callbacks import checkpoint as source
 from toolkit.optim import LARS
 
 
@@ -109,3 +112,43 @@ def test_saves_go_beside_their_target_and_not_through_tmpdir(monkeypatch, tmp_pa
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     run(folder="~/out", max_epochs=1)
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "last.ckpt"]
+
+
+class Saves(Callback):
+    def __init__(self):
+        self.steps = []
+
+    def on_save_checkpoint(self, trainer, *_):
+        self.steps.append(trainer.global_step)
+
+
+def saves(callback, *others, **limits):
+    optimization, noted = Optimization(partial(LARS, lr=1)), Saves()
+    callbacks = [callback, noted, *others]
+    fit(optimization, loader(4), callbacks=callbacks, enable_checkpointing=True, **limits)
+    return noted.steps
+
+
+@pytest.mark.parametrize(
+    ("every", "steps"), [(None, [8, 13]), (3, [3, 6, 8, 9, 12, 13]), (1, list(range(1, 14)))]
+)
+def test_it_saves_at_its_interval_after_each_epoch_and_at_the_end(every, steps):
+    assert saves(SafeCheckpoint("a/b", every_n_steps=every), max_steps=13) == steps
+
+
+def test_it_saves_when_the_last_checkpoint_is_old(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(source, "time", SimpleNamespace(monotonic=lambda: sum(seconds)))
+    clock = LambdaCallback(on_train_batch_start=lambda *_: seconds.append(40))
+    assert saves(SafeCheckpoint(".", every_n_minutes=2), clock, max_epochs=1) == [3, 6, 8]
+
+
+def test_its_own_checkpoint_is_no_obstacle_to_a_further_fit():
+    callback = SafeCheckpoint(".")
+    assert [saves(callback, max_steps=steps) for steps in (1, 2)] == [[1], [2]]
+
+
+@pytest.mark.parametrize("setting", ["every_n_steps", "every_n_minutes"])
+def test_an_interval_is_positive(setting):
+    with pytest.raises(ValueError, match=setting):
+        SafeCheckpoint(**{setting: 0})

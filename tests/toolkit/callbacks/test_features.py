@@ -115,3 +115,43 @@ def test_features_that_are_views_do_not_keep_their_source():
 
     measured(CollapseMonitor(TensorDataset(*BANK), features=class_token, batch_size=10))
     assert len(sources) == 2 * 15
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [
+        ({"max_epochs": 3}, [0, 4, 8, 12]),
+        ({"max_epochs": 5, "check_val_every_n_epoch": 2}, [0, 8, 16, 20]),
+        ({"max_steps": 14, "check_val_every_n_epoch": 3}, [0, 12, 14]),
+    ],
+)
+def test_without_validation_they_measure_at_its_interval_and_at_the_end(settings, steps):
+    module, seen = model(), []
+    module.embed = lambda points: seen.append(module.global_step) or points
+    monitor = CollapseMonitor(TensorDataset(*BANK), features="embed")
+    trainer(callbacks=[monitor], **settings).fit(module, loader())
+    assert seen == steps
+
+
+def test_knn_leaves_unlabelled_images_out_on_both_sides():
+    bank, queries = (
+        TensorDataset(points, labels.where(torch.arange(len(labels)) % 3 > 0, -1))
+        for points, labels in (BANK, QUERIES)
+    )
+    kept = [side[data.tensors[1] >= 0] for data in (bank, queries) for side in data.tensors]
+    measures = measured(KNNMonitor(bank, queries, features=torch.clone))
+    assert measures["val/knn_top1"] == pytest.approx(knn_accuracy(*kept, 20, 0.07))
+
+
+def test_knn_refuses_a_single_class():
+    data = TensorDataset(BANK[0], torch.zeros(150, dtype=torch.long))
+    with pytest.raises(ValueError, match="two classes"):
+        measured(KNNMonitor(data, data))
+
+
+@pytest.mark.parametrize("limit", [{"min_std": 2}, {"min_rank": 7}])
+def test_either_sign_of_collapse_is_enough_but_not_before_training(limit):
+    with pytest.warns(UserWarning, match="collapsed") as caught:
+        measured(CollapseMonitor(TensorDataset(*BANK), features=torch.clone, **limit))
+    (message,) = [str(w.message) for w in caught if "collapsed" in str(w.message)]
+    assert "at step 4" in message

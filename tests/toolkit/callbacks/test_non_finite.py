@@ -67,3 +67,9 @@ def test_a_scalers_overflow_does_not_trip_it():
     guarded = trained(GOOD * 3, NonFiniteGuard(), plugins=plugin)
     assert plugin.scaler.get_scale() < 2.0**21
     assert_same(guarded, trained(GOOD * 3, plugins=scaler(2.0**21)))
+
+
+@pytest.mark.filterwarnings("ignore:step")
+def test_only_bad_steps_in_a_row_count():
+    guard = NonFiniteGuard("skip", max_skips=2)
+    assert_same(trained([BAD, BAD, GOOD[0], BAD, BAD], guard), trained(GOOD[:1]))

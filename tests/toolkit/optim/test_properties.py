@@ -103,6 +103,7 @@ def test_a_nan_gradient_shows_in_the_weights(case, engine, dtype):
 
 
 @pytest.mark.parametrize("case", OWN_STATE_CASES, ids=repr)
+@pytest.mark.slow
 def test_updates_below_the_rounding_step_add_up(case, engine):
     # The interpreter needs 30 ms a step, so it takes fewer and larger ones.
     steps = 100 if (engine.name, engine.device) == ("triton", "cpu") else 1000
