@@ -177,3 +177,15 @@ def test_a_backbone_keeps_the_layers_that_its_owner_froze():
     partly[3].eval()
     modes = [build("SimCLR", backbone).backbone[3].training for backbone in (partly, wholly)]
     assert modes == [False, True]
+
+
+def test_a_supervised_classifier_is_no_probe(images):
+    model = fit(build("Supervised"), images, max_steps=1)
+    (adapted,) = [group for group in model.trainer.optimizers[0].param_groups if group["adapt"]]
+    assert "classifier.weight" in adapted["param_names"]
+
+
+def test_mae_leaves_no_trainable_layer_unused():
+    model = build("MAE", backbone_args={"global_pool": "avg"})
+    model.loss([torch.randn(2, 3, 16, 16)], None)[0].backward()
+    assert all(param.grad is not None for param in model.parameters() if param.requires_grad)

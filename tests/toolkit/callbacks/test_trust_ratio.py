@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.modules import Regressor, fit, loader
+from tests.modules import Regressor, fit, loader, trainer
 from tests.optimizer_cases import KERNEL_CASES
 from toolkit import Optimization
 from toolkit.callbacks import TrustRatioMonitor
@@ -33,3 +33,12 @@ def test_logs_what_the_step_applied(case, backend):
     logged = {key.split("/")[0]: float(v) for key, v in rows[0].items() if "net.0.weight" in key}
     assert logged == pytest.approx(expected, rel=1e-4)
     assert len(EventAccumulator(".").Reload().Scalars("update_norm/net.0.weight")) == 2
+
+
+def test_frozen_parameters_are_left_out():
+    model = Regressor(Optimization(partial(torch.optim.SGD, lr=0.1)))
+    model.net[0].requires_grad_(False)
+    logger = CSVLogger(".", name="", version="")
+    trainer(max_steps=1, callbacks=[TrustRatioMonitor(1)], logger=logger).fit(model, loader())
+    header = Path("metrics.csv").read_text().splitlines()[0]
+    assert "update_norm/net.3.weight" in header and "net.0" not in header
