@@ -24,7 +24,9 @@ EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
 Weights = dict[str, Tensor]
 
 _OWN_MODULES = Slot((nn.Module,), packages=())
-_NAME_THE_BACKBONE = "name the backbone yourself, with --backbone, --config or backbone=..."
+_NAME_THE_BACKBONE = (
+    "name the backbone yourself, with --config for fit, --backbone for embed or backbone= in Python"
+)
 
 
 @dataclass(frozen=True)

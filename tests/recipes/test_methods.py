@@ -179,10 +179,10 @@ def test_a_backbone_keeps_the_layers_that_its_owner_froze():
     assert modes == [False, True]
 
 
-def test_a_supervised_classifier_is_no_probe(images):
-    model = fit(build("Supervised"), images, max_steps=1)
-    (adapted,) = [group for group in model.trainer.optimizers[0].param_groups if group["adapt"]]
-    assert "classifier.weight" in adapted["param_names"]
+def test_a_supervised_classifier_is_clipped_with_the_backbone(images):
+    model = fit(build("Supervised"), images, max_steps=1, gradient_clip_val=1e-3)
+    gradients = torch.cat([param.grad.flatten() for param in model.parameters()])
+    assert gradients.norm().item() == pytest.approx(1e-3, rel=1e-3)
 
 
 def test_mae_leaves_no_trainable_layer_unused():

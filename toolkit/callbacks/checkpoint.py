@@ -21,7 +21,7 @@ from toolkit.callbacks.polling import Voter, poll
 from toolkit.errors import BadValue, ExistingFile
 from toolkit.support import lightning_internals as internals
 from toolkit.support.devices import upload
-from toolkit.support.files import partial_path
+from toolkit.support.files import errors_naming, partial_path
 
 
 class SafeCheckpoint(Voter, Checkpoint):
@@ -158,9 +158,10 @@ class SafeCheckpoint(Voter, Checkpoint):
     def _save(self, trainer: Trainer) -> None:
         unfinished = partial_path(self.path)
         try:
-            trainer.save_checkpoint(unfinished, weights_only=False)
-            if trainer.is_global_zero:
-                _replace(unfinished, self.path)
+            with errors_naming(self.path):
+                trainer.save_checkpoint(unfinished, weights_only=False)
+                if trainer.is_global_zero:
+                    _replace(unfinished, self.path)
         finally:
             if trainer.is_global_zero and unfinished.is_file():
                 unfinished.unlink()

@@ -13,19 +13,27 @@ def partial_path(path: Path) -> Path:
 
 
 @contextmanager
+def errors_naming(path: Path) -> Iterator[None]:
+    """A failed write names the file that the user knows, and not the unfinished one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial_path(path))):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     """Opens a file beside `path` at once, and renames it if the block ends well."""
     unfinished = partial_path(path)
     try:
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(unfinished)):
-            error.filename = str(path)
-        raise
+        with errors_naming(path):
+            with unfinished.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(path)
     finally:
         with suppress(OSError):  # a read-only disk refuses this too
             unfinished.unlink()

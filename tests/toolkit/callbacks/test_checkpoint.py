@@ -57,10 +57,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint():
             if checkpoint["global_step"] > 8:
                 Path(path).write_bytes(b"half a checkpoint")
                 assert saved_step() == 8  # as a kill at this moment would leave it
-                raise OSError(errno.ENOSPC, "No space left on device")
+                raise OSError(errno.ENOSPC, "No space left on device", str(path))
             super().save_checkpoint(checkpoint, path)
 
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*last\.ckpt'"):
         run(plugins=FillsUp())
     assert saved_step() == 8 and [path.name for path in Path().iterdir()] == ["last.ckpt"]
 
