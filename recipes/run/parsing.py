@@ -74,11 +74,10 @@ def _print_all_options(parser: LightningArgumentParser) -> NoReturn:
 def _explained(error: BadValue, known: dict[str, Any]) -> BadValue:
     """The parser's error, with a suggestion from among the `known` settings where there is one."""
     message = str(error)
+    keys = [key for key in _KEY.findall(message) if key != "config"]
     if found := _UNKNOWN_OPTION.search(message):
         name = next(group for group in found.groups() if group)
-        near = [f"--{option}" for option in _near_options(name, list(_options(known)))]
-        hint = f"Did you mean {' or '.join(near)}?" if near else "See `layerwise fit --help`"
-        return BadValue(f"there is no setting {name}. {hint}")
+        return _unknown_option(name, ".".join(keys), list(_options(known)))
     if found := _UNKNOWN_CLASS.search(message):
         classes = [*methods.__all__, *toolkit.__all__, *torch.optim.__all__, *optim.__all__]
         by_lower = {name.lower(): name for name in classes}
@@ -89,11 +88,18 @@ def _explained(error: BadValue, known: dict[str, Any]) -> BadValue:
         return BadValue(f"{found[1]} is not of the kind that its setting takes")
     if message.endswith("required: model"):
         return BadValue("there is no model: give --config, with a name from `layerwise configs`")
-    keys = [key for key in _KEY.findall(message) if key != "config"]
     message = ".".join(keys) + ": " * bool(keys) + _KEY.sub("", message)
     message = re.sub(r"<class '([\w.]+)'>", r"\1", message)
     message = re.sub(r"Expected a \w+ (?=Problem with|the following)", "", message)
     return BadValue(message if len(message) < _MAX_LENGTH else f"{message[:_MAX_LENGTH]}...")
+
+
+def _unknown_option(name: str, section: str, options: list[str]) -> BadValue:
+    near = [f"--{option}" for option in _near_options(name, options)]
+    hint = f"Did you mean {' or '.join(near)}?" if near else "See `layerwise fit --help`"
+    if section.startswith("model") and (not near or f"--{section}.{name}" in near):
+        hint = "Its class_path decides which settings it has"
+    return BadValue(f"there is no setting {name}{f' in {section}' * bool(section)}. {hint}")
 
 
 def _options(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:

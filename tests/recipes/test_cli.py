@@ -115,6 +115,7 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--config", "twice.yaml"], "key trainer twice, on lines 1 and 3"),
         (["--config", "aliases.yaml"], "limit of 100,000 values"),
         (["--config", "lower.yaml"], "Did you mean SimCLR?"),
+        (["--config", "byol.yaml"], "no setting temperature in model. Its class_path"),
         (["--lr", "0.1"], "Did you mean --model.optimization.optimizer.lr?"),
         (["--epochs=3"], "Did you mean --trainer.max_epochs?"),
         (["--model.optimization.optimizer=AdamW", "--model.optimization.optimizer.lr=-1"], "AdamW"),
@@ -140,6 +141,7 @@ def test_mistakes_get_a_short_message(arguments, named, images, capsys):
     Path("typo.yaml").write_text("trainer: {max_epoch: 1}")
     Path("blank.yaml").write_text("model:\n  class_path:")
     Path("twice.yaml").write_text("trainer: {max_epochs: 1}\ndata: {}\ntrainer: {devices: 1}")
+    Path("byol.yaml").write_text("model: {class_path: BYOL, init_args: {temperature: 1}}")
     Path("lower.yaml").write_text("model: {class_path: simclr}")
     rows = (f"k{n}: &k{n} [{f'*k{n - 1}, ' * 10 if n else 0}]" for n in range(9))
     Path("aliases.yaml").write_text("\n".join(rows))

@@ -95,6 +95,19 @@ def test_sigterm_to_one_rank_saves_after_the_step(ranks, folder):
     assert torch.load(folder / "sigterm/last.ckpt", weights_only=True)["global_step"] == 2
 
 
+def test_ranks_with_unequal_validation_sets_stop_together(ranks, folder):
+    assert all(results["uneven validation"].startswith("SIGTERM") for results in ranks)
+    assert torch.load(folder / "uneven/last.ckpt", weights_only=True)["global_step"] == 4
+
+
+def test_a_sharded_checkpoint_keeps_the_one_before_it(ranks, folder):
+    steps = {
+        path.name: torch.load(path / "meta.pt", weights_only=True)["global_step"]
+        for path in (folder / "sharded").iterdir()
+    }
+    assert steps == {"previous.ckpt": 4, "last.ckpt": 8}
+
+
 def test_knn_counts_each_of_201_images_once(ranks):
     expected = knn_accuracy(*POINTS[0], *POINTS[1], k=20, temperature=0.07)
     assert [results["knn"] for results in ranks] == pytest.approx([expected] * 2, abs=1e-6)

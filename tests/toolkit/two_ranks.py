@@ -58,6 +58,17 @@ class TerminateOneRank(Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+class Validated(Regressor):
+    """Rank 1 has more validation batches than rank 0, and gets SIGTERM in its last."""
+
+    def val_dataloader(self):
+        return DataLoader(dataset(8 + 8 * RANK), 4)
+
+    def validation_step(self, batch, index):
+        if index == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
 def failure(*args, **settings):
     try:
         run(*args, **settings)
@@ -100,6 +111,13 @@ results["sigterm"] = failure(
     enable_checkpointing=True,
     accumulate_grad_batches=2,
 )
+results["uneven validation"] = failure(
+    Validated(OPTIMIZATION),
+    [SafeCheckpoint("uneven")],
+    enable_checkpointing=True,
+    use_distributed_sampler=False,
+)
+fsdp2(callbacks=[SafeCheckpoint("sharded")], enable_checkpointing=True, max_epochs=2)
 
 bank, queries = (TensorDataset(*tensors) for tensors in torch.load("knn.pt"))
 monitor = KNNMonitor(bank, queries, features=torch.clone, batch_size=16)
