@@ -46,6 +46,7 @@ def weights(checkpoint):
     return torch.load(checkpoint, weights_only=True)["state_dict"].values()
 
 
+@pytest.mark.slow
 def test_it_is_the_command_lines_run_whatever_ran_before(images, short_fit):
     main(["fit", *tiny(images, "--run_dir=command")])
     settings = yaml.safe_load(Path("command/config.yaml").read_text())
@@ -95,6 +96,7 @@ def test_objects_replace_the_configs_settings_whole(short_fit):
     assert BYOL.load_from_checkpoint(longer.checkpoint).optimization.rules == optimization.rules
 
 
+@pytest.mark.slow
 def test_a_module_trains_in_place_resumes_and_is_asked_for_again(images, short_fit):
     def train(**sections):
         torch.manual_seed(1)
@@ -126,6 +128,7 @@ def test_a_module_trains_in_place_resumes_and_is_asked_for_again(images, short_f
     assert np.array_equal(np.load("a.npz")["features"], np.load("b.npz")["features"])
 
 
+@pytest.mark.slow
 def test_a_class_path_in_yaml_is_built_again_from_its_checkpoint(images):
     spec = "{class_path: tests.backbones.Quadrants, init_args: {width: 5}}"
     Path("mine.yaml").write_text(f"model: {{init_args: {{backbone: {spec}}}}}")

@@ -109,6 +109,7 @@ def test_a_class_missing_from_validation_shifts_no_label(storage):
 
 @storages
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_bad_files_are_named_and_skipped(storage, workers):
     sizes = []
 

@@ -148,6 +148,7 @@ def test_doctor_checks_every_kernel_and_names_the_setting(capsys):
     assert "all 7 kernels agree" in summary and "--model.optimization.optimizer.backend" in summary
 
 
+@pytest.mark.slow
 def test_doctor_finds_a_wrong_kernel_and_an_unusable_card(cards, monkeypatch, capsys):
     from toolkit.optim.kernels import tables
 

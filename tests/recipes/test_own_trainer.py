@@ -39,6 +39,7 @@ def simclr(images, *callbacks, ckpt_path=None, **settings):
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("seed", [torch.manual_seed, seed_everything])
+@pytest.mark.slow
 def test_it_is_the_same_run_as_fits(seed, images):
     run = fit(
         seed_everything=5,

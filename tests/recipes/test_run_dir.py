@@ -111,6 +111,7 @@ def test_two_live_runs_cannot_share_a_folder(images, monkeypatch):
         run(arguments)
 
 
+@pytest.mark.slow
 def test_what_is_not_the_runs_own_is_neither_loaded_nor_replaced(images):
     run(tiny(images, "--run_dir=run"))
     for change in ("--seed_everything=1", "--model.backbone=vit_mini"):

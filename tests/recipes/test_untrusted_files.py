@@ -178,6 +178,7 @@ def test_lightnings_older_keys_are_vetted_too(checkpoint):
         )
 
 
+@pytest.mark.slow
 def test_a_config_that_the_user_names_is_code_and_its_run_resumes_with_it(images, monkeypatch):
     Path("mine.py").write_text("from lightning.pytorch import Callback\nclass Mine(Callback): ...")
     run = fit(tiny(images, "--trainer.callbacks=mine.Mine", "--trainer.logger=false"))
@@ -259,6 +260,7 @@ def incomplete(checkpoint):
 
 @pytest.mark.parametrize("opening", OPENINGS)
 @pytest.mark.parametrize("spoil", [zeroed, not_finite, from_the_future, inflated, incomplete])
+@pytest.mark.slow
 def test_a_spoilt_checkpoint_is_refused_by_every_way_in(checkpoint, spoil, opening):
     with pytest.raises(Refusal, match=spoil(checkpoint)):
         opening("theirs.ckpt")

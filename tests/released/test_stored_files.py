@@ -34,6 +34,7 @@ class HoldsAtTheStart(Callback):
 
 
 @releases_with("last.ckpt")
+@pytest.mark.slow
 def test_the_quickstart_resumes_from_its_checkpoint_and_config(release):
     start = HoldsAtTheStart(torch.load(release / "last.ckpt", weights_only=True))
     cli = run(["--ckpt_path", str(release / "last.ckpt"), "--trainer.max_steps=6"], start)

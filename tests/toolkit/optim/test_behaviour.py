@@ -117,6 +117,7 @@ def test_foreach_never_reads_a_value_back(case):
 
 
 @pytest.mark.parametrize("case", OWN_STATE_CASES, ids=repr)
+@pytest.mark.slow
 def test_float32_gradients_for_bfloat16_weights(case, engine):
     (half,) = parameters((9, 9), dtype=torch.bfloat16, device=engine.device)
     if not hasattr(half, "grad_dtype"):
