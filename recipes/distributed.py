@@ -17,13 +17,16 @@ _alone = ContextVar("alone", default=False)
 
 def gather(rows: Tensor) -> Tensor:
     """Every rank's rows, joined. Gradients flow back, as if one process held the whole batch."""
-    shared = dist.is_initialized() and dist.get_world_size() > 1 and not _alone.get()
-    return _Gather.apply(rows) if shared else rows
+    return _Gather.apply(rows) if spans_processes() else rows
+
+
+def spans_processes() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1 and not _alone.get()
 
 
 @contextmanager
 def among(processes: int) -> Iterator[None]:
-    """A run on one device gathers nothing, though an earlier run has left its process group."""
+    """A run on one device shares nothing, though an earlier run has left its process group."""
     token = _alone.set(processes == 1)
     try:
         yield

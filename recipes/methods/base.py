@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torchmetrics.classification import MulticlassAccuracy
 
 from recipes.data.module import ImageData, data_of
-from recipes.distributed import among
+from recipes.distributed import among, spans_processes
 from recipes.encoder import Encoder
 from recipes.encoder.backbones import Architecture, feature_width
 from recipes.encoder.stored import KEY, StoredEncoder, check_fit, check_weights
@@ -225,7 +225,12 @@ class Method(OptimizerMixin, LightningModule):
         self.classes, self.classifier = classes, None
         if classes:
             self.classifier = self.make_classifier(len(classes))
-            self.accuracy = MulticlassAccuracy(len(classes), average="micro", ignore_index=-1)
+            self.accuracy = MulticlassAccuracy(
+                len(classes),
+                average="micro",
+                ignore_index=-1,
+                distributed_available_fn=spans_processes,
+            )
 
     @property
     def _probe_parameters(self) -> set[Tensor]:

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from recipes.data import ImageData
+from recipes.distributed import among
 from recipes.encoder import Encoder
 from recipes.limits import within
 from recipes.methods import Method
@@ -19,9 +20,7 @@ from recipes.run import building, run_dir, supervision, trainer_parts
 from recipes.run.allocator import keep_freed_memory
 from recipes.run.arguments import prepare
 from recipes.run.hardware import check_usable
-from recipes.run.monitors import (
-    RecipeKNN,
-)
+from recipes.run.monitors import RecipeKNN
 from recipes.run.parsing import Parser, parse
 from recipes.run.record import RunRecord
 from recipes.run.report import read_metrics
@@ -29,6 +28,7 @@ from recipes.run.sections import split
 from recipes.run.stored_run import StoredRun
 from toolkit.callbacks import NonFiniteGuard, SafeCheckpoint, TrustRatioMonitor
 from toolkit.errors import BadValue
+from toolkit.support.lightning_internals import skip_prepare_data
 
 
 class RecipeCLI(LightningCLI):
@@ -168,10 +168,12 @@ class RecipeCLI(LightningCLI):
             strategy.launcher, trainer_parts.requeue_signal(self.config_init.trainer)
         )
         keep_freed_memory()
+        if trainer.world_size == 1:  # the other ranks of an earlier run may have left
+            skip_prepare_data(self.datamodule)  # `setup` downloads as well
         # Also for `validate`: under ddp_spawn, this process's model never gets the probe.
         start: dict[str, Any] = {"ckpt_path": self._stored and self._stored.path}
         start["weights_only"] = True
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), among(trainer.world_size):
             # Images in memory need no workers, and a frozen backbone is meant to be in eval mode.
             warnings.filterwarnings("ignore", ".*does not have many workers|.*in eval mode at")
             warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch

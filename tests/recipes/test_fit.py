@@ -201,8 +201,9 @@ if __name__ == "__main__":
         assert run.checkpoint.exists()
         rows.append([module[2].weight.tolist(), run.metrics["val/effective_rank"]])
     if os.environ["LOCAL_RANK"] == "0":
-        alone = {"max_epochs": 1, "accelerator": "cpu", "limit_val_batches": 0}
-        fit("quickstart", data=data, trainer=alone, pixel_baseline=False, run_dir="alone")
+        alone = {"max_epochs": 1, "accelerator": "cpu"}
+        run = fit("quickstart", data=data, trainer=alone, run_dir="alone")
+        assert {"val/knn_top1", "val/probe_top1"} <= run.metrics.keys()
         print(json.dumps(rows))
 """
 

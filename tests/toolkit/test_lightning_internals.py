@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.trainer.connectors import data_connector
 
 from tests.modules import Regressor, loader, trainer
 from tests.processes import ROOT
@@ -35,6 +37,22 @@ def test_no_other_module_reaches_inside():
     sources = [path for name in ("toolkit", "recipes") for path in (ROOT / name).rglob("*.py")]
     found = [path.name for path in sources if inside.search(path.read_text(encoding="utf-8"))]
     assert found == ["lightning_internals.py"]
+
+
+def test_a_skipped_prepare_data_starts_no_barrier(monkeypatch):
+    class Data(LightningDataModule):
+        def prepare_data(self):
+            pass
+
+        def train_dataloader(self):
+            return loader()
+
+    monkeypatch.setattr(data_connector, "_InfiniteBarrier", barrier := MagicMock())
+    trainer(max_steps=1).fit(regressor(), data := Data())
+    assert barrier.call_count == 1
+    internals.skip_prepare_data(data)
+    trainer(max_steps=1).fit(regressor(), data)
+    assert barrier.call_count == 1
 
 
 def test_the_trainers_callbacks_data_and_validation_loaders():

@@ -60,7 +60,9 @@ class KNNMonitor(FeatureMonitor):
         classes, known = max(highest) + 1, votes >= 0
         bank, votes = bank[known], votes[known]
         normalize(bank, out=bank)
-        accuracy = MulticlassAccuracy(classes, average="micro", ignore_index=-1).to(labels.device)
+        accuracy = MulticlassAccuracy(
+            classes, average="micro", ignore_index=-1, sync_on_compute=trainer.world_size > 1
+        ).to(labels.device)
         for chunk, truth in zip(queries.split(QUERY_CHUNK), labels.split(QUERY_CHUNK), strict=True):
             stop_if_terminated(trainer)
             accuracy.update(self._vote(normalize(chunk), bank, votes, classes), truth.clamp(min=-1))

@@ -6,6 +6,7 @@ tests/toolkit/test_lightning_internals.py checks each assumption against the ins
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from subprocess import Popen
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,13 @@ def validation_loaders(trainer: Trainer) -> Any:
     if trainer.val_dataloaders is None and trainer.enable_validation:
         return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
     return trainer.val_dataloaders
+
+
+def skip_prepare_data(data: LightningDataModule) -> None:
+    """Around that hook, even a Trainer on one device waits for all of any process group."""
+    from lightning.pytorch import LightningDataModule
+
+    vars(data)["prepare_data"] = partial(LightningDataModule.prepare_data, data)
 
 
 def take_over_sigterm(trainer: Trainer, handler: Callable[..., None]) -> None:
