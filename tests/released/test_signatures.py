@@ -86,7 +86,7 @@ def test_public_names_and_signatures():
     now = {line.partition("(")[0]: line for line in signatures()}
     released = Path(__file__).with_name("signatures.txt").read_text().splitlines()
     names = [line.partition("(")[0] for line in released]
-    assert set(names) <= now.keys()
+    assert set(names) == now.keys()
     assert [
         line
         for name, line in zip(names, released, strict=True)
