@@ -14,9 +14,9 @@ from recipes.data.images import Images
 from recipes.data.resident import CentreCropReader
 from recipes.data.unreadable import UnreadableFiles
 from recipes.encoder import Encoder
-from recipes.limits import MAX_PROCESSES
+from recipes.limits import MAX_PROCESSES, check_settings
 from recipes.run.hardware import cuda_problem
-from toolkit.errors import BadValue, ExistingFile, FileProblem
+from toolkit.errors import ExistingFile, FileProblem
 from toolkit.support.devices import upload
 from toolkit.support.files import whole_file
 
@@ -36,13 +36,11 @@ def embed(
     the weights in, or its class path.
     """
     output = Path(output).expanduser()
-    for name, value, valid, expected in (
+    check_settings(
         ("batch_size", batch_size, batch_size >= 1, "positive"),
         ("num_workers", num_workers, 0 <= num_workers <= MAX_PROCESSES, f"0 to {MAX_PROCESSES}"),
         ("max_bad_share", max_bad_share, 0 <= max_bad_share <= 1, "a share from 0 to 1"),
-    ):
-        if not valid:
-            raise BadValue(f"{name} must be {expected}, got {value}")
+    )
     if output.exists():
         raise ExistingFile(f"{output} exists already: remove it or choose another name")
     encoder = Encoder.load(checkpoint, backbone)

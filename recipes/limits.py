@@ -24,6 +24,13 @@ def check_sizes(limit: int, **settings: int) -> None:
             raise BadValue(f"{name} must be positive and at most {limit:,}, got {value:,}")
 
 
+def check_settings(*rows: tuple[str, object, bool, str], prefix: str = "") -> None:
+    """Each row is a name, its value, whether that is valid, and what it must be."""
+    for name, value, valid, expected in rows:
+        if not valid:
+            raise BadValue(f"{prefix}{name} must be {expected}, got {value!r}")
+
+
 @dataclass
 class ModelBudget:
     layers: int = 10_000

@@ -90,8 +90,7 @@ def open_folder(root: Path, val_root: Path | None, labelled: bool | None, holdou
         return Splits(kept, held, classes, ignored, note)
     if not val.classes:
         note += f"; kNN and the probe are off, as {val.root} has no class folders"
-    if unknown := sorted(set(val.classes) - set(classes)):
-        raise BadValue(f"{val.root} has classes that {train.root} lacks: {', '.join(unknown)}")
+    _check_classes_are_known(val, classes, train.root)
     return Splits(train.images(classes), val.images(classes), classes, ignored, note)
 
 
@@ -102,9 +101,14 @@ def open_test_folder(root: Path, val_root: Path | None, classes: Sequence[str]) 
     if folder is None or train == root or folder == val:
         return None
     test = FolderListing(folder)
-    if classes and (unknown := sorted(set(test.classes) - set(classes))):
-        raise BadValue(f"{folder} has classes that {train} lacks: {', '.join(unknown)}")
+    if classes:
+        _check_classes_are_known(test, classes, train)
     return test.images(list(classes))
+
+
+def _check_classes_are_known(split: FolderListing, classes: Sequence[str], train: Path) -> None:
+    if unknown := sorted(set(split.classes) - set(classes)):
+        raise BadValue(f"{split.root} has classes that {train} lacks: {', '.join(unknown)}")
 
 
 def _split_folders(root: Path, val_root: Path | None) -> tuple[Path, Path | None, str]:

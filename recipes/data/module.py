@@ -19,7 +19,7 @@ from recipes.data.seeding import BatchSeed
 from recipes.data.training import TrainingBatches
 from recipes.data.unreadable import UnreadableFiles
 from recipes.data.workers import worker_loader
-from recipes.limits import MAX_BATCH_VALUES, MAX_PROCESSES, MAX_SIDE, MAX_VIEWS
+from recipes.limits import MAX_BATCH_VALUES, MAX_PROCESSES, MAX_SIDE, MAX_VIEWS, check_settings
 from toolkit.errors import BadValue, MissingFile
 from toolkit.support.lightning_internals import datamodule_of
 
@@ -74,7 +74,7 @@ class ImageData(LightningDataModule):
         if whole is not None and batch_size != DEFAULT_BATCH_SIZE:
             raise BadValue(BOTH_BATCH_SIZES)
         count = 2 if views is None else sum(view.copies for view in views)
-        for name, value, valid, expected in (
+        check_settings(
             ("image_size", image_size, 1 <= image_size <= MAX_SIDE, f"1 to {MAX_SIDE:,}"),
             ("views", count, 1 <= count <= MAX_VIEWS, f"1 to {MAX_VIEWS} in all"),
             ("batch_size", batch_size, batch_size >= 1, "positive"),
@@ -90,9 +90,8 @@ class ImageData(LightningDataModule):
             ("eval_crop", eval_crop, 0 < eval_crop <= 1, "in (0, 1]"),
             ("bank_size", bank_size, bank_size >= 1, "positive"),
             ("max_bad_share", max_bad_share, 0 <= max_bad_share < 1, "in [0, 1)"),
-        ):
-            if not valid:
-                raise BadValue(f"data.{name} must be {expected}, got {value!r}")
+            prefix="data.",
+        )
         self.root = Path(root).expanduser()
         self.val_root = None if val_root is None else Path(val_root).expanduser()
         self.named = root in NAMES and not self.root.is_dir()

@@ -41,7 +41,10 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+DEFAULT_BACKBONE = "resnet18"
 OWN = "own"  # in place of a library
+# A method's settings beside a backbone that came ready built, which they could not change.
+READY_BUILT: dict[str, Any] = {"small_stem": False, "patch_size": None, "backbone_args": None}
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+")
 _MAX_NUMBERS, _MAX_MULTIPLIER = 1 << 22, 100
 

@@ -22,6 +22,7 @@ from toolkit.support.stored_settings import Slot, vet
 KEY = "encoder"  # in a checkpoint
 EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
 Weights = dict[str, Tensor]
+_PREFIX = "backbone."  # of its weights among a method's
 
 _OWN_MODULES = Slot((nn.Module,), packages=())
 _NAME_THE_BACKBONE = (
@@ -58,12 +59,21 @@ class StoredEncoder:
         with reading(name):
             about, everything = checkpoint[KEY], checkpoint["state_dict"].items()
             weights = {
-                key.removeprefix("backbone."): weight
+                key.removeprefix(_PREFIX): weight
                 for key, weight in everything
-                if key.startswith("backbone.")
+                if key.startswith(_PREFIX)
             }
             architecture = _architecture(about["architecture"], name)
             return cls(name, architecture, about["image_size"], about["eval_crop"], weights)
+
+    @classmethod
+    def from_whole_checkpoint(cls, checkpoint: dict[str, Any], name: str) -> Self:
+        """For one whose heads and teacher will be loaded too, so their weights are checked."""
+        encoder = cls.from_checkpoint(checkpoint, name)
+        with reading(name):
+            everything = checkpoint["state_dict"].items()
+            check_weights({key: w for key, w in everything if not key.startswith(_PREFIX)}, name)
+        return encoder
 
     @classmethod
     def _from_export(cls, folder: Path) -> Self:

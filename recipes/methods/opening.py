@@ -5,14 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from recipes.encoder.backbones import find_stock
-from recipes.encoder.stored import (
-    StoredEncoder,
-    check_may_build,
-    check_weights,
-    reading,
-    vetted_arguments,
-)
+from recipes.encoder.backbones import DEFAULT_BACKBONE, READY_BUILT, find_stock
+from recipes.encoder.stored import StoredEncoder, check_may_build, reading, vetted_arguments
 from recipes.limits import ModelBudget, within
 from toolkit.errors import BadValue, Refusal
 from toolkit.optimization.serialization import ADVICE, SLOTS
@@ -26,9 +20,9 @@ def backbone_settings(
     stored: Mapping[str, Any], name: str, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """In a form that reads no other file: the weights are in the checkpoint."""
-    backbone = given.get("backbone", stored.get("backbone")) or "resnet18"
+    backbone = given.get("backbone", stored.get("backbone")) or DEFAULT_BACKBONE
     if isinstance(backbone, nn.Module):
-        safe: dict[str, Any] = {"backbone_args": None, "small_stem": False, "patch_size": None}
+        safe = READY_BUILT
     else:
         if not isinstance(backbone, str):
             raise BadValue(
@@ -48,9 +42,8 @@ def load_untrusted(
     load: Callable[..., Any],
     given: dict[str, Any],
 ) -> Any:
-    StoredEncoder.from_checkpoint(checkpoint, name)
+    StoredEncoder.from_whole_checkpoint(checkpoint, name)
     with reading(name):
-        check_weights(checkpoint["state_dict"], name)
         stored = internals.stored_arguments(checkpoint)
         safe = backbone_settings(stored, name, given)
         given = {key: value for key, value in safe.items() if value != stored[key]} | given

@@ -51,7 +51,7 @@ def parse(parser: LightningArgumentParser, command: Command) -> Namespace:
     try:
         return parser.parse_args([*command.configs, *command.options])
     except BadValue as error:
-        raise _explained(error, _known_settings(parser, command)) from error
+        raise _explained(error, parser, command) from error
 
 
 def _known_settings(parser: LightningArgumentParser, command: Command) -> dict[str, Any]:
@@ -71,13 +71,15 @@ def _print_all_options(parser: LightningArgumentParser) -> NoReturn:
     raise SystemExit(0)
 
 
-def _explained(error: BadValue, known: dict[str, Any]) -> BadValue:
-    """The parser's error, with a suggestion from among the `known` settings where there is one."""
+def _explained(error: BadValue, parser: LightningArgumentParser, command: Command) -> BadValue:
+    """The parser's error, with a suggestion where there is one."""
     message = str(error)
     keys = [key for key in _KEY.findall(message) if key != "config"]
     if found := _UNKNOWN_OPTION.search(message):
         name = next(group for group in found.groups() if group)
-        return _unknown_option(name, ".".join(keys), list(_options(known)))
+        return _unknown_option(
+            name, ".".join(keys), list(_options(_known_settings(parser, command)))
+        )
     if found := _UNKNOWN_CLASS.search(message):
         classes = [*methods.__all__, *toolkit.__all__, *torch.optim.__all__, *optim.__all__]
         by_lower = {name.lower(): name for name in classes}

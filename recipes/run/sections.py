@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from recipes.encoder.backbones import placeholder
+from recipes.encoder.backbones import READY_BUILT, placeholder
 from toolkit import Schedule
 from toolkit.errors import BadValue
 
@@ -20,7 +20,6 @@ from toolkit.errors import BadValue
 _TRAINER_OBJECTS = dict.fromkeys(("callbacks", "logger", "plugins", "profiler")) | dict.fromkeys(
     ("strategy", "accelerator"), "auto"
 )
-_STOCK_ONLY = {"small_stem": False, "patch_size": None, "backbone_args": None}
 _NAMES_A_CLASS = ("optimizer", "wrapper", "schedule", "weight_decay_schedule")
 
 
@@ -37,7 +36,7 @@ def split(sections: Mapping[str, Any]) -> Sections:
         if isinstance(backbone := arguments.get("backbone"), nn.Module):
             objects["model.backbone"] = backbone
             # What the config says of its own backbone goes with that.
-            arguments = _STOCK_ONLY | arguments | {"backbone": placeholder(backbone)}
+            arguments = READY_BUILT | arguments | {"backbone": placeholder(backbone)}
         named = {"class_path": model["class_path"]} if "class_path" in model else {}
         settings["model"] = named | {"init_args": arguments}
     if isinstance(trainer := settings.get("trainer"), Mapping):

@@ -58,9 +58,8 @@ class StoredRun:
         checkpoint, name = read_checkpoint(path), str(path)
         if "optimizer_states" not in checkpoint:
             raise BadValue(f"{path} holds only weights: start from them with model.pretrained")
-        architecture = StoredEncoder.from_checkpoint(checkpoint, name).architecture
+        architecture = StoredEncoder.from_whole_checkpoint(checkpoint, name).architecture
         with reading(name):
-            check_weights(checkpoint["state_dict"], name)
             for state in checkpoint["optimizer_states"][0]["state"].values():
                 check_weights(state, name)
             state = checkpoint["callbacks"].get(STATE_KEY, {})
