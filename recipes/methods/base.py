@@ -1,28 +1,25 @@
-"""What every method shares: the backbone, the classifier on top, and the checkpoint."""
+"""The LightningModule that every method builds on: it trains a backbone by a subclass's loss."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics.classification import MulticlassAccuracy
 
-from recipes.data.module import ImageData, data_of
-from recipes.distributed import among, spans_processes
-from recipes.encoder import Encoder
-from recipes.encoder.backbones import Architecture, feature_width
-from recipes.encoder.stored import KEY, StoredEncoder, check_fit, check_weights
+from recipes.distributed import among
+from recipes.encoder.backbones import feature_width
+from recipes.encoder.starting import starting_backbone
+from recipes.encoder.stored import KEY, StoredEncoder, check_fit
 from recipes.limits import MAX_SIDE, check_sizes
+from recipes.methods.classifying import Classifying
 from recipes.methods.clipping import clip_each_
-from recipes.methods.matching import check_batch_norms, check_view_count, matched_by_name
+from recipes.methods.matching import check_batch_norms, check_view_count
 from recipes.methods.opening import load_untrusted
-from recipes.methods.parts import check_positive, classification_loss, linear_classifier
+from recipes.methods.parts import check_positive, classification_loss
 from recipes.methods.probe import with_own_lr, without_gradients
 from toolkit import Optimization, OptimizerMixin, Rule
 from toolkit.errors import BadValue
@@ -30,7 +27,7 @@ from toolkit.optimization.serialization import to_plain
 from toolkit.support import lightning_internals as internals
 
 
-class Method(OptimizerMixin, LightningModule):
+class Method(OptimizerMixin, Classifying):
     """A way to train a backbone. A subclass builds its heads and defines `loss`.
 
     Args:
@@ -51,9 +48,6 @@ class Method(OptimizerMixin, LightningModule):
     """
 
     view_count: ClassVar[int | None] = 2  # None for two or more
-    accuracy_name: ClassVar[str] = "val/probe_top1"
-    # A supervised method trains `classifier` through its own loss; for the others it is the probe.
-    supervised: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -74,9 +68,6 @@ class Method(OptimizerMixin, LightningModule):
         built = isinstance(backbone, nn.Module)
         self.save_hyperparameters(ignore=["backbone"] * built, logger=False)
         check_sizes(MAX_SIDE, image_size=image_size)
-        pretrained = (
-            os.fspath(pretrained) if isinstance(pretrained, str | os.PathLike) else bool(pretrained)
-        )
         self.optimization = optimization
         self.image_size, self.eval_crop = image_size, 1.0
         self.probe, self.compiled = probe and not self.supervised, compile
@@ -84,23 +75,11 @@ class Method(OptimizerMixin, LightningModule):
             check_positive(probe_lr=probe_lr)
         self.probe_lr, self.clip_per_tensor = probe_lr, clip_per_tensor
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
-        self.classes: list[str] = []
-        self.classifier: nn.Module | None = None
         self.run_settings: dict[str, Any] | None = None  # for the loggers, in place of `hparams`
-        self._classifier_is_untrained = False
 
-        self.architecture = Architecture.from_settings(
-            "resnet18" if backbone is None else backbone,
-            *(image_size, small_stem, patch_size, backbone_args),
+        self.architecture, self.backbone = starting_backbone(
+            backbone, pretrained, image_size, small_stem, patch_size, backbone_args
         )
-        if isinstance(pretrained, bool) or self.architecture.is_own:
-            self.backbone = self._new_backbone(backbone, pretrained)
-        else:
-            source = Encoder.load(pretrained)
-            chosen = backbone or small_stem or patch_size or backbone_args
-            if chosen and self.architecture != source.architecture:
-                raise BadValue(f"{pretrained} holds {source.architecture}, not {self.architecture}")
-            self.architecture, self.backbone = source.architecture, source.model
         # Nobody can tell whether a user's own weights are trained, so they are never started anew.
         self.pretrained = bool(pretrained) or self.architecture.is_own
         if not self.backbone.training:  # as loaders leave it; single frozen layers stay frozen
@@ -108,22 +87,12 @@ class Method(OptimizerMixin, LightningModule):
         self.width = feature_width(self.backbone, image_size, self.layout)
         self.backbone.to(memory_format=self.layout)  # now that any lazy layers have their weights
 
-    def _new_backbone(self, backbone: str | nn.Module | None, pretrained: bool | str) -> nn.Module:
-        if pretrained is True or not isinstance(backbone, nn.Module):
-            backbone = self.architecture.build(pretrained is True)
-        return (
-            backbone if isinstance(pretrained, bool) else Encoder.load(pretrained, backbone).model
-        )
-
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images.contiguous(memory_format=self.layout))
 
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor | None]:
         """The loss, and the backbone's features of the first view if they were computed."""
         raise NotImplementedError
-
-    def make_classifier(self, classes: int) -> nn.Module:
-        return linear_classifier(self.width, classes)
 
     def training_step(self, batch: tuple[list[Tensor], Tensor]) -> Tensor:
         views, labels = batch
@@ -137,34 +106,10 @@ class Method(OptimizerMixin, LightningModule):
             loss = loss + classification_loss(self.classifier(features), labels)
         return loss
 
-    def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
-        if self.classifier is not None and self._data.can_evaluate:
-            self._score(self.accuracy_name, *batch)
-
-    def test_step(self, batch: tuple[Tensor, Tensor]) -> None:
-        self._score(self.accuracy_name.replace("val/", "test/"), *batch)
-
     def predict_step(self, batch: Tensor | Sequence[Tensor]) -> Tensor:
         """Each image's features. `classifier` turns them into the logits of `classes`."""
         # A copy: a ViT's features are a view that would keep all its tokens alive.
         return self(batch if isinstance(batch, Tensor) else batch[0]).clone()
-
-    def _score(self, name: str, images: Tensor, labels: Tensor) -> None:
-        if self.classifier is None:
-            raise BadValue(
-                f"this {type(self).__name__} has no classifier to test, as it trained without "
-                "labels or a probe: train a LinearEvaluation on it"
-            )
-        if self._classifier_is_untrained:
-            self._classifier_is_untrained = False
-            rank_zero_warn(f"the classifier has not been trained, so {name} is at chance")
-        predictions = self.classifier(self(images)).argmax(dim=1)
-        self.accuracy.update(predictions, matched_by_name(labels, self._data, self.classes))
-        self.log(name, self.accuracy, prog_bar=True, batch_size=len(labels))
-
-    @property
-    def _data(self) -> ImageData:
-        return data_of(self.trainer)
 
     def setup(self, stage: str) -> None:
         if stage != "predict":  # which takes any loader
@@ -192,45 +137,12 @@ class Method(OptimizerMixin, LightningModule):
             )
         self.image_size = size
 
-    def _set_up_classifier(self, stage: str) -> None:
-        data, classes = self._data, list(self._data.splits.classes)
-        if self.supervised and not classes:
-            raise BadValue(
-                f"{type(self).__name__} needs labels, and {data.root} has no class folders"
-            )
-        wanted = self.supervised or (self.probe and (data.can_evaluate or stage == "test"))
-        if stage != "fit":
-            if wanted and self.classifier is None:
-                self._set_classes(classes)
-                self._classifier_is_untrained = True
-            return
-        if wanted and self.classes not in ([], classes):
-            rank_zero_warn("the data has other classes than the classifier, so that starts anew")
-        if wanted:
-            self._set_classes(classes)
-        elif self.probe:  # its labels would be another set's, or none
-            self._set_classes([])
-        self._classifier_is_untrained = False
-
     def _plain_settings(self) -> dict[str, Any]:
         settings = internals.without_parser_marks(dict(self.hparams))
         if isinstance(settings.get("optimization"), Optimization):
             settings["optimization"] = to_plain(settings["optimization"])
         data = {key: getattr(self._data, key) for key in ("image_size", "batch_size", "eval_crop")}
         return {"model": settings, "data": data | {"root": str(self._data.root)}}
-
-    def _set_classes(self, classes: list[str]) -> None:
-        if classes == self.classes:
-            return
-        self.classes, self.classifier = classes, None
-        if classes:
-            self.classifier = self.make_classifier(len(classes))
-            self.accuracy = MulticlassAccuracy(
-                len(classes),
-                average="micro",
-                ignore_index=-1,
-                distributed_available_fn=spans_processes,
-            )
 
     @property
     def _probe_parameters(self) -> set[Tensor]:
@@ -281,21 +193,20 @@ class Method(OptimizerMixin, LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = internals.attached_trainer(self)
         name = str(trainer.ckpt_path) if trainer else "the checkpoint"
-        stored = StoredEncoder.from_checkpoint(checkpoint, name)
-        about, weights = checkpoint[KEY], checkpoint["state_dict"]
         if trainer is None:
+            stored = StoredEncoder.from_checkpoint(checkpoint, name)
             self.image_size, self.eval_crop = stored.image_size, stored.eval_crop
         else:
-            check_weights(weights, name)
+            StoredEncoder.from_whole_checkpoint(checkpoint, name)
             fixed: dict[str, Any] = {"method": type(self).__name__}
             fixed |= {"classes": self.classes} if trainer.state.fn == "fit" else {}
             for key, value in fixed.items():
-                if about[key] != value:
+                if (had := checkpoint[KEY][key]) != value:
                     raise BadValue(
-                        f"cannot resume with {key} {value}: the checkpoint has {about[key]}. "
+                        f"cannot resume with {key} {value}: the checkpoint has {had}. "
                         "To start a new run from its encoder, give it as model.pretrained"
                     )
-        self._set_classes(list(about["classes"]))
+        self._set_classes(list(checkpoint[KEY]["classes"]))
         self._classifier_is_untrained = False
 
     def load_state_dict(
