@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from toolkit.errors import Refusal
 from toolkit.schedules import (
+    Delayed,
     Schedule,
     WarmupConstant,
     WarmupCosine,
     WarmupLinear,
     WarmupPolynomial,
+    WarmupStableDecay,
     WarmupStep,
 )
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from toolkit.rules import Rule, param_groups
 
 __all__ = [
+    "Delayed",
     "Optimization",
     "OptimizerMixin",
     "Refusal",
@@ -29,6 +32,7 @@ __all__ = [
     "WarmupCosine",
     "WarmupLinear",
     "WarmupPolynomial",
+    "WarmupStableDecay",
     "WarmupStep",
     "layer_decay",
     "param_groups",

@@ -5,14 +5,24 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
-from toolkit.errors import BadType
+from toolkit.errors import BadType, BadValue
 from toolkit.optimization import Optimization, checkpoints
-from toolkit.optimization.serialization import from_plain
+from toolkit.optimization.cli_resume import warn_if_out_of_reach
+from toolkit.optimization.clocks import value_at
+from toolkit.optimization.curves import as_schedule
+from toolkit.optimization.lr_finding import WATCHED
+from toolkit.optimization.planning import POSITIONS, remembered, running
+from toolkit.optimization.serialization import from_plain, is_plain_form
+from toolkit.rules.matching import as_list
+from toolkit.rules.naming import parameter_names
 from toolkit.schedules import Schedule
 from toolkit.support import lightning_internals as internals
+from toolkit.support.configs import unpacked
 from toolkit.support.stored_files import (
     fetched,
     is_trusted,
@@ -23,14 +33,17 @@ from toolkit.support.stored_files import (
 
 
 class OptimizerMixin:
-    """Configures the optimizer from `self.optimization`. List it before LightningModule."""
+    """Configures the optimizers from `self.optimization`. List it before LightningModule.
 
-    optimization: Optimization
+    Under manual optimization that may be a list, for one optimizer each.
+    """
+
+    optimization: Any  # an Optimization or a list of them; a subclass may say which
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        order = cls.__mro__
-        if LightningModule in order[: order.index(OptimizerMixin)]:
+        earlier = cls.__mro__[: cls.__mro__.index(OptimizerMixin)]
+        if any(internals.is_lightnings_class(kind, "LightningModule") for kind in earlier):
             raise BadType(
                 f"{cls.__name__} lists OptimizerMixin after LightningModule, whose own "
                 f"configure_optimizers would win. Write class {cls.__name__}(OptimizerMixin, ...)"
@@ -39,6 +52,7 @@ class OptimizerMixin:
         for name, wrap in (
             ("on_save_checkpoint", checkpoints.saving_plain_settings),
             ("on_load_checkpoint", checkpoints.checking_the_file),
+            ("configure_callbacks", checkpoints.minding_the_command_line),
         ):
             if not hasattr(getattr(cls, name), "wrapped_by_the_mixin"):
                 setattr(cls, name, wrap(getattr(cls, name)))
@@ -51,24 +65,52 @@ class OptimizerMixin:
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
 
+    @checkpoints.minding_the_command_line
+    def configure_callbacks(self) -> Any:
+        return super().configure_callbacks()  # type: ignore[misc]
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers are given."""
+        return checkpoints.for_the_log(super().hparams_initial)  # type: ignore[misc]
+
     def __setattr__(self, name: str, value: Any) -> None:
-        # load_from_checkpoint hands the constructor the plain form.
-        if name == "optimization" and isinstance(value, dict) and "instance" in value:
-            value = from_plain(value)
+        if name == "optimization":
+            value = unpacked(value)  # Hydra's list
+            value = from_plain(value) if is_plain_form(value) else value
+            for earlier_run in (POSITIONS, WATCHED):
+                vars(self).pop(earlier_run, None)
         super().__setattr__(name, value)
 
     def configure_optimizers(self: Any) -> OptimizerLRScheduler:
-        optimization = getattr(self, "optimization", None)
-        if not isinstance(optimization, Optimization):
+        given = getattr(self, "optimization", None)
+        each = as_list(given)
+        if not each or not all(isinstance(one, Optimization) for one in each):
             raise BadType(
                 f"{type(self).__name__} must set self.optimization = Optimization(...), "
-                f"but it is {optimization!r}"
+                f"but it is {given!r}"
             )
-        return optimization.configure(self)
+        if len(each) > 1 and self.automatic_optimization:
+            raise BadValue(
+                "several Optimizations need self.automatic_optimization = False. For several "
+                "optimizers that step together, use Rule(..., optimizer=...) in one"
+            )
+        warn_if_out_of_reach(self)
+        configs = [one.configure(self) for one in each]
+        _warn_of_untrained(self, configs)
+        return configs[0] if isinstance(given, Optimization) else configs
 
-    def scheduled(self: Any, schedule: Schedule) -> float:
-        """Any schedule's value at the present optimizer step, such as a teacher's momentum."""
-        return self.lr_schedulers().value(schedule)
+    def scheduled(self: Any, schedule: Schedule, optimizer: int = 0) -> float:
+        """Any schedule's value at the present optimizer step, such as a teacher's momentum.
+
+        Args:
+            schedule: A Schedule, or a function of the step.
+            optimizer: Which of several Optimizations counts the steps.
+        """
+        schedule = as_schedule(schedule, {"lr": 1.0})
+        if schedulers := running(self):
+            return schedulers[optimizer].value(schedule)
+        return value_at(schedule, remembered(self).get(optimizer, {}))
 
     @internals.only_on_the_class
     def load_from_checkpoint(
@@ -91,7 +133,10 @@ class OptimizerMixin:
         )
         if trusted:
             verify_checksums(source)
-            return load(**kwargs)
+            stored = torch.load(source, "meta", weights_only=False)
+            if not isinstance(source, Path):
+                source.seek(0)
+            return load(**checkpoints.restored_settings(stored) | kwargs)
         return cls._load_untrusted(load_as_data(source), name_of(source), load, kwargs)
 
     @classmethod
@@ -100,4 +145,18 @@ class OptimizerMixin:
     ) -> Any:
         """Vets the stored Optimizations. A subclass may know more about its other settings."""
         checkpoints.vet_optimizations(checkpoint, name, given)
-        return load(**given)
+        return load(**checkpoints.restored_settings(checkpoint) | given)
+
+
+def _warn_of_untrained(module: LightningModule, configs: list[Any]) -> None:
+    chosen = [config["lr_scheduler"]["scheduler"].assembly.names for config in configs]
+    left = [
+        names[0]
+        for param, names in parameter_names(module).items()
+        if param.requires_grad and not any(param in some for some in chosen)
+    ]
+    if left:
+        rank_zero_warn(
+            f"no Optimization trains {left[0]}{f' and {len(left) - 1} more' * (len(left) > 1)}. "
+            "Add them to one's `parameters`, or freeze them if that is what you want"
+        )

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from toolkit.errors import BadValue
+from toolkit.errors import BadType, BadValue
+from toolkit.support.configs import open_to_omegaconf, unpacked
 
 
 class Schedule(ABC):
@@ -54,7 +55,7 @@ class WarmupConstant(Schedule):
 
     def warmup_length(self, steps_per_epoch: int | None) -> int:
         if self.warmup_epochs:
-            return _in_steps(self.warmup_epochs, steps_per_epoch, "warmup")
+            return _in_steps(self.warmup_epochs, steps_per_epoch, "warmup_")
         return self.warmup_steps or 0
 
     def _after_warmup(self, step: int, warmup: int, total: int | None, epoch: int | None) -> float:
@@ -72,14 +73,13 @@ class WarmupLinear(WarmupConstant):
     end: float = 0.0
 
     def _after_warmup(self, step: int, warmup: int, total: int | None, epoch: int | None) -> float:
-        if total is None:
-            raise BadValue(
-                f"{type(self).__name__} needs the length of the run, which is endless or has a "
-                "loader of unknown length: set Trainer(max_steps=...) or "
-                "Optimization(total_steps=...)"
-            )
-        progress = min((step - warmup) / (total - warmup), 1) if total > warmup else 1
-        return self.end + (self.peak - self.end) * self._remaining(progress)
+        total = known_length(total, type(self).__name__)
+        first = max(warmup, self._stable_until(total))
+        progress = min((step - first) / (total - first), 1) if total > first else step >= total
+        return self.end + (self.peak - self.end) * self._remaining(max(progress, 0))
+
+    def _stable_until(self, total: int) -> int:
+        return 0
 
     def _remaining(self, progress: float) -> float:
         return 1 - progress
@@ -108,6 +108,28 @@ class WarmupPolynomial(WarmupLinear):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WarmupStableDecay(WarmupLinear):
+    """Warm up, stay at `peak`, and go to `end` in a straight line over the last part of the run.
+
+    Until that part begins, the run can be made longer with no change to the steps before.
+
+    Args:
+        decay_share: That part, as a share of all steps.
+    """
+
+    decay_share: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decay_share > 1:
+            raise BadValue(f"decay_share must be within [0, 1], got {self.decay_share}")
+
+    def _stable_until(self, total: int) -> int:
+        return total - round(self.decay_share * total)
+
+
+@open_to_omegaconf
+@dataclass(frozen=True, kw_only=True)
 class WarmupStep(WarmupConstant):
     """Warm up, then multiply by `gamma` at each milestone, counted from the start of the run.
 
@@ -122,21 +144,63 @@ class WarmupStep(WarmupConstant):
     gamma: float = 0.1
 
     def __post_init__(self) -> None:
+        for name in ("milestone_steps", "milestone_epochs"):
+            object.__setattr__(self, name, unpacked(getattr(self, name)))
         super().__post_init__()
         if (self.milestone_steps is None) == (self.milestone_epochs is None):
             raise BadValue("give exactly one of milestone_steps and milestone_epochs")
 
     def _after_warmup(self, step: int, warmup: int, total: int | None, epoch: int | None) -> float:
         milestones = self.milestone_steps or [
-            _in_steps(epochs, epoch, "milestone") for epochs in self.milestone_epochs or ()
+            _in_steps(epochs, epoch, "milestone_") for epochs in self.milestone_epochs or ()
         ]
         return self.peak * self.gamma ** sum(step >= milestone for milestone in milestones)
 
 
-def _in_steps(epochs: float, steps_per_epoch: int | None, setting: str) -> int:
+@open_to_omegaconf
+@dataclass(frozen=True)
+class Delayed(Schedule):
+    """Stay at 0, and then fit `schedule` into the rest of the run.
+
+    Args:
+        schedule: What follows the delay, from its own step 0.
+        steps: The delay.
+        epochs: The same in epochs. Give exactly one of the two.
+    """
+
+    schedule: Schedule
+    steps: int | None = None
+    epochs: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.schedule, Schedule):
+            raise BadType(f"Delayed takes a Schedule, not a {type(self.schedule).__name__}")
+        given = [delay for delay in (self.steps, self.epochs) if delay is not None]
+        if len(given) != 1 or not 0 <= given[0] < math.inf:
+            raise BadValue("give exactly one of steps and epochs, finite and not negative")
+
+    def __call__(
+        self, step: int, total_steps: int | None = None, steps_per_epoch: int | None = None
+    ) -> float:
+        delay = _in_steps(self.epochs, steps_per_epoch, "") if self.epochs else self.steps or 0
+        rest = total_steps and max(total_steps - delay, 1)
+        value = self.schedule(max(step - delay, 0), rest, steps_per_epoch)
+        return value if step >= delay else 0.0
+
+
+def known_length(total_steps: int | None, needed_by: str) -> int:
+    if total_steps is None:
+        raise BadValue(
+            f"{needed_by} needs the length of the run, which is endless or has a loader of unknown "
+            "length: set Trainer(max_steps=...) or Optimization(total_steps=...)"
+        )
+    return total_steps
+
+
+def _in_steps(epochs: float, steps_per_epoch: int | None, prefix: str) -> int:
     if steps_per_epoch is None:
         raise BadValue(
-            f"{setting}_epochs needs the length of an epoch, which the loader does not tell: "
-            f"use {setting}_steps, or set Trainer(limit_train_batches=...)"
+            f"{prefix}epochs needs the length of an epoch, which the loader does not tell: "
+            f"use {prefix}steps, or set Trainer(limit_train_batches=...)"
         )
     return round(epochs * steps_per_epoch)

@@ -96,10 +96,12 @@ class SafeCheckpoint(Voter, Checkpoint):
         self._accumulating = trainer.global_step == self._step
         if self._accumulating:  # accumulated gradients cannot be saved
             return
-        self._step = trainer.global_step
+        # With several optimizers, a batch takes more than one step.
+        before, step, interval = self._step or 0, trainer.global_step, self.every_n_steps
+        self._step = step
         terminated, stale = self.agreed_flags(trainer)
-        stopping = trainer.should_stop or self._step == trainer.max_steps
-        counted = self.every_n_steps is not None and self._step % self.every_n_steps == 0
+        stopping = trainer.should_stop or 0 <= trainer.max_steps <= step
+        counted = interval is not None and step // interval > before // interval
         self._save_is_due = terminated or stale or stopping or counted
         # Resumed from right after its last batch, a stateful loader would yield an empty epoch.
         # The next hook saves instead.

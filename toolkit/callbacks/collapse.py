@@ -12,6 +12,7 @@ from toolkit.callbacks.features import (
     Data,
     FeatureMonitor,
     Features,
+    Unpack,
     gather_rows,
     validation_data,
 )
@@ -32,6 +33,7 @@ class CollapseMonitor(FeatureMonitor):
         min_rank: Warn below this effective rank.
         features: A function from images to features, or the name of one on the module.
         batch_size: For data that comes without a loader.
+        unpack: A function from a batch to (images, labels), for a batch of another form.
     """
 
     def __init__(
@@ -43,8 +45,9 @@ class CollapseMonitor(FeatureMonitor):
         min_rank: float = 2.0,
         features: Features = "forward",
         batch_size: int = 256,
+        unpack: Unpack | None = None,
     ) -> None:
-        super().__init__(features, batch_size)
+        super().__init__(features, batch_size, unpack)
         if max_images < 2:
             raise BadValue(f"max_images must be at least 2, got {max_images}")
         self.data, self.max_images = data, max_images

@@ -1,12 +1,11 @@
 """What the monitors of features share: when they run, and how they see every image once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.utils.data import (
@@ -20,14 +19,17 @@ from torch.utils.data import (
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
 from toolkit.errors import BadValue
-from toolkit.support.lightning_internals import validation_loaders
+from toolkit.support.lightning_internals import as_the_module_sees, validation_loaders
 from toolkit.support.loaders import stop_workers
 from toolkit.support.modes import evaluating
 
 Data = DataLoader | Dataset | Callable[[], DataLoader]
 Features = str | Callable[[Tensor], Tensor]
+Unpack = Callable[[Any], Sequence[Any]]
 
 UNLABELLED, PADDING = -1, -2
+_IMAGE_KEYS = ("image", "images", "pixel_values", "img", "input", "inputs", "x")
+_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _MAX_KEPT = 2  # a bank and its queries
 
 
@@ -37,8 +39,8 @@ class FeatureMonitor(Callback):
     Without a validation loop it measures at the end of every `check_val_every_n_epoch`-th epoch.
     """
 
-    def __init__(self, features: Features, batch_size: int) -> None:
-        self.features, self.batch_size = features, batch_size
+    def __init__(self, features: Features, batch_size: int, unpack: Unpack | None = None) -> None:
+        self.features, self.batch_size, self.unpack = features, batch_size, unpack
         # Shares whose workers persist, by the loader that each is of. Only the latest are kept.
         self._kept: dict[tuple[DataLoader, int | None], tuple[DataLoader, int]] = {}
 
@@ -67,7 +69,7 @@ class FeatureMonitor(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epochs = trainer.current_epoch + 1
-        last = epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        last = epochs == trainer.max_epochs or 0 <= trainer.max_steps <= trainer.global_step
         due = last or epochs % (trainer.check_val_every_n_epoch or 1) == 0
         if due and not trainer.enable_validation:
             self._log(trainer, pl_module)
@@ -88,9 +90,15 @@ class FeatureMonitor(Callback):
             loader, real = self._shard(data, limit, trainer.global_rank, trainer.world_size)
             for batch in loader:
                 stop_if_terminated(trainer)
-                batch = move_data_to_device(batch, module.device)
-                images, *rest = batch if isinstance(batch, list | tuple) else [batch]
-                rows = encode(trainer.precision_plugin.convert_input(images)).flatten(1)
+                batch = as_the_module_sees(trainer, module, batch)
+                images, *rest = (self.unpack or _unpack)(batch)
+                rows = encode(images)
+                if not isinstance(rows, Tensor):
+                    raise BadValue(
+                        f"{type(self).__name__} got a {type(rows).__name__} for features: give "
+                        "`features` a function from images to a tensor"
+                    )
+                rows = rows.flatten(1)
                 # A copy: a ViT's features are a view that would keep all its tokens alive.
                 features.append(rows.to(torch.float32, copy=True))
                 labels.append(_labels(rest, rows))
@@ -140,6 +148,18 @@ def gather_rows(trainer: Trainer, rows: Tensor) -> Tensor:
 def validation_data(trainer: Trainer) -> Any:
     loader = validation_loaders(trainer)
     return loader[0] if isinstance(loader, list | tuple) else loader
+
+
+def _unpack(batch: Any) -> Sequence[Any]:
+    if not isinstance(batch, Mapping):
+        return batch if isinstance(batch, list | tuple) else [batch]
+    images, labels = ([key for key in keys if key in batch] for keys in (_IMAGE_KEYS, _LABEL_KEYS))
+    if len(images) != 1 or len(labels) > 1:
+        raise BadValue(
+            f"cannot tell the images and labels among a batch's keys {list(batch)}: give the "
+            "monitor `unpack`, a function from a batch to (images, labels)"
+        )
+    return [batch[key] for key in images + labels]
 
 
 def _labels(rest: list[Any], features: Tensor) -> Tensor:

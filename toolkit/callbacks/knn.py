@@ -7,7 +7,14 @@ from torch.nn.functional import normalize
 from torchmetrics.classification import MulticlassAccuracy
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
-from toolkit.callbacks.features import Data, FeatureMonitor, Features, gather_rows, validation_data
+from toolkit.callbacks.features import (
+    Data,
+    FeatureMonitor,
+    Features,
+    Unpack,
+    gather_rows,
+    validation_data,
+)
 from toolkit.errors import BadValue
 
 QUERY_CHUNK, BANK_CHUNK = 512, 32_768
@@ -25,6 +32,7 @@ class KNNMonitor(FeatureMonitor):
         temperature: A vote weighs exp(cosine similarity / temperature).
         features: A function from images to features, or the name of one on the module.
         batch_size: For data that comes without a loader.
+        unpack: A function from a batch to (images, labels), for a batch of another form.
     """
 
     def __init__(
@@ -36,8 +44,9 @@ class KNNMonitor(FeatureMonitor):
         temperature: float = 0.07,
         features: Features = "forward",
         batch_size: int = 256,
+        unpack: Unpack | None = None,
     ) -> None:
-        super().__init__(features, batch_size)
+        super().__init__(features, batch_size, unpack)
         if k < 1 or not temperature > 0:
             raise BadValue(f"k and temperature must be positive, got {k} and {temperature}")
         self.bank, self.queries, self.k, self.temperature = bank, queries, k, temperature

@@ -31,7 +31,7 @@ class NonFiniteGuard(Callback):
         if action not in ("stop", "skip"):
             raise BadValue(f"action must be 'stop' or 'skip', got {action!r}")
         self.action, self.max_skips = action, max_skips
-        self._skips = 0
+        self._skips: dict[int, int] = {}  # in a row, for each optimizer
         self._losses: list[Tensor] = []
         self._statistics: list[Tensor] = []
         self._backups: list[Tensor] = []
@@ -56,23 +56,25 @@ class NonFiniteGuard(Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         losses, self._losses = self._losses, []
-        grads = [_local(param.grad) for param in pl_module.parameters() if param.grad is not None]
+        # Another optimizer's gradients may be left over from a step that was dealt with.
+        params = [p for group in optimizer.param_groups for p in group["params"]]
+        grads = [_local(param.grad) for param in params if param.grad is not None]
         flags = torch.stack([_any_bad(side, pl_module.device) for side in (losses, grads)])
         bad_loss, bad_grads = poll(trainer, flags)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         overflow = bad_grads and scaler is not None and scaler.get_scale() > 1
         if not bad_loss and (overflow or not bad_grads):
-            self._skips = 0
+            self._skips[id(optimizer)] = 0
             return
 
         if self._backups:
             torch._foreach_copy_(self._statistics, self._backups)
-        self._skips += 1
+        skips = self._skips[id(optimizer)] = self._skips.get(id(optimizer), 0) + 1
         causes = ["the loss"] if bad_loss else []
         if bad_grads:
-            causes.append(f"the gradient of {_first_bad(trainer, pl_module)}")
+            causes.append(f"the gradient of {_first_bad(trainer, pl_module, set(params))}")
         message = f"step {trainer.global_step}: NaN or infinity in {' and in '.join(causes)}"
-        if self.action == "stop" or self._skips > self.max_skips:
+        if self.action == "stop" or skips > self.max_skips:
             raise NonFiniteStep(f"{message}. Stopped before the weights changed")
         rank_zero_warn(f"{message}. The step is skipped")
         if not (scaler and bad_grads):  # a scaler needs to see them, and then skips by itself
@@ -95,14 +97,14 @@ def _any_bad(tensors: list[Tensor], device: torch.device) -> Tensor:
     return ~torch.stack(extremes).isfinite().all()
 
 
-def _first_bad(trainer: Trainer, module: LightningModule) -> str:
+def _first_bad(trainer: Trainer, module: LightningModule, among: set[Tensor]) -> str:
     """In the model's order, on whichever rank."""
     bad = [
         (index, names[0])
         for index, (param, names) in enumerate(parameter_names(module).items())
-        if param.grad is not None and not _local(param.grad).isfinite().all()
+        if param in among and param.grad is not None and not _local(param.grad).isfinite().all()
     ]
     ranks = [bad] * trainer.world_size
     if trainer.world_size > 1:
         dist.all_gather_object(ranks, bad)
-    return min(entry for rank in ranks for entry in rank)[1]
+    return min((entry for rank in ranks for entry in rank), default=(0, "a parameter"))[1]

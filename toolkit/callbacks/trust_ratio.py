@@ -1,5 +1,6 @@
 """See what a layer-wise optimizer does to each layer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from toolkit.errors import BadValue
-from toolkit.optimization.inspection import is_zero, layers, layerwise_part
+from toolkit.optimization.inspection import all_layers, hook_steps, is_zero
 from toolkit.rules.naming import parameter_names
 
 
@@ -29,46 +30,61 @@ class TrustRatioMonitor(Callback):
         if every_n_steps < 1:
             raise BadValue(f"every_n_steps must be at least 1, got {every_n_steps}")
         self.every_n_steps = every_n_steps
-        self._hook: RemovableHandle | None = None
+        self._hooks: list[RemovableHandle] = []
+        self._pending: Callable[[], None] | None = None
+        self._previous: dict[Optimizer, int] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._previous = dict.fromkeys(trainer.optimizers, trainer.global_step - 1)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        self._remove_hook()
-        step = trainer.global_step
-        if step % self.every_n_steps:
+        self._flush()
+        step, interval = trainer.global_step, self.every_n_steps
+        # Lightning counts all optimizers' steps together, so each one skips some numbers.
+        previous = min(self._previous.get(optimizer, step), step - 1)
+        self._previous[optimizer] = step
+        if step // interval == previous // interval:
             return
         names = {param: known[0] for param, known in parameter_names(pl_module).items()}
         params = (param for group in optimizer.param_groups for param in group["params"])
         before = {p: p.detach().clone() for p in params if p.grad is not None and p in names}
 
-        def log(*_: Any) -> None:
+        def log() -> None:
             metrics = _metrics(optimizer, before, names)
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=step)
 
         # A step that a GradScaler skips never reaches the hook, so nothing stale is logged.
-        self._hook = optimizer.register_step_post_hook(log)
+        def stepped(*_: Any) -> None:
+            self._pending = log
+
+        self._hooks = hook_steps(optimizer, lambda *_: None, stepped)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self._remove_hook()
+        self._flush()
 
-    def _remove_hook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+    def _flush(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        pending, self._pending = self._pending, None
+        if pending:
+            pending()
 
 
 def _metrics(
     optimizer: Optimizer, before: dict[Tensor, Tensor], names: dict[Any, str]
 ) -> dict[str, float]:
-    part = layerwise_part(optimizer)
-    applied = part.trust_ratios() if part else {}
-    scalars = {f"trust_ratio/{names[p]}": ratio for p, ratio in applied.items()}
+    each: list[Any] = all_layers(optimizer)
+    applied = [layer.trust_ratios() for layer in each[::-1] if hasattr(layer, "trust_ratios")]
+    scalars = {
+        f"trust_ratio/{names[p]}": q for some in applied for p, q in some.items() if p in names
+    }
     scalars |= _norms(before, names)
     values = torch.stack(list(scalars.values())).tolist() if scalars else []  # one wait for all
     metrics = dict(zip(scalars, values, strict=True))
-    if not any(map(is_zero, layers(optimizer))):
+    if not any(map(is_zero, each)):
         return metrics
     shares: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(shares, metrics)

@@ -2,6 +2,11 @@
 
 from toolkit.optim.adamax import Adamax
 from toolkit.optim.engine.backends import default_backend as default_backend
+from toolkit.optim.engine.base import MultiTensorOptimizer as MultiTensorOptimizer
+from toolkit.optim.engine.foreach import master_weights as master_weights
+from toolkit.optim.engine.foreach import squared_norms as squared_norms
+from toolkit.optim.engine.foreach import widened as widened
+from toolkit.optim.engine.traits import Traits as Traits
 from toolkit.optim.lamb import LAMB
 from toolkit.optim.laprop import LaProp
 from toolkit.optim.lars import LARS

@@ -1,16 +1,15 @@
 """Adamax (Kingma and Ba 2014, arXiv:1412.6980) in fairseq's form."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
 from toolkit.optim.engine.batch import Batch
+from toolkit.optim.engine.traits import Original, Traits
 
 
 class Scalars(NamedTuple):
@@ -59,6 +58,10 @@ class Adamax(MultiTensorOptimizer):
         super().__init__(params, defaults, backend)
 
     @property
+    def traits(self) -> Traits:
+        return Traits(originals=(Original(("exp_inf",)),))
+
+    @property
     def supports_memory_efficient_fp16(self) -> bool:
         """Tells fairseq that half-precision weights are updated in float32."""
         return True
@@ -91,7 +94,7 @@ class Adamax(MultiTensorOptimizer):
     def _kernel(self, group: checks.Group) -> str:
         return "adamax"
 
-    def _foreach(self, batch: Batch) -> Iterator[Tensor]:
+    def _foreach(self, batch: Batch) -> None:
         (m, u), shared = batch.buffers, batch.scalars[0]
         grads = foreach.widened(batch, batch.grads)
         torch._foreach_mul_(m, shared.beta1)
@@ -102,4 +105,3 @@ class Adamax(MultiTensorOptimizer):
         with foreach.master_weights(batch) as weights:
             torch._foreach_mul_(weights, shared.shrink)
             torch._foreach_addcdiv_(weights, m, torch._foreach_add(u, shared.eps), step_sizes)
-        yield from ()  # elementwise: there is nothing to sum

@@ -11,6 +11,7 @@ from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
 from toolkit.optim.engine.batch import Batch
+from toolkit.optim.engine.traits import Original, Traits
 from toolkit.support.workspace import Workspace
 
 
@@ -62,6 +63,15 @@ class LAMB(MultiTensorOptimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"exclude_bias_n_norm": exclude_bias_n_norm, "kahan": kahan}
         super().__init__(params, defaults, backend)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            adapts=True,
+            whole_tensors=True,
+            exclusion=None if self.defaults["exclude_bias_n_norm"] else False,
+            originals=(Original(("always_adapt", "betas"), when={"grad_averaging": True}),),  # timm
+        )
 
     def _check(self, group: checks.Group) -> None:
         checks.check_common(group)

@@ -12,6 +12,7 @@ from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
 from toolkit.optim.engine.batch import Batch
+from toolkit.optim.engine.traits import Original, Traits
 from toolkit.support.workspace import Workspace
 
 MIN_AGREEMENT = 1e-3
@@ -64,6 +65,13 @@ class LaProp(MultiTensorOptimizer):
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"caution": caution, "kahan": kahan}, backend)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            whole_tensors=any(group["caution"] for group in self.param_groups),
+            originals=(Original(("exp_avg_lr_1",)),),
+        )
 
     def _check(self, group: checks.Group) -> None:
         checks.check_common(group)

@@ -12,9 +12,27 @@ from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
 from toolkit.optim.engine.batch import Batch, state_dtype
+from toolkit.optim.engine.traits import Original, Traits
 from toolkit.support.workspace import Workspace
 
 Variant = Literal["moco", "simclr", "simclr_popular", "larc"]
+
+_LARC, _UNDAMPED = {"variant": "larc"}, {"dampening": 0}
+_SIMCLR_NAMES = {"eta": "trust_coefficient", "use_nesterov": "nesterov"}
+_ORIGINALS = (
+    Original(("mu",), {"variant": "moco"}),  # MoCo v3 and MAE
+    Original(("use_nesterov",), {"variant": "simclr"}, _SIMCLR_NAMES, {"classic_momentum": True}),
+    Original(("use_nesterov",), {"variant": "simclr_popular"}, _SIMCLR_NAMES),
+    # timm, solo-learn and lightly
+    Original(
+        ("trust_coeff",),
+        _LARC,
+        {"trust_coeff": "trust_coefficient", "trust_clip": "clip"},
+        _UNDAMPED,
+    ),
+    Original(("clip_lr",), _LARC, {"eta": "trust_coefficient", "clip_lr": "clip"}, _UNDAMPED),
+    Original(("trust_coefficient", "dampening"), _LARC, when=_UNDAMPED),
+)
 
 
 class Scalars(NamedTuple):
@@ -85,6 +103,16 @@ class LARS(MultiTensorOptimizer):
             "kahan": kahan,
         }
         super().__init__(params, defaults, backend)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            adapts=True,
+            whole_tensors=True,
+            fixed=("variant",),
+            exclusion=None if self.defaults["exclude_bias_n_norm"] else False,
+            originals=_ORIGINALS,
+        )
 
     def _check(self, group: checks.Group) -> None:
         checks.check_common(group)

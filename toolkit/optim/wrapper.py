@@ -12,6 +12,7 @@ from toolkit.optim.engine import checks, foreach, loading
 from toolkit.optim.engine.backends import Backend, check_backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
 from toolkit.optim.engine.batch import Batch, state_dtype
+from toolkit.optim.engine.traits import Traits
 from toolkit.optim.lars import Scalars
 from toolkit.support.workspace import Workspace
 
@@ -77,6 +78,15 @@ class LARSWrapper(MultiTensorOptimizer):
             self._check(group)
         # Optimizer.__init__ would replace the groups; this sets up only the hooks.
         self.__setstate__({"_ratios": []})
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            adapts=True,
+            whole_tensors=True,
+            settings={"eta": self.eta, "clip": self.clip, "eps": self.eps},
+            exclusion=self.exclude_bias_n_norm or None,
+        )
 
     def _check(self, group: checks.Group) -> None:
         checks.check_non_negative({"weight_decay": 0} | group, "lr", "weight_decay")

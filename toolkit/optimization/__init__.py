@@ -4,126 +4,115 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.errors import BadType, BadValue
 from toolkit.optim import LARSWrapper
-from toolkit.optimization.inspection import algorithm, layerwise_part
+from toolkit.optimization.building import Assembly
+from toolkit.optimization.data_order import DataOrder
+from toolkit.optimization.growth import Growth
+from toolkit.optimization.helper import Helper, at_work, install
+from toolkit.optimization.lr_finding import LrFinding
 from toolkit.optimization.planning import Planner
-from toolkit.optimization.resume import prepare_for_resume
+from toolkit.optimization.resume import Resume
+from toolkit.optimization.schedule_free import ModeSwitch, with_modes
 from toolkit.optimization.scheduler import GroupScheduler
 from toolkit.optimization.unfreezing import LateGradientSync
-from toolkit.rules import Rule, param_groups
+from toolkit.rules import AnySchedule, Rule, check_factory
+from toolkit.rules.matching import Match, as_list, check_match
 from toolkit.schedules import Schedule
-from toolkit.support.lightning_internals import callbacks_of
+from toolkit.support.configs import open_to_omegaconf, unpacked
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, None: 0.0}
 
 
+@open_to_omegaconf
 @dataclass
 class Optimization:
-    """How a LightningModule is trained.
+    """How a LightningModule is trained, or some of its parameters.
 
     Args:
         optimizer: Makes any torch optimizer from parameter groups, as `partial(LARS, lr=0.3)` does.
-        schedule: Multiplies the lr. A function that makes a torch scheduler serves too; it is
-            stepped after every optimizer step.
+        schedule: Multiplies the lr. A function of the step serves too, and so does one that makes
+            a torch scheduler.
         lr_scaling: How the lr grows with the global batch: batch size x processes x accumulation.
         rules: Settings for some parameters, on top of the default exclusion.
         exclude_bias_and_norm: Give biases, norm parameters and tokens neither decay nor adaptation.
-        wrapper: Goes around the optimizer, as `partial(LARSWrapper, eta=0.02)` does.
+        wrapper: Goes around `optimizer`, as `partial(LARSWrapper, eta=0.02)` does.
         weight_decay_schedule: Multiplies the weight decay.
         reference_batch_size: The global batch that the optimizer's lr is meant for.
         batch_size: One process's batch size, where the loader does not tell it.
         total_steps: The schedule's length in optimizer steps, if it is not the Trainer's.
+        parameters: Those that it trains, matched as by a rule or by several. By default all.
+        interval: What a torch scheduler or a plain function counts.
+        monitor: The logged metric that ReduceLROnPlateau follows.
+        saved_order: For a checkpoint of a plain `configure_optimizers`: names or patterns, in the
+            order in which its optimizer was given the parameters.
     """
 
     optimizer: Callable[[Iterable], Optimizer]
-    schedule: Schedule | Callable[[Optimizer], LRScheduler] | None = None
+    schedule: AnySchedule | None = None
     lr_scaling: Literal["linear", "sqrt"] | None = None
     rules: Sequence[Rule] = ()
     exclude_bias_and_norm: bool = True
     wrapper: Callable[[Optimizer], LARSWrapper] | None = None
-    weight_decay_schedule: Schedule | None = None
+    weight_decay_schedule: Schedule | Callable[..., float] | None = None
     reference_batch_size: int = 256
     batch_size: int | None = None
     total_steps: int | None = None
+    parameters: Match | list[Match] | None = None
+    interval: Literal["step", "epoch"] = "step"
+    monitor: str | None = None
+    saved_order: list[str] | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.optimizer):
-            raise BadType(
-                "optimizer must make an optimizer from parameter groups, as "
-                f"partial(LARS, lr=0.3) does; got a {type(self.optimizer).__name__}"
-            )
+        vars(self).update({name: unpacked(value) for name, value in vars(self).items()})
+        check_factory(self.optimizer)
         if self.lr_scaling not in ("linear", "sqrt", None):
             raise BadValue(f"lr_scaling must be 'linear', 'sqrt' or None: {self.lr_scaling!r}")
+        if self.interval not in ("step", "epoch"):
+            raise BadValue(f"interval must be 'step' or 'epoch': {self.interval!r}")
         for name in ("reference_batch_size", "batch_size", "total_steps"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise BadValue(f"{name} must be at least 1, got {value}")
         self.rules = tuple(self.rules)
+        if self.parameters is not None:
+            for match in as_list(self.parameters) or [self.parameters]:
+                check_match(match, "parameters")
+        if isinstance(self.saved_order, str):
+            raise BadType("saved_order must be a list of names or patterns")
 
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
-        """What `configure_optimizers` should return."""
-        if not module.automatic_optimization:
-            raise BadValue("an Optimization needs Lightning's automatic optimization")
-        groups = param_groups(module, self.rules, exclude_bias_and_norm=self.exclude_bias_and_norm)
-        optimizer = self.optimizer(groups)
-        if self.wrapper is not None:
-            optimizer = self.wrapper(optimizer)
-        for group in optimizer.param_groups:
-            group["lr"] = float(group["lr"]) * group.pop("lr_scale", 1)
-        self._check_settings_apply(optimizer)
-        _check_tensors_are_whole(optimizer, module.trainer)
-        prepare_for_resume(optimizer)
+        """What `configure_optimizers` should return, or one item of its list."""
+        trainer = module.trainer
+        assembly, earlier = Assembly(self, module), at_work(trainer, Planner)
+        for other in earlier:
+            for param in assembly.names.keys() & other.scheduler.assembly.names.keys():
+                raise BadValue(
+                    f"two Optimizations would both train {assembly.names[param][0]}: give each "
+                    "its own `parameters`"
+                )
+        scheduler = GroupScheduler(assembly)
+        growth, planner = Growth(scheduler), Planner(scheduler, len(earlier))
+        Resume(planner, growth)
 
-        scheduler = GroupScheduler(optimizer, self.schedule, self.weight_decay_schedule)
-        helpers: list[Callback] = [Planner(self, scheduler)]
-        if isinstance(module.trainer.model, DistributedDataParallel):
-            helpers.append(LateGradientSync(module.trainer.model))
-        # First, so that other callbacks see the final lr; and in place of an earlier fit's.
-        callbacks = callbacks_of(module.trainer)
-        others = [c for c in callbacks if not isinstance(c, Planner | LateGradientSync)]
-        callbacks[:] = helpers + others
+        # Growth is first: it must see an lr that a callback has written before a plan replaces it.
+        helpers: list[Helper] = [growth, planner, LrFinding(scheduler)]
+        if schedule_free := with_modes(assembly.optimizer):
+            helpers.append(ModeSwitch(schedule_free))
+        if not earlier:
+            helpers.append(DataOrder(trainer))
+            if isinstance(trainer.model, DistributedDataParallel):
+                helpers.append(LateGradientSync(trainer.model))
+        install(trainer, helpers)
         return {
-            "optimizer": optimizer,
+            "optimizer": assembly.optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
 
     def lr_factor(self, global_batch: int) -> float:
         """What `lr_scaling` multiplies the lr by."""
         return (global_batch / self.reference_batch_size) ** _EXPONENTS[self.lr_scaling]
-
-    def _check_settings_apply(self, optimizer: Optimizer) -> None:
-        name, layerwise = algorithm(optimizer), layerwise_part(optimizer)
-        if layerwise is None and any(rule.adapt for rule in self.rules):
-            raise BadValue(f"a rule asks for adapt=True, but {name} does not read that switch")
-        decays = self.weight_decay_schedule or any(rule.weight_decay for rule in self.rules)
-        if decays and not all("weight_decay" in group for group in optimizer.param_groups):
-            raise BadValue(f"a weight decay is set or scheduled, but {name} has none")
-        # The groups' `adapt` keys override the optimizer's own shortcut. Refuse a contradiction.
-        if isinstance(layerwise, LARSWrapper):
-            contradicts = layerwise.exclude_bias_n_norm and not self.exclude_bias_and_norm
-        else:
-            shortcut = optimizer.param_groups[0].get("exclude_bias_n_norm", True)
-            contradicts = self.exclude_bias_and_norm and not shortcut
-        if contradicts:
-            raise BadValue(
-                f"exclude_bias_n_norm of {name} would have no effect: here "
-                "Optimization(exclude_bias_and_norm=...) decides what is excluded"
-            )
-
-
-def _check_tensors_are_whole(optimizer: Optimizer, trainer: Trainer) -> None:
-    cautious = any(group.get("caution") for group in optimizer.param_groups)
-    flattens = isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy)
-    if flattens and (cautious or layerwise_part(optimizer)):
-        raise BadValue(
-            f"{algorithm(optimizer)} needs statistics of whole layers, but FSDP1 and DeepSpeed "
-            "flatten parameters across layers. Use FSDP2 (ModelParallelStrategy) or "
-            "ZeroRedundancyOptimizer"
-        )

@@ -1,87 +1,100 @@
 """Fit the lr and the schedule to the run: its batch, its length, and its place after a resume."""
 
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import rich
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from rich.table import Table
 
 from toolkit.errors import BadValue
-from toolkit.optim import LARSWrapper
-from toolkit.optimization.inspection import algorithm, layers, layerwise_part
-from toolkit.optimization.resume import CONFIGURED, log_change
+from toolkit.optimization import lr_finding
+from toolkit.optimization.changes import log_change
+from toolkit.optimization.clocks import State
+from toolkit.optimization.curves import Plateau
+from toolkit.optimization.helper import Helper, at_work
+from toolkit.optimization.inspection import traits
 from toolkit.optimization.scheduler import GroupScheduler
+from toolkit.optimization.summary import summary
 from toolkit.schedules import WarmupConstant
+from toolkit.support.lightning_internals import attached_trainer
+
+POSITIONS = "layerwise_positions"  # on a module and in a checkpoint: where training has got to
 
 
-class RunSettings(Protocol):
-    """What planning reads of an Optimization."""
-
-    batch_size: int | None
-    total_steps: int | None
-
-    @property
-    def lr_scaling(self) -> str | None: ...
-
-    def lr_factor(self, global_batch: int) -> float: ...
+def remembered(module: Any) -> dict[int, State]:
+    """By the Optimization's place in the list. Plain data, since modules get copied."""
+    return vars(module).setdefault(POSITIONS, {})
 
 
-class Planner(Callback):
+def running(module: Any) -> list[GroupScheduler]:
+    """The module's schedulers, from the start of its training to the end of the fit."""
+    trainer = attached_trainer(module)
+    planners = at_work(trainer, Planner) if trainer else []
+    return [planner.scheduler for planner in planners if planner.scheduler.is_planned]
+
+
+class Planner(Helper):
     """Plans when training starts.
 
     `configure_optimizers` is too early: asking for the loader there would set it up before the
     checkpoint is read, and a stateful one would lose its place.
     """
 
-    def __init__(self, optimization: RunSettings, scheduler: GroupScheduler) -> None:
-        self.optimization, self.scheduler = optimization, scheduler
-        self._epoch_changed = False
+    def __init__(self, scheduler: GroupScheduler, index: int) -> None:
+        self.scheduler, self.clock, self.index = scheduler, scheduler.clock, index
+        self.optimization, self.module = scheduler.assembly.optimization, scheduler.assembly.module
+        self.adopted_lrs: dict[str, float] = {}  # by group, to compare at the first batch
+        trainer, positions = self.clock.trainer, remembered(self.module)
+        if not trainer.ckpt_path and not trainer.global_step:
+            positions.pop(index, None)
+        elif not trainer.ckpt_path and index in positions:
+            scheduler.load_state_dict(positions[index])  # a second fit goes on from the first
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        if self.scheduler.is_planned and not self.spent:
+            remembered(self.module)[self.index] = self.scheduler.state_dict()
+        super().teardown()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.scheduler.is_planned = True
+        self.clock.measure()
         self._plan(trainer)
-        schedule, total = self.scheduler.schedule, self.scheduler.total_steps
-        if isinstance(schedule, WarmupConstant) and total is not None:
-            warmup = schedule.warmup_length(self.scheduler.steps_per_epoch)
-            if warmup > total:
-                rank_zero_warn(
-                    f"the warm-up ({warmup} steps) is longer than the run ({total} steps): "
-                    "the lr will rise throughout and never reach its peak"
-                )
+        self._catch_up_with_cuts()
+        self._check_warmups()
         if trainer.is_global_zero:
-            rich.print(self._table())
+            rich.print(summary(self.scheduler))
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.scheduler.plateaus.members or self.optimization.interval == "epoch":
+            self.scheduler.plateaus.judge_ended_epoch()
+            self.scheduler.apply()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        # Reloaded loaders and accumulation schedules change the run as it goes.
-        if self._shape != (trainer.num_training_batches, trainer.accumulate_grad_batches):
+        self.scheduler.plateaus.note_training()
+        # Reloaded loaders, accumulation schedules and the lr finder change the run as it goes.
+        if reshaped := self._shape != self._present_shape(trainer):
+            self.clock.measure()
+        moved = self.clock.start_batch(batch_idx)
+        if reshaped:
             self._plan(trainer)
-        if self._epoch_changed:
-            # Only now is it certain where in which epoch Lightning goes on.
-            self._epoch_changed = False
-            before = trainer.current_epoch * self.scheduler.run["steps per epoch"]
-            self.scheduler.last_epoch = before + batch_idx // trainer.accumulate_grad_batches
-            self._plan(trainer)
+        elif moved:
+            self.scheduler.apply()
+        if self.adopted_lrs:
+            self._compare_adopted_lrs()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.clock.end_batch()
+
+    def _present_shape(self, trainer: Trainer) -> tuple[Any, ...]:
+        accumulation = trainer.accumulate_grad_batches
+        return trainer.num_training_batches, accumulation, lr_finding.found_lr(self.module)
 
     def _plan(self, trainer: Trainer) -> None:
-        scheduler, before = self.scheduler, self.scheduler.run
-        self._shape = (trainer.num_training_batches, trainer.accumulate_grad_batches)
-        batches, accumulation = self._shape
-        per_epoch = None if math.isinf(batches) else math.ceil(batches / accumulation)
-        by_epochs = per_epoch is not None and (trainer.max_epochs or -1) > 0
-        if by_epochs and per_epoch and (old := before.get("steps per epoch")) and old != per_epoch:
-            # Epochs done stay done, however many steps they would take now.
-            scheduler.last_epoch = round(scheduler.last_epoch * per_epoch / old)
-            self._epoch_changed = self.optimization.total_steps is None
-
-        limits = [trainer.max_epochs * per_epoch] if by_epochs else []  # type: ignore[operator]
-        if trainer.max_steps >= 0:
-            limits.append(scheduler.last_epoch + trainer.max_steps - trainer.global_step)
-        scheduler.total_steps = self.optimization.total_steps or min(limits, default=None)
-        scheduler.steps_per_epoch = per_epoch
-
+        scheduler, clock, before = self.scheduler, self.clock, self.scheduler.run
+        self._shape = batches, accumulation, found = self._present_shape(trainer)
         batch_size, replicas = self._batch_size(trainer), _replicas(trainer)
         global_batch = batch_size and batch_size * replicas * accumulation
         scale = self._lr_scale(global_batch)
@@ -91,24 +104,29 @@ class Planner(Callback):
             "accumulation": accumulation,
             "global batch": global_batch,
             "lr scaling factor": scale,
-            "steps per epoch": per_epoch,
-            "total steps": scheduler.total_steps,
-            "schedule": repr(scheduler.schedule),
+            "steps per epoch": None if math.isinf(batches) else math.ceil(batches / accumulation),
+            "total steps": clock.total_steps if clock.is_exact else None,
+            **self._schedules(),
             "weight decay schedule": repr(scheduler.weight_decay_schedule),
         }
-        for layer in layers(scheduler.optimizer):
-            if isinstance(layer, LARSWrapper):
-                scheduler.run |= {"eta": layer.eta, "clip": layer.clip, "eps": layer.eps}
+        for part in scheduler.assembly.parts:
+            scheduler.run |= traits(part).settings
         changed = [key for key in before if before[key] != scheduler.run.get(key)]
-        for key in changed:
-            log_change(key, before[key], scheduler.run.get(key))
+        changed += [key for key in scheduler.run if before and key not in before]
+        for key in changed if scheduler.drives_the_lr else ():
+            log_change(key, before.get(key), scheduler.run.get(key))
 
-        for group in scheduler.optimizer.param_groups:
-            if CONFIGURED in group:
-                peak = group[CONFIGURED]["lr"] * scale
-                if group.get("initial_lr") != peak or "schedule" in changed:
-                    group["lr"] = group["initial_lr"] = peak
+        scheduler.multiplier = lr_finding.multiplier(scheduler, found, scale)
+        scheduler.set_peaks(anew=any(key.startswith("schedule") for key in changed))
         scheduler.apply()
+
+    def _schedules(self) -> dict[str, str]:
+        described, assembly = {"schedule": "None"}, self.scheduler.assembly
+        for group in self.scheduler.optimizer.param_groups[::-1]:
+            own = assembly.settings_of(group).schedule is not None
+            key = f"schedule of {group.get('name')}" if own else "schedule"
+            described[key] = repr(self.scheduler.schedule_of(group))
+        return described
 
     def _batch_size(self, trainer: Trainer) -> int | None:
         loader = trainer.train_dataloader
@@ -128,34 +146,41 @@ class Planner(Callback):
             )
         return self.optimization.lr_factor(global_batch)
 
-    def _table(self) -> Table:
-        optimizer, run = self.scheduler.optimizer, self.scheduler.run
-        batch = "unknown"
-        if run["global batch"]:
-            factors = f"{run['batch size']} x {run['processes']} processes x {run['accumulation']}"
-            batch = f"{run['global batch']} ({factors} accumulated)"
-        table = Table(
-            title=algorithm(optimizer),
-            caption=f"global batch {batch}, total steps {run['total steps'] or 'unknown'}",
-            title_justify="left",
-            caption_justify="left",
-            min_width=76,
-        )
-        table.add_column("group", overflow="fold")
-        for heading in ("tensors", "trainable", "peak lr", "decay", "adapt"):
-            table.add_column(heading, justify="right")
-        schedule = self.scheduler.schedule
-        peak = schedule.peak if isinstance(schedule, WarmupConstant) else 1.0
-        for group in optimizer.param_groups:
-            table.add_row(
-                group.get("name"),
-                str(len(group["params"])),
-                f"{sum(param.numel() for param in group['params'] if param.requires_grad):,}",
-                f"{group.get('initial_lr', group['lr']) * peak:.4g}",
-                f"{group.get('initial_weight_decay', group.get('weight_decay', 0)):.4g}",
-                "yes" if layerwise_part(optimizer) and group.get("adapt") else "no",
+    def _check_warmups(self) -> None:
+        total, groups = self.clock.total_steps, self.scheduler.optimizer.param_groups
+        if total is None or not self.clock.is_exact:
+            return
+        schedules = map(self.scheduler.schedule_of, groups)
+        warming = [schedule for schedule in schedules if isinstance(schedule, WarmupConstant)]
+        warmup = max((one.warmup_length(self.clock.steps_per_epoch) for one in warming), default=0)
+        if warmup > total:
+            rank_zero_warn(
+                f"the warm-up ({warmup} steps) is longer than the run ({total} steps): "
+                "the lr will rise throughout and never reach its peak"
             )
-        return table
+
+    def _catch_up_with_cuts(self) -> None:
+        """A plain run's ReduceLROnPlateau has left them only in the lr."""
+        for group in self.scheduler.optimizer.param_groups:
+            schedule, lr = self.scheduler.schedule_of(group), self.adopted_lrs.get(group["name"])
+            if isinstance(schedule, Plateau) and lr and group.get("initial_lr"):
+                schedule.load_state_dict({"cuts": lr / group["initial_lr"]})
+                self.scheduler.apply()
+
+    def _compare_adopted_lrs(self) -> None:
+        saved, self.adopted_lrs = self.adopted_lrs, {}
+        jumps = [
+            f"{group['name']} from {old:.4g} to {float(group['lr']):.4g}"
+            for group in self.scheduler.optimizer.param_groups
+            if (old := saved.get(group["name"])) is not None and group["lr"] is not None
+            if not math.isclose(old, group["lr"], rel_tol=1e-3)
+        ]
+        if jumps:
+            rank_zero_warn(
+                f"the lr goes on at another value than the checkpoint's: {', '.join(jumps)}. If "
+                "you did not mean that, check lr_scaling and the schedule; a torch scheduler "
+                "that counted epochs needs Optimization(interval='epoch')"
+            )
 
 
 def _replicas(trainer: Trainer) -> int:

@@ -2,87 +2,89 @@
 
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
-from torch.optim import Optimizer
+from torch import Tensor
 
 from toolkit.errors import BadValue
-from toolkit.optim.engine.checks import Group
-from toolkit.optim.engine.loading import StateDict, parameter_names, regroup
-from toolkit.optimization.inspection import algorithm, is_zero
-
-CONFIGURED = "configured"
-_IDENTITY = ("params", "param_names", "name", CONFIGURED)
-# These decide what the state holds, or its units.
-_FIXED = ("optimizer", "variant", "amsgrad", "centered")
-
-
-def prepare_for_resume(optimizer: Optimizer) -> None:
-    """Note in each group how it was configured.
-
-    That tells a setting which the user has changed from a value which moved during the run.
-    """
-    for group in optimizer.param_groups:
-        settings = {
-            key: list(value) if isinstance(value, tuple) else value
-            for key, value in group.items()
-            if key not in _IDENTITY and isinstance(value, int | float | str | tuple | list)
-        }
-        group[CONFIGURED] = {"optimizer": algorithm(optimizer), **settings}
-    optimizer.register_load_state_dict_pre_hook(_reconcile)
+from toolkit.optim.engine.loading import StateDict, regroup
+from toolkit.optimization.adoption import Adoption
+from toolkit.optimization.building import CONFIGURED, IDENTITY, plain_settings
+from toolkit.optimization.changes import Changes
+from toolkit.optimization.combined import ADDED
+from toolkit.optimization.growth import Growth
+from toolkit.optimization.inspection import traits
+from toolkit.optimization.planning import Planner
+from toolkit.rules.grouping import Group
+from toolkit.support.lightning_internals import loaded_checkpoint
 
 
-def log_change(setting: str, old: Any, new: Any) -> None:
-    rank_zero_info(f"Changed {setting}: {old} -> {new}")
+class Resume:
+    """Stands behind the optimizer's `load_state_dict`: wrappers would not all run a hook."""
+
+    def __init__(self, planner: Planner, growth: Growth) -> None:
+        self.planner, self.growth, self.assembly = planner, growth, growth.assembly
+        self.optimizer = self.assembly.optimizer
+        self._load = self.optimizer.load_state_dict
+        vars(self.optimizer)["load_state_dict"] = self.load_state_dict
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        self._check_count()
+        if "param_groups" not in state_dict:  # a wrapper with a form of its own
+            return self._load(state_dict)
+        changes = Changes()
+        if any(CONFIGURED in group for group in state_dict["param_groups"]):
+            saved = self._named(state_dict)
+            self.growth.restore(saved["param_groups"], saved["state"])
+            home = {name: g for g in saved["param_groups"] for name in g["param_names"]}
+            groups = [self._merge(group, home, changes) for group in self.optimizer.param_groups]
+        else:
+            saved, groups = Adoption(self.planner, self.growth, changes).read(state_dict)
+        for group, live in zip(groups, self.optimizer.param_groups, strict=True):
+            if isinstance(live.get("lr"), Tensor):
+                group["lr"] = live["lr"].fill_(float(group["lr"]))
+            elif isinstance(group.get("lr"), Tensor):
+                group["lr"] = float(group["lr"])
+        self._load(regroup(saved, groups))
+        changes.log()
+
+    def _check_count(self) -> None:
+        trainer = self.growth.trainer
+        saved = loaded_checkpoint(trainer).get("optimizer_states")
+        if saved is not None and len(saved) != len(trainer.optimizers):
+            raise BadValue(
+                f"the checkpoint has {len(saved)} optimizers, and the module has "
+                f"{len(trainer.optimizers)}. Give one Optimization for each, in their order, or "
+                "start from its weights with load_from_checkpoint"
+            )
+
+    def _named(self, saved: StateDict) -> StateDict:
+        groups = saved["param_groups"]
+        if any(isinstance(key, str) for group in groups for key in group["params"]):
+            # A distributed checkpoint, which has matched the state by name already.
+            pairs = zip(groups, self.optimizer.param_groups, strict=True)
+            groups = [old | {"param_names": new["param_names"]} for old, new in pairs]
+        return saved | {"param_groups": [_as_added(*pair) for pair in enumerate(groups)]}
+
+    def _merge(self, group: Group, home: dict[str, Group], changes: Changes) -> Group:
+        """The saved group, with every setting that has changed since taken from `group`."""
+        sources = {id(home[name]): home[name] for name in group["param_names"] if name in home}
+        merged = group | next(iter(sources.values()), {})
+        now, fixed = group[CONFIGURED], traits(self.assembly.part_for(group)).fixed
+        for source in sources.values():
+            then: Any = source.get(CONFIGURED, now)
+            if now["optimizer"].startswith(f"{then['optimizer']} around "):
+                then = then | {"optimizer": now["optimizer"]}  # format 1 did not look inside all
+            for key in changes.note(group, then, now, ("optimizer", *fixed)):
+                merged[key] = group.get(key)
+                merged.pop(f"initial_{key}", None)
+        if "initial_weight_decay" in merged:  # scheduled then, but perhaps not now
+            merged["weight_decay"] = merged.pop("initial_weight_decay")
+        merged.pop(ADDED, None)
+        return merged | {key: group[key] for key in (*IDENTITY, ADDED) if key in group}
 
 
-def _reconcile(optimizer: Optimizer, saved: StateDict) -> StateDict:
-    groups, old_groups = optimizer.param_groups, saved["param_groups"]
-    if not all(CONFIGURED in group for group in old_groups[:1]):
-        raise BadValue(
-            "the checkpoint's optimizer was not set up by an Optimization, so its state cannot be "
-            "matched to parameters by name. Start from its weights with load_from_checkpoint"
-        )
-    if isinstance(old_groups[0]["params"][0], str):
-        # A distributed checkpoint, which has matched the state by name already.
-        old_groups = [
-            old | {"param_names": new["param_names"]}
-            for old, new in zip(old_groups, groups, strict=True)
-        ]
-    home = {name: group for group in old_groups for name in group["param_names"]}
-    changes: dict[tuple[str, str, str], list[str]] = {}
-    merged = [_merge(group, home, changes) for group in groups]
-    result = regroup(saved | {"param_groups": old_groups}, merged)
-    if is_zero(optimizer):
-        # It has placed the state by position, and will read the settings from this very list.
-        if parameter_names(old_groups) != parameter_names(groups):
-            raise BadValue("ZeroRedundancyOptimizer cannot resume with parameters regrouped")
-        old_groups[:] = result["param_groups"]
-    for (key, old, new), names in changes.items():
-        log_change(f"{key} of {', '.join(dict.fromkeys(names))}", old, new)
-    return result
-
-
-def _merge(
-    group: Group, home: dict[str, Group], changes: dict[tuple[str, str, str], list[str]]
-) -> Group:
-    """The saved group, with every setting that has changed since taken from `group`."""
-    sources = {id(home[name]): home[name] for name in group["param_names"] if name in home}
-    merged = group | next(iter(sources.values()), {})
-    now = group.get(CONFIGURED, {})
-    for source in sources.values():
-        then = source.get(CONFIGURED, {})
-        for key in then | now:
-            if then.get(key) == now.get(key):
-                continue
-            if key in _FIXED:
-                raise BadValue(
-                    f"cannot resume with {key} {now.get(key)}: the checkpoint holds the state of "
-                    f"{key} {then.get(key)}. Start from its weights with load_from_checkpoint"
-                )
-            change = (key, str(then.get(key)), str(now.get(key)))
-            changes.setdefault(change, []).append(group["name"])
-            merged[key] = group.get(key)
-            merged.pop(f"initial_{key}", None)
-    if "initial_weight_decay" in merged:  # scheduled then, but perhaps not now
-        merged["weight_decay"] = merged.pop("initial_weight_decay")
-    return merged | {key: group[key] for key in _IDENTITY if key in group}
+def _as_added(index: int, group: Group) -> Group:
+    """Format 1 kept a group that the user had added just as it came."""
+    if CONFIGURED in group:
+        return group
+    record = {"turn": index, "name": group.get("name", f"added_{index}")}
+    return group | {ADDED: record | {"given": plain_settings(group)}}

@@ -1,110 +1,141 @@
-"""Apply a schedule to an optimizer's groups."""
+"""Apply schedules to an optimizer's groups."""
 
-import warnings
-from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.errors import BadValue
+from toolkit.optimization.building import CONFIGURED, Assembly
+from toolkit.optimization.clocks import Clock, OwnClock
+from toolkit.optimization.combined import ADDED
+from toolkit.optimization.curves import Plateau, TorchSchedule, as_schedule
+from toolkit.optimization.inspection import defaults
+from toolkit.optimization.plateaus import Plateaus
+from toolkit.rules.grouping import Group
 from toolkit.schedules import Schedule
-
-TorchScheduler = Callable[[Optimizer], LRScheduler]
 
 
 class GroupScheduler(LRScheduler):
-    """Sets each group's lr to its peak times one shared factor, so their ratios always hold.
+    """Sets each group's lr to its peak times its schedule's factor, so their ratios always hold.
 
     Its state is a position, not an lr: after a resume, the present settings decide the values.
     """
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        schedule: Schedule | TorchScheduler | None,
-        weight_decay_schedule: Schedule | None,
-    ) -> None:
+    def __init__(self, assembly: Assembly) -> None:
         # LRScheduler.__init__ would take a step, and the run's length is not known yet.
-        self.optimizer = optimizer
-        if schedule is not None and not isinstance(schedule, Schedule):
-            schedule = TorchSchedule(schedule, optimizer)
-        self.schedule = schedule
-        self.weight_decay_schedule = weight_decay_schedule
-        self.last_epoch = 0  # torch's name for the position
-        self.total_steps: int | None = None
-        self.steps_per_epoch: int | None = None
+        self.assembly, self.optimizer = assembly, assembly.optimizer
+        optimization, trainer = assembly.optimization, assembly.module.trainer
+        automatic = assembly.module.automatic_optimization
+        self.clock = (Clock if automatic else OwnClock)(trainer, optimization.total_steps)
+        if isinstance(self.clock, OwnClock):
+            self.clock.watch(self.optimizer, self._step_is_real, self.apply)
+        self.plateaus = Plateaus(trainer, optimization.monitor)
+        self.is_planned = False
         self.run: dict[str, Any] = {}  # what the run was planned with, to compare on resume
+        self.found: dict[str, float] = {}  # by the lr finder
+        self.multiplier = 1.0  # from a configured lr to its peak
+        self._any_lr = False
+
+        self._curves: dict[tuple[int, int], Schedule] = {}
+        for group in self.optimizer.param_groups:
+            self.schedule_of(group)
+        decay = optimization.weight_decay_schedule
+        self.weight_decay_schedule = decay and as_schedule(decay, {"lr": 1.0})
+        if optimization.monitor and not self.plateaus.members:
+            raise BadValue("monitor is for ReduceLROnPlateau, which is not among the schedules")
+        given = [optimization.schedule, *(rule.schedule for rule in optimization.rules)]
+        if optimization.interval == "epoch" and all(isinstance(s, Schedule | None) for s in given):
+            raise BadValue("interval is for a torch scheduler or a plain function; there is none")
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        """torch's name for the position."""
+        return self.clock.step
+
+    @property
+    def drives_the_lr(self) -> bool:
+        """Weight averaging and the lr finder put their own scheduler in its place."""
+        configs = self.clock.trainer.lr_scheduler_configs
+        return self.is_planned and any(config.scheduler is self for config in configs)
+
+    def schedule_of(self, group: Group) -> Schedule | None:
+        assembly, own = self.assembly, self.assembly.settings_of(group).schedule
+        if (given := assembly.optimization.schedule if own is None else own) is None:
+            return None
+        part = assembly.part_for(group)
+        if (key := (id(given), id(part))) not in self._curves:
+            # All parts follow one factor: an absolute lr, such as max_lr, is the first part's.
+            settings = defaults(part) | ({"lr": assembly.lr} if own is None else {})
+            by_epoch = assembly.optimization.interval == "epoch"
+            curve = as_schedule(given, settings, (lambda: self.clock.epoch) if by_epoch else None)
+            if isinstance(curve, Plateau):
+                self.plateaus.add(curve)
+            self._curves[key] = curve
+        return self._curves[key]
 
     def value(self, schedule: Schedule) -> float:
-        return schedule(self.last_epoch, self.total_steps, self.steps_per_epoch)
+        return self.clock.value(schedule)
+
+    def factor(self, group: Group) -> float:
+        schedule = self.schedule_of(group)
+        return self.value(schedule) if schedule is not None and self.is_planned else 1.0
+
+    def set_peaks(self, anew: bool = False) -> None:
+        """An lr that someone else has set stays, unless its peak has changed or `anew`."""
+        for group in self.optimizer.param_groups if self.drives_the_lr else ():
+            if "lr" in group.get(CONFIGURED, ()) and "lr" not in group.get(ADDED, {}).get(
+                "given", ()
+            ):
+                peak = group[CONFIGURED]["lr"] * self.multiplier
+                if anew or group.get("initial_lr") != peak:
+                    group["initial_lr"] = peak
+                    set_lr(group, peak)
 
     def apply(self) -> None:
-        for key, schedule in (("lr", self.schedule), ("weight_decay", self.weight_decay_schedule)):
-            if schedule is not None:
-                factor = self.value(schedule)
-                for group in self.optimizer.param_groups:
-                    group[key] = group.setdefault(f"initial_{key}", group[key]) * factor
-        if isinstance(self.schedule, TorchSchedule):
-            for group in self.optimizer.param_groups:
-                group.update(self.schedule.momentum())
+        if not self.is_planned:  # a tuner's trial
+            return
+        groups, factors = self.optimizer.param_groups, {}
+        for group in groups if self.drives_the_lr else ():
+            if (schedule := self.schedule_of(group)) is not None:
+                if id(schedule) not in factors:
+                    factors[id(schedule)] = self.value(schedule)
+                set_lr(group, group.setdefault("initial_lr", group["lr"]) * factors[id(schedule)])
+                if isinstance(schedule, TorchSchedule):
+                    schedule.move_momentum(group)
+        if self.weight_decay_schedule:
+            factor = self.value(self.weight_decay_schedule)
+            for group in (group for group in groups if "weight_decay" in group):
+                peak = group.setdefault("initial_weight_decay", group["weight_decay"])
+                group["weight_decay"] = peak * factor
+        if isinstance(self.clock, OwnClock):
+            self._any_lr = any(self.get_last_lr())
 
-    def step(self, epoch: int | None = None) -> None:
-        self.last_epoch += 1
+    def step(self, epoch: Any = None, **_: Any) -> None:
+        """The clock counts the optimizer's steps, so a further call changes nothing."""
         self.apply()
 
     def get_last_lr(self) -> list[Any]:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch, "run": self.run}
+        own = {"run": self.run, "found": self.found, "plateaus": self.plateaus.state_dict()}
+        return self.clock.state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.last_epoch, self.run = state_dict["last_epoch"], state_dict["run"]
+        if "run" in state_dict:  # a plain run's is read along with its optimizer
+            self.clock.load_state_dict(state_dict)
+            self.run, self.found = state_dict["run"], state_dict.get("found", {})
+            self.plateaus.load_state_dict(state_dict.get("plateaus", {}))
+
+    def _step_is_real(self) -> bool:
+        # Distributed checkpointing takes one at lr 0, to make the optimizer show its state.
+        return self.is_planned and (any(self.get_last_lr()) or not self._any_lr)
 
 
-class TorchSchedule(Schedule):
-    """A torch scheduler as a function of the step.
-
-    It drives a stand-in optimizer with one group, since a floor such as `eta_min` would bend the
-    ratios between several. To resume is to run it again from step 0.
-    """
-
-    def __init__(self, factory: TorchScheduler, optimizer: Optimizer) -> None:
-        self._factory = factory
-        self._defaults = dict(optimizer.defaults)
-        if not self._defaults.get("lr"):
-            raise BadValue("a torch scheduler needs an optimizer with an lr above 0")
-        self._restart()
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            raise BadValue("ReduceLROnPlateau is no function of the step, and cannot be used")
-
-    def _restart(self) -> None:
-        self._stand_in = Optimizer([torch.zeros(1)], self._defaults)
-        self._scheduler = self._factory(self._stand_in)
-        self._position = 0
-        settings = vars(self._scheduler).items()
-        plain = [f"{k}={v}" for k, v in settings if k[0] != "_" and isinstance(v, int | float)]
-        self._description = f"{type(self._scheduler).__name__}({', '.join(plain)})"
-
-    def __call__(
-        self, step: int, total_steps: int | None = None, steps_per_epoch: int | None = None
-    ) -> float:
-        if step < self._position:
-            self._restart()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of")  # the stand-in never steps
-            while self._position < step:
-                self._scheduler.step()
-                self._position += 1
-        return float(self._stand_in.param_groups[0]["lr"] / self._defaults["lr"])
-
-    def momentum(self) -> dict[str, Any]:
-        """OneCycleLR and CyclicLR move the momentum too."""
-        group = self._stand_in.param_groups[0]
-        moved = ("momentum", "betas") if "max_momentum" in group else ()
-        return {key: group[key] for key in moved if key in group}
-
-    def __repr__(self) -> str:
-        return self._description
+def set_lr(group: Group, lr: float) -> None:
+    """A compiled or captured step reads its lr from one tensor, which must stay."""
+    if isinstance(group["lr"], Tensor):
+        group["lr"].fill_(lr)
+    else:
+        group["lr"] = lr

@@ -2,10 +2,13 @@
 
 import dataclasses
 import sys
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -13,25 +16,66 @@ from toolkit.errors import BadValue
 from toolkit.optimization import Optimization
 from toolkit.rules import Rule
 from toolkit.schedules import Schedule
+from toolkit.support.configs import is_raw_config, unpacked
 from toolkit.support.stored_settings import Slot
 
 _BUILT = (Optimization, Rule, Schedule)
+_MATCHES = ("match", "parameters")
 _CALLED = (Optimizer, LRScheduler)
 _NAMED = (*_CALLED, nn.Module)
 # What the settings of an Optimization may name, in the form that a LightningCLI stores.
 SLOTS = {
     "optimization": Slot((Optimization,)),
     "rules": Slot((Rule,)),
-    "match": Slot((nn.Module,), ("torch.nn.", "timm.layers.", "timm.models.", "torchvision.")),
+    **dict.fromkeys(
+        _MATCHES, Slot((nn.Module,), ("torch.nn.", "timm.layers.", "timm.models.", "torchvision."))
+    ),
     **dict.fromkeys(("optimizer", "optimizer_class", "wrapper"), Slot((Optimizer,))),
     **dict.fromkeys(("schedule", "weight_decay_schedule"), Slot((Schedule, LRScheduler))),
 }
 ADVICE = "import a class of your own first, or pass that setting to load_from_checkpoint"
 
 
+def is_ours(value: Any) -> bool:
+    """Whether a hyperparameter is one of our settings, or a list of them."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        items = (unpacked(item) for item in value if not is_raw_config(item))
+        return bool(value) and sum(isinstance(item, _BUILT) for item in items) == len(value)
+    return not is_raw_config(value) and isinstance(unpacked(value), _BUILT)
+
+
+def is_plain_form(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(is_plain_form, value))
+    return isinstance(value, dict) and value.keys() == {"instance", "arguments"}
+
+
+def readable(plain: Any) -> Any:
+    """The plain form for a log: classes by their names, and nothing that is unset."""
+    match plain:
+        case list() | tuple():
+            return [readable(item) for item in plain]
+        case {"arguments": arguments}:
+            name = (plain.get("instance") or plain["partial"]).rpartition(".")[2]
+            given = {key: item for key, item in arguments.items() if item not in (None, ())}
+            return {"class": name, **_map(readable, given)}
+        case {"items": items}:
+            return _map(readable, items)
+        case dict():
+            return readable(next(iter(plain.values())))
+    return plain
+
+
 def to_plain(value: Any) -> Any:
+    value = unpacked(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return {"tensor": value.item()}
+    if type(value) is dict:
+        return {"items": _map(to_plain, value)}
     if type(value) in (list, tuple):
         return type(value)(map(to_plain, value))
     if isinstance(value, _BUILT) and dataclasses.is_dataclass(value):
@@ -55,6 +99,10 @@ def from_plain(value: Any) -> Any:
             return partial(kind, **_map(from_plain, arguments))
         case {"class": path} if kind := _find(path, _NAMED):
             return kind
+        case {"items": dict(items)}:
+            return _map(from_plain, items)
+        case {"tensor": int(number) | float(number)}:
+            return torch.tensor(number)
         case dict():
             return partial(_refuse, next(iter(value.values()), None))
     return value
@@ -63,7 +111,7 @@ def from_plain(value: Any) -> Any:
 def _in_its_place(key: str, plain: Any) -> Any:
     """A module's class serves a rule. Anywhere else it would be called."""
     value = from_plain(plain)
-    misplaced = _is_class(value, (nn.Module,)) and key != "match"
+    misplaced = _is_class(value, (nn.Module,)) and key not in _MATCHES
     return partial(_refuse, _path(value)) if misplaced else value
 
 

@@ -2,11 +2,13 @@
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
+from toolkit.optimization.helper import Helper
 
-class LateGradientSync(Callback):
+
+class LateGradientSync(Helper):
     """DDP averages only what was trainable when it wrapped the model; this averages the rest."""
 
     def __init__(self, model: DistributedDataParallel) -> None:

@@ -1,19 +1,28 @@
 """Which parameter gets which settings."""
 
-import difflib
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass, replace
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.errors import BadType, BadValue
 from toolkit.rules.exclusion import excluded_parameters
-from toolkit.rules.naming import named_modules, parameter_names
+from toolkit.rules.grouping import Settings, gather
+from toolkit.rules.matching import Match, Names, check_match, matching
+from toolkit.rules.naming import parameter_names
+from toolkit.rules.scaling import PendingScale
+from toolkit.schedules import Schedule
+from toolkit.support.configs import open_to_omegaconf, unpacked
+
+AnySchedule = Schedule | Callable[[Optimizer], LRScheduler] | Callable[..., float]
+_NO_OPTIONS = {"params", "param_names", "name", "lr_scale"}
 
 
+@open_to_omegaconf
 @dataclass(frozen=True)
 class Rule:
     """Settings for some parameters. Every matching rule applies, in order, key by key.
@@ -24,63 +33,45 @@ class Rule:
         weight_decay: Replaces the optimizer's.
         adapt: Whether a layer-wise optimizer applies its trust ratio.
         lr_scale: Multiplies the lr, and earlier rules' scales.
+        options: Any other settings of the optimizer, such as {"betas": (0.9, 0.95)}.
+        schedule: In place of the Optimization's.
+        optimizer: Makes another optimizer for these parameters, as `partial(AdamW, lr=1e-3)` does.
+        name: Of their group, in the table and in the logs.
     """
 
-    match: type[nn.Module] | str | Callable[[str, Tensor], bool]
+    match: Match
     _: KW_ONLY
     weight_decay: float | None = None
     adapt: bool | None = None
     lr_scale: float | None = None
+    options: dict[str, Any] | None = None
+    schedule: AnySchedule | None = None
+    optimizer: Callable[[Iterable], Optimizer] | None = None
+    name: str | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.match, nn.Module) or not (
-            isinstance(self.match, str) or callable(self.match)
-        ):
-            raise BadType(
-                "a rule matches by name pattern, module type or predicate, "
-                f"not by a {type(self.match).__name__} object"
-            )
-        for name in ("weight_decay", "lr_scale"):
-            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+        check_match(self.match, "a rule")
+        object.__setattr__(self, "options", unpacked(self.options))
+        if not isinstance(self.options, Mapping | None):
+            raise BadType(f"a rule's options must be a dict, got {self.options!r}")
+        options = self.options or {}
+        taken = {name for name in ("weight_decay", "adapt") if getattr(self, name) is not None}
+        for name in options.keys() & (_NO_OPTIONS | taken):
+            raise BadValue(f"{name} cannot be among this rule's options")
+        numbers = {"weight_decay": self.weight_decay, "lr_scale": self.lr_scale} | options
+        for name in ("weight_decay", "lr_scale", "lr"):
+            if (value := numbers.get(name)) is not None and not 0 <= value < math.inf:
                 raise BadValue(f"{name} must be finite and not negative, got {value}")
+        if self.optimizer is not None:
+            check_factory(self.optimizer)
 
 
-class ParamGroup(dict[str, Any]):
-    """A group whose `lr_scale` takes effect in any torch optimizer.
-
-    An optimizer hands its defaults to each group through `setdefault`, which is the first moment
-    that the lr is known. The key is used up there, lest timm's schedulers apply it again.
-    """
-
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        if key == "lr" and "lr_scale" in self and default is not None:
-            self["lr"] = self.get("lr", default) * self.pop("lr_scale")
-        return super().setdefault(key, default)
-
-
-@dataclass(frozen=True)
-class _Settings:
-    weight_decay: float | None = None
-    adapt: bool = True
-    lr_scale: float = 1.0
-
-    def after(self, rule: Rule) -> "_Settings":
-        changes = {"weight_decay": rule.weight_decay, "adapt": rule.adapt}
-        changes["lr_scale"] = None if rule.lr_scale is None else self.lr_scale * rule.lr_scale
-        given: dict[str, Any] = {key: value for key, value in changes.items() if value is not None}
-        return replace(self, **given)
-
-    @property
-    def name(self) -> str:
-        decayed = self.weight_decay != 0
-        parts = ["decay" if decayed else "no_decay"]
-        if self.weight_decay:
-            parts.append(f"{self.weight_decay:g}")
-        if self.adapt != decayed:
-            parts.append("adapt" if self.adapt else "no_adapt")
-        if self.lr_scale != 1:
-            parts.append(f"lr_x{self.lr_scale:.3g}")
-        return "_".join(parts)
+def check_factory(optimizer: object) -> None:
+    if not callable(optimizer):
+        raise BadType(
+            "optimizer must make an optimizer from parameter groups, as "
+            f"partial(LARS, lr=0.3) does; got a {type(optimizer).__name__}"
+        )
 
 
 def param_groups(
@@ -92,47 +83,24 @@ def param_groups(
     and their members come in the model's order.
     """
     names = parameter_names(module)
+    settings = decide(module, names, unpacked(rules), exclude_bias_and_norm)
+    if any(chosen.schedule or chosen.optimizer for chosen in settings.values()):
+        raise BadValue("groups cannot hold a rule's schedule or optimizer: use an Optimization")
+    groups = gather(settings, names)
+    for group in groups:
+        if "lr_scale" in group:
+            group["lr_scale"] = PendingScale(group["lr_scale"])
+    return groups
+
+
+def decide(
+    module: nn.Module, names: Names, rules: Iterable[Rule], exclude_bias_and_norm: bool
+) -> dict[nn.Parameter, Settings]:
+    """The settings of each parameter in `names`."""
     excluded = excluded_parameters(module) if exclude_bias_and_norm else set()
-    settings = {p: _Settings(0.0, False) if p in excluded else _Settings() for p in names}
+    settings = {p: Settings(0.0, False) if p in excluded else Settings() for p in names}
     for rule in rules:
-        for param in _matching(rule, module, names):
-            settings[param] = settings[param].after(rule)
-
-    groups: dict[_Settings, ParamGroup] = {}
-    for param, chosen in settings.items():
-        if chosen not in groups:
-            taken = any(group["name"] == chosen.name for group in groups.values())
-            name = f"{chosen.name}_{len(groups)}" if taken else chosen.name
-            group = ParamGroup(name=name, params=[], param_names=[], adapt=chosen.adapt)
-            if chosen.weight_decay is not None:
-                group["weight_decay"] = chosen.weight_decay
-            if chosen.lr_scale != 1:
-                group["lr_scale"] = chosen.lr_scale
-            groups[chosen] = group
-        groups[chosen]["params"].append(param)
-        groups[chosen]["param_names"].append(names[param][0])
-    return list(groups.values())
-
-
-def _matching(
-    rule: Rule, module: nn.Module, names: dict[nn.Parameter, list[str]]
-) -> set[nn.Parameter]:
-    match, hint = rule.match, ""
-    if isinstance(match, str):
-        found = {p for p, known in names.items() if any(fnmatchcase(n, match) for n in known)}
-        if not found:
-            every = [name for known in names.values() for name in known]
-            hint = f". Near names: {', '.join(difflib.get_close_matches(match, every, cutoff=0))}"
-    elif isinstance(match, type):
-        owners = (owner for _, owner in named_modules(module) if _is_a(owner, match))
-        found = {param for owner in owners for param in owner.parameters()}
-    else:
-        found = {p for p, known in names.items() if any(match(name, p) for name in known)}
-    if not found:
-        raise BadValue(f"the rule for {match!r} matches no parameter{hint}")
-    return found
-
-
-def _is_a(module: nn.Module, kind: type) -> bool:
-    # A synchronised BatchNorm may say what it replaced, so that a rule holds on any number of GPUs.
-    return isinstance(module, kind) or issubclass(getattr(module, "replaced", object), kind)
+        changes = {field.name: getattr(rule, field.name) for field in fields(Rule)[1:]}
+        for param in matching(rule.match, module, names, "the rule for"):
+            settings[param] = settings[param].after(changes)
+    return settings

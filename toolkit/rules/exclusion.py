@@ -4,6 +4,7 @@ import re
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from toolkit.rules.naming import named_modules, parameter_names
 
@@ -13,7 +14,9 @@ _LINEAR_MAPS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.MultiheadAt
 _NORM_CLASS = re.compile(r"Norm(\dd)?(Act(\dd)?)?$")
 _BIAS = re.compile(r"(^|_)bias(es)?(_|$)")
 _TOKEN = re.compile(r"(^|_)(tokens?|registers?|cls|class_embedding)$")
-_POSITIONS = re.compile(r"(^|_)(pos|positions?|positional)_?(emb|enc|table|bias|$)|rel_pos|^wpe$")
+_POSITIONS = re.compile(
+    r"(^|_)(pos|positions?|positional)_?(emb|enc|table|bias|$)|rel_pos|^rel_emb|^wpe$"
+)
 
 
 def excluded_parameters(module: nn.Module) -> set[Tensor]:
@@ -40,7 +43,10 @@ def _is_excluded(owner: nn.Module, owner_name: str, name: str, param: Tensor) ->
     if _BIAS.search(name) or isinstance(owner, _NORMS):
         return True
     if isinstance(owner, _LINEAR_MAPS) and "weight" in name:
-        return isinstance(owner, nn.Embedding) and bool(_POSITIONS.search(owner_name))
+        is_table = _POSITIONS.search(owner_name) or _BIAS.search(owner_name)
+        return isinstance(owner, nn.Embedding) and bool(is_table)
+    if is_lazy(param):  # it has no shape yet
+        return "Norm" in type(owner).__name__
     # Scale vectors come as (C,), or as (C, 1, 1) to broadcast over an image.
     is_vector = param.ndim != 2 and sum(size > 1 for size in param.shape) <= 1
     is_norm = _NORM_CLASS.search(type(owner).__name__)

@@ -5,8 +5,9 @@ tests/toolkit/test_lightning_internals.py checks each assumption against the ins
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from inspect import signature
 from subprocess import Popen
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +17,25 @@ if TYPE_CHECKING:  # the recipes' supervisor uses this module before torch has l
 Checkpoint = dict[str, Any]
 LoopPosition = dict[str, Any]
 Launcher = Any  # Lightning's classes for these are private
+_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     """The very list that the Trainer goes through."""
     return vars(trainer)["callbacks"]
+
+
+def is_lightnings(value: Any, *names: str) -> bool:
+    """`isinstance` by a class's name, since `pytorch_lightning` has its own copy of each."""
+    return any(is_lightnings_class(kind, *names) for kind in type(value).__mro__)
+
+
+def is_lightnings_class(kind: type, *names: str) -> bool:
+    return kind.__name__ in names and kind.__module__.startswith(_PACKAGES)
+
+
+def lightnings_callbacks(trainer: Trainer, name: str) -> list[Any]:
+    return [callback for callback in callbacks_of(trainer) if is_lightnings(callback, name)]
 
 
 def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
@@ -60,6 +75,99 @@ def give_back_sigterm(trainer: Trainer) -> None:
 def next_batch_index(trainer: Trainer) -> int:
     """Within the epoch, as a loader sees it when it is asked for a batch."""
     return trainer.fit_loop.epoch_loop.batch_idx + 1
+
+
+def batches_done(trainer: Trainer) -> int:
+    """In all epochs."""
+    return vars(trainer.fit_loop.epoch_loop.batch_progress.total)["processed"]
+
+
+def training_epochs(trainer: Trainer) -> int:
+    """`max_epochs`, without the one that weight averaging adds for BatchNorm; or -1."""
+    for averaging in lightnings_callbacks(trainer, "StochasticWeightAveraging"):
+        return averaging._max_epochs
+    return trainer.max_epochs or -1
+
+
+def wrapped_optimizers(trainer: Trainer) -> list[Any]:
+    """Those that `LightningModule.optimizers` hands out."""
+    return trainer.strategy._lightning_optimizers
+
+
+def keep_groups_on_resume(finetuning: Callback) -> None:
+    """Call this before its `on_fit_start`, which replaces an optimizer's groups by stored ones."""
+    vars(finetuning)["_restarting"] = False
+
+
+def lr_attribute(finder: Any, module: LightningModule) -> str | None:
+    """Where the lr finder puts its result."""
+    from lightning.pytorch.utilities.parsing import lightning_hasattr
+
+    names = [finder._attr_name] if finder._attr_name else ["lr", "learning_rate"]
+    return next((name for name in names if lightning_hasattr(module, name)), None)
+
+
+def tuned_value(module: LightningModule, name: str) -> Any:
+    """Of the module, of its hyperparameters or of its data."""
+    from lightning.pytorch.utilities.parsing import lightning_getattr
+
+    return lightning_getattr(module, name)
+
+
+def swept_lr(trainer: Trainer) -> float | None:
+    """The lr finder's, while it runs."""
+    for config in trainer.lr_scheduler_configs:
+        if is_lightnings(config.scheduler, "_ExponentialLR", "_LinearLR"):
+            return float(vars(config.scheduler)["_lr"][0])
+    return None
+
+
+def has_plain_loaders(trainer: Trainer) -> bool:
+    """Whether all that train are DataLoaders which keep no place of their own."""
+    from torch.utils.data import DataLoader
+
+    combined = trainer.fit_loop._combined_loader
+    return combined is not None and all(
+        isinstance(loader, DataLoader) and not hasattr(loader, "state_dict")
+        for loader in combined.flattened
+    )
+
+
+def set_sampler_epochs(trainer: Trainer) -> bool:
+    """As Lightning does once the epoch starts. Returns whether any sampler takes one."""
+    loaders = vars(trainer.fit_loop)["_combined_loader"].flattened
+    holders = [holder for loader in loaders for holder in (loader, loader.batch_sampler)]
+    samplers = [getattr(holder, "sampler", None) for holder in holders]
+    taking: list[Any] = [sampler for sampler in samplers if hasattr(sampler, "set_epoch")]
+    for sampler in taking:
+        sampler.set_epoch(vars(trainer.fit_loop.epoch_progress.current)["processed"])
+    return bool(taking)
+
+
+def restart_loaders(trainer: Trainer) -> None:
+    iter(vars(trainer.fit_loop)["_data_fetcher"])
+
+
+def will_restart_loaders(trainer: Trainer) -> bool:
+    """Asked in `on_train_epoch_start`. In the first epoch after a resume, Lightning does not."""
+    loop = trainer.fit_loop
+    return trainer.current_epoch > 0 and not loop.is_resuming and not loop.epoch_loop.restarting
+
+
+def as_the_module_sees(trainer: Trainer, module: LightningModule, batch: Any) -> Any:
+    """Through the batch hooks of the module or of its data, which take it for validation."""
+    stage = trainer.state.stage
+    trainer.validating = True
+    try:
+        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+        return module._apply_batch_transfer_handler(batch, module.device)
+    finally:
+        trainer.state.stage = stage
+
+
+def loaded_checkpoint(trainer: Trainer) -> Checkpoint:
+    """The one that is being restored, from the moment of its reading until training starts."""
+    return trainer._checkpoint_connector._loaded_checkpoint
 
 
 def loop_position(trainer: Trainer) -> LoopPosition:
@@ -133,8 +241,50 @@ def as_parsed_arguments(class_path: str, init_args: dict[str, Any]) -> dict[str,
     return marks | init_args
 
 
-def goes_through_a_parser(arguments: dict[str, Any]) -> bool:
+def goes_through_a_parser(arguments: Mapping[str, Any]) -> bool:
     return "_instantiator" in arguments
+
+
+def parsed_words(parser: Any) -> list[str] | None:
+    """A subcommand's arguments, unless the CLI was given a dict."""
+    return getattr(parser, "args", None)
+
+
+def dumped(parser: Any, config: Any, key: str) -> Any:
+    """A parsed setting in the form in which a LightningCLI stores it."""
+    import yaml
+
+    value = yaml.safe_load(parser.dump(config, skip_none=False, format="yaml"))
+    for name in key.split("."):
+        value = value[name]
+    return value
+
+
+def built_argument(kind: type, name: str, stored: Any) -> Any:
+    """One argument of a class, from that form."""
+    from jsonargparse import ArgumentParser
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(
+        kind, fail_untyped=False, instantiate=False, skip=_others(kind, name)
+    )
+    return parser.instantiate_classes(parser.parse_object({name: stored}))[name]
+
+
+def _others(kind: Any, name: str) -> set[Any]:
+    return {other for base in kind.__mro__ for other in signature(base.__init__).parameters} - {
+        name
+    }
+
+
+def first_hyperparameters(module: LightningModule) -> Mapping[str, Any]:
+    """What `hparams_initial` is a copy of."""
+    return getattr(module, "_hparams_initial", {})
+
+
+def set_hyperparameter(module: LightningModule, name: str, value: Any) -> None:
+    """For checkpoints and for loggers, which read a copy."""
+    module.hparams[name] = vars(module)["_hparams_initial"][name] = value
 
 
 def without_parser_marks(arguments: dict[str, Any]) -> dict[str, Any]:

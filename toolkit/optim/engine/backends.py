@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal, get_args
@@ -15,7 +15,7 @@ from toolkit.optim.engine.batch import Batch
 from toolkit.optim.engine.sharding import PLAIN
 
 Backend = Literal["auto", "foreach", "fused"]
-Launcher = Callable[[Batch, str], Iterator[Tensor]]
+Launcher = Callable[[Batch], Iterator[Tensor]]
 
 # Device type: the package under kernels/, its compiler and the dtypes that it reads.
 KERNELS = {
@@ -42,13 +42,14 @@ def default_backend(device_type: str) -> Backend:
     return "fused" if device_type in AUTOMATIC else "foreach"
 
 
-def choose_launcher(batch: Batch, backend: Backend) -> Launcher | None:
+def choose_launcher(batch: Batch, backend: Backend, kernel: str | None) -> Launcher | None:
     """The function that runs a batch's kernels, or None for the foreach update."""
     if backend == "foreach" or (backend == "auto" and batch.device.type not in AUTOMATIC):
         return None
-    obstacle = _obstacle(batch)
+    obstacle = _obstacle(batch) if kernel else "this update has no kernel"
     if obstacle is None:
-        return import_module(f"toolkit.optim.kernels.{KERNELS[batch.device.type][0]}.launch").launch
+        module = import_module(f"toolkit.optim.kernels.{KERNELS[batch.device.type][0]}.launch")
+        return partial(module.launch, kernel=kernel)
     if backend == "fused":
         raise Unsupported(f"backend='fused' cannot be used: {obstacle}. Use 'auto' or 'foreach'")
     return None

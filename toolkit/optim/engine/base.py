@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from inspect import isgeneratorfunction
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from toolkit.errors import BadValue
+from toolkit.errors import BadValue, Unsupported
 from toolkit.optim.engine import loading
 from toolkit.optim.engine.backends import Backend, check_backend, choose_launcher
 from toolkit.optim.engine.batch import Batch, State, split_group
-from toolkit.optim.engine.checks import Group
+from toolkit.optim.engine.checks import Group, check_non_negative
 from toolkit.optim.engine.sharding import add_across_shards
+from toolkit.optim.engine.traits import Traits
 
 
 def count_step(batch: Batch) -> list[int]:
@@ -24,9 +26,9 @@ def count_step(batch: Batch) -> list[int]:
 
 
 class MultiTensorOptimizer(Optimizer):
-    """Checks, state, backends and sharding. A subclass supplies only its equations.
+    """Checks, state, backends and sharding. A subclass needs only `_foreach`.
 
-    An update is a generator. It yields its per-tensor sums (norms, say) at most once, and reads
+    An update that needs per-tensor sums (norms, say) is a generator. It yields them once, and reads
     them afterwards: in between, the sums of sharded tensors are added up across processes.
     """
 
@@ -34,28 +36,38 @@ class MultiTensorOptimizer(Optimizer):
     _counters: ClassVar[dict[str, Any]] = {}
     _writes_gradients: ClassVar[bool] = False
 
-    def __init__(self, params: ParamsT, defaults: Group, backend: Backend) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_foreach" in vars(cls) and "_kernel" not in vars(cls):
+            # An inherited kernel would go on running the parent's rule.
+            cls._kernel = MultiTensorOptimizer._kernel  # type: ignore[method-assign]
+
+    def __init__(self, params: ParamsT, defaults: Group, backend: Backend = "auto") -> None:
         check_backend(backend)
         self._check(defaults)
         self.backend = backend
         self._ratios: list[tuple[list[Tensor], Tensor]] = []
         super().__init__(params, defaults)
 
+    @property
+    def traits(self) -> Traits:
+        return Traits(whole_tensors=isgeneratorfunction(self._foreach))
+
     def _check(self, group: Group) -> None:
         """Raise on a bad setting."""
-        raise NotImplementedError
+        check_non_negative(group, *group.keys() & {"lr", "weight_decay"})
 
     def _scalars(self, batch: Batch) -> list[Any]:
         """Advance each tensor's counters, and return its scalars for this step."""
-        raise NotImplementedError
+        return count_step(batch) if "step" in self._counters else []
 
-    def _foreach(self, batch: Batch) -> Iterator[Tensor]:
+    def _foreach(self, batch: Batch) -> Iterator[Tensor] | None:
         """The update rule."""
         raise NotImplementedError
 
-    def _kernel(self, group: Group) -> str:
+    def _kernel(self, group: Group) -> str | None:
         """The module, in each package under kernels/, that fuses the rule."""
-        raise NotImplementedError
+        return None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, after running `closure` if there is one, and return its loss."""
@@ -78,20 +90,21 @@ class MultiTensorOptimizer(Optimizer):
             for param, ratio in zip(params, ratios, strict=True)
         }
 
+    @torch._disable_dynamo  # a trace would lose the tensors that kernels know only by address
     def _update(self) -> None:
         # Whatever can be refused is refused before the first weight changes.
         for group in self.param_groups:
             self._check(group)
         batches = [batch for group in self.param_groups for batch in split_group(group)]
-        launchers = [choose_launcher(batch, self.backend) for batch in batches]
-        if self._buffers:
+        launchers = [choose_launcher(b, self.backend, self._kernel(b.group)) for b in batches]
+        if self._buffers or self._counters:
             for batch in batches:
                 batch.attach_state(self.state, self._buffers, self._counters)
 
         waiting = defaultdict(list)
         for batch, launch in zip(batches, launchers, strict=True):
             batch.scalars = self._scalars(batch)
-            update = launch(batch, self._kernel(batch.group)) if launch else self._foreach(batch)
+            update = (launch or self._foreach)(batch) or iter(())
             for sums in update:
                 if batch.shards:
                     waiting[batch.shards].append((update, sums))
@@ -99,7 +112,8 @@ class MultiTensorOptimizer(Optimizer):
         for shards, updates in waiting.items():
             add_across_shards([sums for _, sums in updates], shards)
             for update, _ in updates:
-                next(update, None)
+                if next(update, None) is not None:
+                    raise Unsupported("an update of sharded tensors may yield its sums only once")
 
         for batch in batches:
             batch.commit(gradients=self._writes_gradients)

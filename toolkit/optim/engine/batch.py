@@ -79,7 +79,7 @@ class Batch:
             if not entry:
                 entry.update(counters)
         self.buffers = [self._buffer(name) for name in names]
-        if self.group["kahan"] and is_half(self.dtype):
+        if self.group.get("kahan", True) and is_half(self.dtype):
             self.compensation = self._buffer(COMPENSATION)
 
     def commit(self, gradients: bool) -> None:

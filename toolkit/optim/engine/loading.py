@@ -32,8 +32,11 @@ def regroup(saved: StateDict, groups: Sequence[Group]) -> StateDict:
     index = {name: position for position, name in enumerate(names)}
     if lost := by_name.keys() - index.keys():
         raise BadValue(f"the saved optimizer has state for unknown parameters: {sorted(lost)}")
-    return {
-        "state": {index[name]: state for name, state in by_name.items()},
+    # Some optimizers keep entries that belong to no parameter.
+    owned = {key for group in saved["param_groups"] for key in group["params"]}
+    shared = {key: value for key, value in saved["state"].items() if key not in owned}
+    return saved | {
+        "state": shared | {index[name]: state for name, state in by_name.items()},
         "param_groups": [
             {**group, "params": [index[name] for name in group["param_names"]]} for group in groups
         ],

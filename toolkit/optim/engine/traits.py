@@ -1,0 +1,43 @@
+"""What an optimizer says about itself, so that the code around it names no class or setting."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Original:
+    """Another library's optimizer whose saved state this one can go on from.
+
+    Args:
+        marks: Group settings or state keys that, together, tell it from others.
+        implies: Our settings under which the state means the same.
+        renamed: Our names for its settings.
+        when: Values that its settings must have.
+    """
+
+    marks: tuple[str, ...]
+    implies: Mapping[str, Any] = field(default_factory=dict)
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    when: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """An optimizer's `traits`.
+
+    Args:
+        adapts: It scales each tensor's step, where the group's `adapt` key is true.
+        whole_tensors: It needs sums over whole tensors, which FSDP1 and DeepSpeed cannot give.
+        fixed: Settings that decide what the state holds, so that a resume may not change them.
+        settings: Those that it keeps outside the groups. A resume reports changes to them.
+        exclusion: Whether the user has told it to exclude biases and norms by itself, or not to.
+        originals: The first whose marks a plain checkpoint has is taken to have written it.
+    """
+
+    adapts: bool = False
+    whole_tensors: bool = False
+    fixed: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    exclusion: bool | None = None
+    originals: tuple[Original, ...] = ()

@@ -1,0 +1,34 @@
+"""The callbacks that an Optimization adds to the Trainer."""
+
+from typing import Any, TypeVar
+
+from lightning.pytorch import Callback, Trainer
+
+from toolkit.support.lightning_internals import callbacks_of
+
+
+class Helper(Callback):
+    """Serves one fit. It stays afterwards, for a checkpoint that is saved then."""
+
+    spent = False
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self.spent = True
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self.teardown()
+
+
+Kind = TypeVar("Kind", bound=Helper)
+
+
+def at_work(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
+    """One for each Optimization of the present fit. There are none while a tuner runs."""
+    return [c for c in callbacks_of(trainer) if isinstance(c, kind) and not c.spent]
+
+
+def install(trainer: Trainer, helpers: list[Helper]) -> None:
+    """First, so that other callbacks see the final lr; and in place of an earlier fit's."""
+    callbacks = callbacks_of(trainer)
+    others = [callback for callback in callbacks if not isinstance(callback, Helper)]
+    callbacks[:] = [*at_work(trainer, Helper), *helpers, *others]

@@ -1,0 +1,69 @@
+"""The table that is printed when training starts."""
+
+from rich.table import Table
+from rich.text import Text
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from toolkit.optimization import foreign
+from toolkit.optimization.inspection import algorithm, layers, traits
+from toolkit.optimization.scheduler import GroupScheduler
+from toolkit.rules.grouping import Group
+from toolkit.schedules import WarmupConstant
+
+
+def summary(scheduler: GroupScheduler) -> Table:
+    assembly = scheduler.assembly
+    title = " and ".join(map(algorithm, assembly.parts))
+    if (chosen := assembly.optimization.parameters) is not None:
+        title += f" for {getattr(chosen, '__name__', chosen)}"
+    table = Table(
+        title=Text(title, "table.title"),
+        caption=_caption(scheduler),
+        title_justify="left",
+        caption_justify="left",
+        min_width=76,
+    )
+    table.add_column("group", overflow="fold")
+    for heading in ("tensors", "trainable", "peak lr", "decay", "adapt"):
+        table.add_column(heading, justify="right")
+    rows = [_row(scheduler, part, group) for part in assembly.parts for group in part.param_groups]
+    if any(row[-1] for row in rows):
+        table.add_column("with", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row[: len(table.columns)]))  # names are the user's text
+    return table
+
+
+def _caption(scheduler: GroupScheduler) -> str:
+    run, batch, total = scheduler.run, "unknown", "unknown"
+    if run["global batch"]:
+        factors = f"{run['batch size']} x {run['processes']} processes x {run['accumulation']}"
+        batch = f"{run['global batch']} ({factors} accumulated)"
+    if scheduler.clock.total_steps:
+        total = run["total steps"] or ("by max_time" if scheduler.clock.by_time else "by its pace")
+    return f"global batch {batch}, total steps {total}"
+
+
+def _row(scheduler: GroupScheduler, part: Optimizer, group: Group) -> list[str]:
+    settings, schedule = scheduler.assembly.settings_of(group), scheduler.schedule_of(group)
+    peak = schedule.peak if isinstance(schedule, WarmupConstant) else 1.0
+    lr = group.get("initial_lr", group.get("lr"))
+    own = [type(layers(part)[-1]).__name__] * (len(scheduler.assembly.parts) > 1)
+    own += [f"{key}={value}" for key, value in settings.options.items() if key != "lr"]
+    own += [repr(schedule).partition("(")[0]] * (settings.schedule is not None)
+    return [
+        str(group.get("name")),
+        str(len(group["params"])),
+        f"{sum(p.numel() for p in group['params'] if p.requires_grad and not is_lazy(p)):,}",
+        "its own" if lr is None else f"{lr * peak:.4g}",
+        f"{group.get('initial_weight_decay', group.get('weight_decay', 0)):.4g}",
+        {True: "yes", False: "no", None: "unknown"}[_adapts(part, group)],
+        ", ".join(own),
+    ]
+
+
+def _adapts(part: Optimizer, group: Group) -> bool | None:
+    if traits(part).adapts:
+        return bool(group.get("adapt"))
+    return any(map(foreign.is_layerwise, layers(part))) and foreign.adapts(group)

@@ -1,0 +1,80 @@
+"""Gather parameters with equal settings into named groups."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from toolkit.rules.matching import Names
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the exclusion and the rules have decided for one parameter."""
+
+    weight_decay: float | None = None
+    adapt: bool = True
+    lr_scale: float = 1.0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    schedule: Any = None
+    optimizer: Any = None
+    name: str | None = None
+    adapt_is_asked: bool = False  # by a rule, and so not to be dropped
+
+    def after(self, changes: Mapping[str, Any]) -> "Settings":
+        given = {key: value for key, value in changes.items() if value is not None}
+        given["lr_scale"] = self.lr_scale * given.get("lr_scale", 1)
+        options = given["options"] = {**self.options, **given.get("options", {})}
+        given |= {key: options.pop(key) for key in ("weight_decay", "adapt") if key in options}
+        return replace(self, **given, adapt_is_asked=self.adapt_is_asked or "adapt" in given)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        plain = (self.weight_decay, self.adapt, self.lr_scale, repr(sorted(self.options.items())))
+        return (*plain, id(self.schedule), id(self.optimizer), self.name)
+
+    @property
+    def summary(self) -> str:
+        decayed = self.weight_decay != 0
+        parts = ["decay" if decayed else "no_decay"]
+        if self.weight_decay:
+            parts.append(f"{self.weight_decay:g}")
+        if self.adapt != decayed:
+            parts.append("adapt" if self.adapt else "no_adapt")
+        if self.lr_scale != 1:
+            parts.append(f"lr_x{self.lr_scale:.3g}")
+        if self.name is None:
+            parts += [*self.options, *["scheduled"] * (self.schedule is not None)]
+            if self.optimizer is not None:
+                kind = getattr(self.optimizer, "func", self.optimizer)
+                parts.append(kind.__name__ if isinstance(kind, type) else "apart")
+        return "_".join(parts)
+
+
+def gather(settings: Mapping[nn.Parameter, Settings], names: Names) -> list[Group]:
+    """Groups and their members come in the order of `settings`."""
+    members: dict[tuple[Any, ...], list[nn.Parameter]] = {}
+    for param, chosen in settings.items():
+        members.setdefault(chosen.key, []).append(param)
+    namesakes = Counter(settings[params[0]].name for params in members.values())
+
+    groups: dict[str, Group] = {}
+    for params in members.values():
+        chosen = settings[params[0]]
+        name = chosen.name or chosen.summary
+        if chosen.name and namesakes[name] > 1 and chosen.summary != "decay":
+            name = f"{name}_{chosen.summary}"
+        while name in groups:
+            name = f"{name}_{len(groups)}"
+        group: Group = groups.setdefault(name, {"name": name, "params": params})
+        group |= {"param_names": [names[param][0] for param in params], "adapt": chosen.adapt}
+        group |= chosen.options
+        if chosen.weight_decay is not None:
+            group["weight_decay"] = chosen.weight_decay
+        if chosen.lr_scale != 1:
+            group["lr_scale"] = chosen.lr_scale
+    return list(groups.values())
