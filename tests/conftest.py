@@ -1,9 +1,11 @@
 import gc
+import logging
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from lightning_utilities.core import rank_zero
 
 from tests.images import write_splits
 
@@ -33,6 +35,19 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def changes():
+    """The lines that report a changed setting."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: (
+        lines.append(record.getMessage()) if "Changed" in record.msg else 0
+    )
+    logger = rank_zero.log  # whichever of Lightning's packages was imported last has set it
+    logger.addHandler(handler)
+    yield lines
+    logger.removeHandler(handler)
 
 
 @pytest.fixture

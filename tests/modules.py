@@ -35,9 +35,9 @@ def loader(batch_size=8, size=32, **settings):
     return DataLoader(dataset(size), batch_size, **settings)
 
 
-def trainer(**settings):
+def trainer(kind=Trainer, **settings):
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    return Trainer(**dict.fromkeys(off, False) | {"accelerator": "cpu", "devices": 1} | settings)
+    return kind(**dict.fromkeys(off, False) | {"accelerator": "cpu", "devices": 1} | settings)
 
 
 class Record(Callback):

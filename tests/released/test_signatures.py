@@ -14,7 +14,10 @@ PACKAGES += ("recipes.augment", "recipes.data", "recipes.methods")
 # What the manual shows beyond the packages' own lists.
 MORE = {
     "toolkit": ["Optimization.configure", "OptimizerMixin.scheduled", "Schedule.__call__"],
-    "toolkit.optim": ["LARS.trust_ratios"],
+    "toolkit.optim": [
+        "LARS.trust_ratios",
+        *("MultiTensorOptimizer", "Traits", "master_weights", "squared_norms", "widened"),
+    ],
     "recipes.augment": ["Augment.__call__"],
     "recipes.methods": ["Method.loss"],
     "recipes.methods.parts": ["in_float32", "mlp"],

@@ -39,6 +39,32 @@ def test_no_other_module_reaches_inside():
     assert found == ["lightning_internals.py"]
 
 
+def test_lightnings_classes_are_known_by_name_and_only_they():
+    class Timer:
+        pass
+
+    runner = trainer(max_time={"seconds": 1})
+    (timer,) = internals.lightnings_callbacks(runner, "Timer")
+    assert timer.time_remaining() == 1 and not internals.is_lightnings(Timer(), "Timer")
+
+
+def test_the_loaded_checkpoint_and_the_count_of_batches():
+    fit({}, max_epochs=1).save_checkpoint("one.ckpt")
+    seen = []
+
+    def note(trainer, *_):
+        seen.append(
+            (
+                internals.loaded_checkpoint(trainer).get("global_step"),
+                internals.batches_done(trainer),
+            )
+        )
+
+    hooks = LambdaCallback(on_fit_start=note, on_train_batch_start=note)
+    trainer(max_steps=6, callbacks=[hooks]).fit(regressor(), loader(), ckpt_path="one.ckpt")
+    assert seen == [(4, 0), (None, 4), (None, 5)]
+
+
 def test_a_skipped_prepare_data_starts_no_barrier(monkeypatch):
     class Data(LightningDataModule):
         def prepare_data(self):

@@ -1,4 +1,3 @@
-import logging
 import math
 from functools import partial
 
@@ -15,19 +14,6 @@ from toolkit.optim import LARS, Adamax, LaProp, LARSWrapper
 
 COSINE = WarmupCosine(warmup_steps=2)
 adamax = partial(Adamax, lr=0.01, weight_decay=0.1)
-
-
-@pytest.fixture
-def changes():
-    """The lines that report a changed setting."""
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: (
-        lines.append(record.getMessage()) if "Changed" in record.msg else 0
-    )
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    logger.addHandler(handler)
-    yield lines
-    logger.removeHandler(handler)
 
 
 @pytest.mark.parametrize(

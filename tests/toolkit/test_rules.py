@@ -1,11 +1,15 @@
+import copy
+import pickle
+
 import pytest
 import timm
 import torch
 import torchvision
 from torch import nn
 
+from tests.optimizer_cases import assert_same
 from toolkit import Rule, layer_decay, param_groups
-from toolkit.optim import LARS
+from toolkit.optim import LAMB, LARS, LaProp
 
 
 def build(name, **arguments):
@@ -192,3 +196,30 @@ def test_a_block_is_two_layers_or_more():
     assert [rule.lr_scale for rule in rules] == [0.125, 0.25, 0.25, 0.5, 0.5]
     with pytest.raises(ValueError, match="layer decay"):
         layer_decay(nn.Sequential(block(2)), 0)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, LARS])
+@pytest.mark.parametrize(
+    "copied", [dict, copy.copy, copy.deepcopy, lambda group: pickle.loads(pickle.dumps(group))]
+)
+def test_a_copied_group_keeps_its_scale(copied, kind):
+    (group,) = param_groups(nn.Linear(2, 2, bias=False), [Rule("*", lr_scale=0.5)])
+    others = {"params": [torch.zeros(1)], "param_names": ["timm's"], "lr_scale": 0.1}
+    ours, theirs = kind([copied(group), others], lr=2).param_groups
+    assert ours["lr"] == 1 and "lr_scale" not in ours
+    assert (theirs["lr"], theirs["lr_scale"]) == (2, 0.1)  # for their scheduler to apply
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, LAMB, LaProp])
+def test_a_compiled_step_equals_the_eager_one(kind):
+    nets = [net := nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16)), copy.deepcopy(net)]
+    for net, compiled in zip(nets, (False, True), strict=True):
+        optimizer = kind(param_groups(net, [Rule("0.*", lr_scale=0.5)]), lr=0.01)
+        step = torch.compile(optimizer.step, backend="aot_eager") if compiled else optimizer.step
+        for seed in range(4):
+            torch.manual_seed(seed)
+            for param in net.parameters():
+                param.grad = torch.randn_like(param)
+            step()
+    assert_same(nets[0].parameters(), nets[1].parameters(), 1e-6)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -45,6 +44,7 @@ class SafeCheckpoint(Voter, Checkpoint):
         for name, value in (("every_n_steps", every_n_steps), ("every_n_minutes", every_n_minutes)):
             if value is not None and not value > 0:
                 raise BadValue(f"{name} must be positive or None, got {value}")
+        internals.also_for_pytorch_lightning(SafeCheckpoint, "Checkpoint")
         self.folder = folder
         self.every_n_steps, self.every_n_minutes = every_n_steps, every_n_minutes
         self._written = False
@@ -62,7 +62,7 @@ class SafeCheckpoint(Voter, Checkpoint):
         self._reset()
         if stage != "fit":
             return
-        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        if internals.is_lightnings_class(type(trainer.strategy.checkpoint_io), "TorchCheckpointIO"):
             trainer.strategy.checkpoint_io = DirectCheckpointIO()
         # Lightning's handler starts a collective wherever it interrupts a rank, which deadlocks.
         internals.take_over_sigterm(trainer, self._note_sigterm)

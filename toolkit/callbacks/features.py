@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
 from toolkit.errors import BadValue
-from toolkit.support.lightning_internals import as_the_module_sees, validation_loaders
+from toolkit.support import lightning_internals as internals
 from toolkit.support.loaders import stop_workers
 from toolkit.support.modes import evaluating
 
@@ -40,6 +40,7 @@ class FeatureMonitor(Callback):
     """
 
     def __init__(self, features: Features, batch_size: int, unpack: Unpack | None = None) -> None:
+        internals.also_for_pytorch_lightning(FeatureMonitor)
         self.features, self.batch_size, self.unpack = features, batch_size, unpack
         # Shares whose workers persist, by the loader that each is of. Only the latest are kept.
         self._kept: dict[tuple[DataLoader, int | None], tuple[DataLoader, int]] = {}
@@ -90,7 +91,7 @@ class FeatureMonitor(Callback):
             loader, real = self._shard(data, limit, trainer.global_rank, trainer.world_size)
             for batch in loader:
                 stop_if_terminated(trainer)
-                batch = as_the_module_sees(trainer, module, batch)
+                batch = internals.as_the_module_sees(trainer, module, batch)
                 images, *rest = (self.unpack or _unpack)(batch)
                 rows = encode(images)
                 if not isinstance(rows, Tensor):
@@ -146,7 +147,7 @@ def gather_rows(trainer: Trainer, rows: Tensor) -> Tensor:
 
 
 def validation_data(trainer: Trainer) -> Any:
-    loader = validation_loaders(trainer)
+    loader = internals.validation_loaders(trainer)
     return loader[0] if isinstance(loader, list | tuple) else loader
 
 

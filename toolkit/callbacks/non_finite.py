@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from toolkit.callbacks.polling import poll
 from toolkit.errors import BadValue, NonFiniteStep
 from toolkit.rules.naming import parameter_names
+from toolkit.support.lightning_internals import also_for_pytorch_lightning
 
 
 class NonFiniteGuard(Callback):
@@ -30,6 +31,7 @@ class NonFiniteGuard(Callback):
     def __init__(self, action: Literal["stop", "skip"] = "stop", max_skips: int = 10) -> None:
         if action not in ("stop", "skip"):
             raise BadValue(f"action must be 'stop' or 'skip', got {action!r}")
+        also_for_pytorch_lightning(NonFiniteGuard)
         self.action, self.max_skips = action, max_skips
         self._skips: dict[int, int] = {}  # in a row, for each optimizer
         self._losses: list[Tensor] = []

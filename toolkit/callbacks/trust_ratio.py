@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from toolkit.errors import BadValue
 from toolkit.optimization.inspection import all_layers, hook_steps, is_zero
 from toolkit.rules.naming import parameter_names
+from toolkit.support.lightning_internals import also_for_pytorch_lightning
 
 
 class TrustRatioMonitor(Callback):
@@ -29,6 +30,7 @@ class TrustRatioMonitor(Callback):
     def __init__(self, every_n_steps: int = 50) -> None:
         if every_n_steps < 1:
             raise BadValue(f"every_n_steps must be at least 1, got {every_n_steps}")
+        also_for_pytorch_lightning(TrustRatioMonitor)
         self.every_n_steps = every_n_steps
         self._hooks: list[RemovableHandle] = []
         self._pending: Callable[[], None] | None = None

@@ -29,25 +29,21 @@ class DataOrder(Helper):
             checkpoint[_KEY] = {"seed": _seed(), "state": torch.get_rng_state()}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        resumed = trainer.global_step > 0 and internals.has_plain_loaders(trainer)
-        if resumed and internals.set_sampler_epochs(trainer):
-            internals.restart_loaders(trainer)
+        if not (trainer.global_step and internals.has_plain_loaders(trainer)):
+            return
         # Another seed is the user's wish for other numbers.
-        if resumed and trainer.world_size == 1 and self._saved.get("seed") == _seed():
+        if trainer.world_size == 1 and self._saved.get("seed") == _seed():
             self._state = self._saved["state"].cpu()
+            torch.set_rng_state(self._state)
+        if internals.set_sampler_epochs(trainer) or self._state is not None:
+            internals.restart_loaders(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._restore() and not internals.will_restart_loaders(trainer):
-            internals.restart_loaders(trainer)
+        if self._state is not None and internals.will_restart_loaders(trainer):
+            torch.set_rng_state(self._state)  # the resume has only closed the saved epoch
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._restore()  # within an epoch
-
-    def _restore(self) -> bool:
-        state, self._state = self._state, None
-        if state is not None:
-            torch.set_rng_state(state)
-        return state is not None
+        self._state = None
 
 
 def _seed() -> str:

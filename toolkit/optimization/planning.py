@@ -44,6 +44,7 @@ class Planner(Helper):
     def __init__(self, scheduler: GroupScheduler, index: int) -> None:
         self.scheduler, self.clock, self.index = scheduler, scheduler.clock, index
         self.optimization, self.module = scheduler.assembly.optimization, scheduler.assembly.module
+        self._epoch: int | None = None
         self.adopted_lrs: dict[str, float] = {}  # by group, to compare at the first batch
         trainer, positions = self.clock.trainer, remembered(self.module)
         if not trainer.ckpt_path and not trainer.global_step:
@@ -66,13 +67,21 @@ class Planner(Helper):
             rich.print(summary(self.scheduler))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.scheduler.plateaus.members or self.optimization.interval == "epoch":
-            self.scheduler.plateaus.judge_ended_epoch()
-            self.scheduler.apply()
+        if self._epoch != trainer.current_epoch:
+            self._epoch, plateaus = trainer.current_epoch, self.scheduler.plateaus
+            plateaus.judge_ended_epoch()
+            if plateaus.members or self.optimization.interval == "epoch":
+                self.scheduler.apply()
+
+    def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
+        self.scheduler.plateaus.note_ending()
+
+    on_validation_end = on_train_epoch_end
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        self.on_train_epoch_start(trainer, pl_module)  # which Lightning may skip after a resume
         self.scheduler.plateaus.note_training()
         # Reloaded loaders, accumulation schedules and the lr finder change the run as it goes.
         if reshaped := self._shape != self._present_shape(trainer):

@@ -19,7 +19,8 @@ class Plateaus:
         self.trainer, self.monitor = trainer, monitor
         self.members: list[tuple[Plateau, str]] = []
         self._epoch: int | None = None  # that has trained, and has not been judged
-        self._saved: dict[str, float] = {}
+        self._has_ended = False  # as far as its validation
+        self._saved: dict[str, float] | None = None  # of that epoch, after a resume
 
     def add(self, plateau: Plateau) -> None:
         # LightningCLI's subclass carries its own.
@@ -30,29 +31,34 @@ class Plateaus:
         self.members.append((plateau, monitor))
 
     def note_training(self) -> None:
-        self._epoch = self.trainer.current_epoch
+        self._epoch, self._has_ended, self._saved = self.trainer.current_epoch, False, None
+
+    def note_ending(self) -> None:
+        self._has_ended = True
 
     def judge_ended_epoch(self) -> None:
         trainer, epoch = self.trainer, self._epoch
         if epoch is None or epoch == trainer.current_epoch:
             return
-        metrics, self._epoch, self._saved = self._metrics(), None, {}
+        metrics, self._epoch = self._metrics(), None
         if trainer.enable_validation and (epoch + 1) % (trainer.check_val_every_n_epoch or 1):
             return  # the value would be an earlier validation's
         for plateau, monitor in self.members:
-            if monitor not in metrics:
+            if monitor in metrics:
+                # One rank's, so that all keep one lr even if the metric is not synchronised.
+                plateau.inner.step(trainer.strategy.broadcast(metrics[monitor]))
+            elif self._saved is None:  # else the checkpoint came before that epoch's end
                 raise BadValue(
                     f"ReduceLROnPlateau monitors {monitor!r}, which was not logged. These were: "
                     f"{', '.join(trainer.callback_metrics) or 'none'}"
                 )
-            # One rank's, so that all keep one lr even if the metric is not synchronised.
-            plateau.inner.step(trainer.strategy.broadcast(metrics[monitor]))
 
     def state_dict(self) -> dict[str, Any]:
         if not self.members:
             return {}
         states = [plateau.state_dict() for plateau, _ in self.members]
-        return {"states": states, "epoch": self._epoch, "metrics": self._metrics()}
+        metrics = self._metrics() if self._has_ended else self._saved or {}
+        return {"states": states, "epoch": self._epoch, "metrics": metrics}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._epoch, self._saved = state.get("epoch"), state.get("metrics", {})
@@ -61,4 +67,5 @@ class Plateaus:
 
     def _metrics(self) -> dict[str, float]:
         logged = self.trainer.callback_metrics
-        return self._saved | {key: float(logged[key]) for _, key in self.members if key in logged}
+        now = {key: float(logged[key]) for _, key in self.members if key in logged}
+        return (self._saved or {}) | now

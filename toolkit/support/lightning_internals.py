@@ -5,6 +5,7 @@ tests/toolkit/test_lightning_internals.py checks each assumption against the ins
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import signature
@@ -17,7 +18,7 @@ if TYPE_CHECKING:  # the recipes' supervisor uses this module before torch has l
 Checkpoint = dict[str, Any]
 LoopPosition = dict[str, Any]
 Launcher = Any  # Lightning's classes for these are private
-_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
+_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.", "lightning.fabric.", "lightning_fabric.")
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
@@ -32,6 +33,13 @@ def is_lightnings(value: Any, *names: str) -> bool:
 
 def is_lightnings_class(kind: type, *names: str) -> bool:
     return kind.__name__ in names and kind.__module__.startswith(_PACKAGES)
+
+
+def also_for_pytorch_lightning(kind: type, base: str = "Callback") -> None:
+    """Where that package is in use: its Trainer takes only subclasses of its own callbacks."""
+    if callbacks := sys.modules.get("pytorch_lightning.callbacks"):
+        theirs = getattr(callbacks, base)
+        kind.__bases__ += () if issubclass(kind, theirs) else (theirs,)
 
 
 def lightnings_callbacks(trainer: Trainer, name: str) -> list[Any]:

@@ -155,3 +155,39 @@ def test_either_sign_of_collapse_is_enough_but_not_before_training(limit):
         measured(CollapseMonitor(TensorDataset(*BANK), features=torch.clone, **limit))
     (message,) = [str(w.message) for w in caught if "collapsed" in str(w.message)]
     assert "at step 4" in message
+
+
+class Dividing(Regressor):
+    """Its data are 255 times too large, and it augments them while it trains."""
+
+    def on_before_batch_transfer(self, batch, index):
+        return batch | {"image": batch["image"] / 5}
+
+    def on_after_batch_transfer(self, batch, index):
+        return batch | {"image": batch["image"] / 51 + self.trainer.training}
+
+    def training_step(self, batch):
+        return self(batch["image"]).square().mean()
+
+
+@pytest.mark.parametrize("label", ["label", "species"])
+def test_monitors_see_dict_batches_through_the_modules_hooks(label):
+    points, classes = torch.eye(6)[[0, 1] * 4], [0, 1] * 4
+    data = [{"image": 255 * x, label: y} for x, y in zip(points, classes, strict=True)]
+    seen, model = [], Dividing(Optimization(partial(torch.optim.SGD, lr=0)))
+
+    def features(images):
+        seen.append(images)
+        return images
+
+    unpack = None if label == "label" else lambda batch: (batch["image"], batch["species"])
+    monitor = KNNMonitor(data, data, k=1, features=features, unpack=unpack)
+    (runner := trainer(max_epochs=1, callbacks=[monitor])).fit(model, DataLoader(data, 4))
+    assert runner.callback_metrics["val/knn_top1"] == 1
+    assert len(seen) == 4 and all(torch.equal(images, points) for images in seen)
+
+
+def test_a_batch_whose_images_cannot_be_told_is_refused():
+    data = [{"left": torch.ones(6), "right": torch.ones(6)}] * 2
+    with pytest.raises(ValueError, match=r"\['left', 'right'\].*unpack"):
+        fit(Optimization(torch.optim.SGD), callbacks=[CollapseMonitor(data)], max_steps=1)

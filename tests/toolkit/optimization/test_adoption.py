@@ -1,0 +1,200 @@
+"""A checkpoint of a plain `configure_optimizers`, resumed under the mixin."""
+
+import json
+from functools import partial
+
+import pytest
+import timm.optim
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW
+from torch.optim.lr_scheduler import StepLR
+
+from tests.modules import Regressor, SaveAt, fit, loader, trainer
+from tests.optimizer_cases import assert_same
+from tests.processes import ROOT
+from tests.toolkit.optimization.by_hand import GAN, Plain, decayed_and_not
+from toolkit import Optimization, Refusal, Rule, WarmupLinear, optim
+from toolkit.optim import LAMB, LARS, Adamax, LaProp, LARSWrapper
+
+adamw = partial(AdamW, lr=0.01, weight_decay=0)
+
+
+def plain_run(configure, net=None):
+    trainer(max_epochs=3, callbacks=[SaveAt(4)]).fit(model := Plain(configure, net), loader())
+    return model
+
+
+def goes_on_alike(plain, optimization, net=None):
+    model = Regressor(optimization)
+    model.net = net or model.net
+    trainer(max_epochs=3).fit(model, loader(), ckpt_path="4.ckpt")
+    assert_same(model.parameters(), plain.parameters(), 1e-6)
+
+
+def layer_by_layer(module, lrs=(0.01, 0.01, 0.01)):
+    # The two linear layers have equal shapes, so a mix-up would raise nothing.
+    parts = [module.net[index].parameters() for index in (3, 0, 1)]
+    return adamw([{"params": params, "lr": lr} for params, lr in zip(parts, lrs, strict=True)])
+
+
+@pytest.mark.parametrize(
+    "configure",
+    [
+        lambda module: adamw(module.parameters()),
+        lambda module: adamw(decayed_and_not(module)[::-1]),
+        lambda module: adamw([*module.named_parameters()][::-1]),
+        lambda module: adamw([*module.net.named_parameters()][::-1]),
+    ],
+    ids=["one group", "by decay", "named", "named within a part"],
+)
+def test_state_that_can_be_matched(configure):
+    goes_on_alike(plain_run(configure), Optimization(adamw))
+
+
+def test_groups_that_could_be_mixed_up_need_their_order():
+    plain = plain_run(layer_by_layer)
+    with pytest.raises(Refusal, match=r"\[2, 2, 2\] fit them in several ways.*saved_order"):
+        goes_on_alike(plain, Optimization(adamw))
+    goes_on_alike(plain, Optimization(adamw, saved_order=["net.3.*", "*"]))
+    for order, cause in (
+        (["net.3.*"], "names 2 .* held 6"),
+        (["*bias", "*"], "not have the shape"),
+    ):
+        with pytest.raises(Refusal, match=cause):
+            goes_on_alike(plain, Optimization(adamw, saved_order=order))
+
+
+def test_rules_that_give_the_old_settings_tell_the_groups_apart():
+    plain = plain_run(partial(layer_by_layer, lrs=(0.01, 0.001, 0.01)))
+    goes_on_alike(plain, Optimization(adamw, rules=[Rule("net.0.*", lr_scale=0.1)]))
+
+
+def test_another_order_is_refused_unless_every_shape_is_unique():
+    def backwards(module):
+        return adamw([*module.parameters()][::-1])
+
+    with pytest.raises(Refusal, match="do not fit them in the model's order"):
+        goes_on_alike(plain_run(backwards), Optimization(adamw))
+    unlike = [nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 6)) for _ in range(2)]
+    goes_on_alike(plain_run(backwards, unlike[0]), Optimization(adamw), unlike[1])
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_frozen_parameters_may_have_been_left_out(filtered):
+    nets = [Regressor(Optimization(adamw)).net for _ in range(2)]
+    for net in nets:
+        net[0].requires_grad_(False)
+    plain = plain_run(
+        lambda m: adamw(p for p in m.parameters() if p.requires_grad or not filtered), nets[0]
+    )
+    goes_on_alike(plain, Optimization(adamw), nets[1])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (partial(timm.optim.Lamb, max_grad_norm=None), LAMB),
+        (timm.optim.LaProp, LaProp),
+        (partial(LARS, variant="simclr"), partial(LARS, variant="simclr")),
+        (lambda *a, **k: LARSWrapper(SGD(*a, **k, momentum=0.9), exclude_bias_n_norm=True),) * 2,
+    ],
+    ids=["timm's Lamb", "timm's LaProp", "ours", "wrapped"],
+)
+def test_optimizers_that_ours_replace(old, new):
+    settings = {"lr": 0.01, "weight_decay": 0.1}
+    plain = plain_run(lambda module: old(decayed_and_not(module), **settings))
+    goes_on_alike(plain, Optimization(partial(new, **settings)))
+
+
+VECTORS = json.loads((ROOT / "tests/reference/optimizers.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in VECTORS["cases"] if "after_4_steps" in case], ids=lambda c: c["name"]
+)
+def test_the_originals_own_state_reaches_their_weights(case):
+    tensor = partial(torch.tensor, dtype=torch.float64)
+
+    class Replaying(Regressor):
+        def training_step(self, batch):
+            pairs = zip(self.net, VECTORS["gradients"][self.global_step], strict=True)
+            return sum((param * tensor(grad)).sum() for param, grad in pairs)
+
+    factory = partial(getattr(optim, case["optimizer"], SGD), **case["arguments"])
+    wrapper = case.get("wrapper")
+    model = Replaying(
+        Optimization(
+            factory,
+            lambda step: (VECTORS["lr_factors"] + [0])[step],
+            exclude_bias_and_norm=wrapper["exclude_bias_n_norm"]
+            if wrapper
+            else "lars" in case["name"],
+            wrapper=wrapper and partial(LARSWrapper, **wrapper),
+        )
+    )
+    model.net = nn.ParameterList(map(tensor, VECTORS["weights"]))
+    plain_run(lambda module: SGD(module.parameters()))
+    origin, checkpoint = case["after_4_steps"], torch.load("4.ckpt", weights_only=True)
+    state = {
+        int(index): {key: tensor(v) if isinstance(v, list) else v for key, v in entry.items()}
+        for index, entry in origin["state_dict"]["state"].items()
+    }
+    checkpoint["optimizer_states"] = [origin["state_dict"] | {"state": state}]
+    checkpoint["state_dict"] = {f"net.{n}": tensor(w) for n, w in enumerate(origin["weights"])}
+    torch.save(checkpoint, "theirs.ckpt")
+    trainer(max_epochs=2).fit(model, loader(), ckpt_path="theirs.ckpt")
+    assert_same(model.net, map(tensor, case["final_weights"]), 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (AdamW, LAMB, "is not toolkit.LAMB"),
+        (partial(SGD, momentum=0.9), partial(LARS, lr=1), "is not toolkit.LARS"),
+        (partial(timm.optim.Lars, momentum=0.9), SGD, "is not torch.SGD"),
+        (partial(timm.optim.Lars, momentum=0.9), partial(LARS, lr=1), "variant moco.*larc"),
+        (torch.optim.Adamax, AdamW, "lacks exp_avg_sq"),
+        (AdamW, Adamax, "is not toolkit.Adamax"),
+        (AdamW, partial(AdamW, amsgrad=True), "amsgrad True"),
+    ],
+)
+def test_another_optimizers_state_is_refused(old, new, cause):
+    plain_run(lambda module: old(module.parameters()))
+    with pytest.raises(Refusal, match=cause):
+        fit(Optimization(new), ckpt_path="4.ckpt", max_epochs=2)
+
+
+def test_present_settings_win_and_every_difference_is_told(changes):
+    plain_run(lambda module: AdamW(module.parameters(), lr=0.01, weight_decay=0.1))
+    optimization = Optimization(partial(AdamW, lr=0.01, weight_decay=0.1, eps=1e-6), WarmupLinear())
+    with pytest.warns(UserWarning, match="another value.*decay from 0.01 to 0.005"):
+        _, record = fit(optimization, ckpt_path="4.ckpt", max_epochs=2, key="eps")
+    assert record.first == [1e-6] * 4
+    assert sorted(changes) == [
+        "Changed eps of decay, no_decay: 1e-08 -> 1e-06",
+        "Changed weight_decay of no_decay: 0.1 -> 0.0",
+    ]
+
+
+@pytest.mark.filterwarnings("error:the lr goes on")
+def test_a_scheduler_that_counted_epochs():
+    plain = plain_run(lambda m: ([optimizer := adamw(m.parameters())], [StepLR(optimizer, 1)]))
+    goes_on_alike(plain, Optimization(adamw, partial(StepLR, step_size=1), interval="epoch"))
+
+
+def test_each_optimizer_of_a_gan_gets_its_own_state_and_position():
+    class PlainGAN(GAN):
+        steps_its_schedulers = True
+
+        def configure_optimizers(self):
+            optimizers = [adamw(part.parameters()) for part in (self.generator, self.critic)]
+            return optimizers, [StepLR(optimizer, 7) for optimizer in optimizers]
+
+    trainer(max_epochs=3, callbacks=[SaveAt(24)]).fit(plain := PlainGAN(None), loader())
+    schedule = partial(StepLR, step_size=7)
+    model = GAN([Optimization(adamw, schedule, parameters=name) for name in ("gen*", "critic.*")])
+    trainer(max_epochs=3).fit(model, loader(), ckpt_path="24.ckpt")
+    assert_same(model.parameters(), plain.parameters(), 1e-6)
+    with pytest.raises(Refusal, match="has 2 optimizers, and the module has 1"):
+        trainer(max_epochs=3).fit(GAN(Optimization(adamw)), loader(), ckpt_path="24.ckpt")
