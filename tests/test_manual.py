@@ -27,7 +27,10 @@ def fit_commands():
 
 @pytest.mark.parametrize(
     "page",
-    ["optimizers", "migrating", "rules-and-schedules", "callbacks", "data", "python", "errors"],
+    [
+        *("optimizers", "migrating", "rules-and-schedules", "several-optimizers", "compatibility"),
+        *("callbacks", "data", "python", "errors"),
+    ],
 )
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from toolkit.optimization import Optimization, checkpoints
 from toolkit.optimization.cli_resume import warn_if_out_of_reach
 from toolkit.optimization.clocks import value_at
 from toolkit.optimization.curves import as_schedule
+from toolkit.optimization.helper import retire
 from toolkit.optimization.lr_finding import WATCHED
 from toolkit.optimization.planning import POSITIONS, remembered, running
 from toolkit.optimization.serialization import from_plain, is_plain_form
@@ -96,6 +97,7 @@ class OptimizerMixin:
                 "optimizers that step together, use Rule(..., optimizer=...) in one"
             )
         warn_if_out_of_reach(self)
+        retire(self.trainer)
         configs = [one.configure(self) for one in each]
         _warn_of_untrained(self, configs)
         return configs[0] if isinstance(given, Optimization) else configs

@@ -173,8 +173,6 @@ class Delayed(Schedule):
     epochs: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.schedule, Schedule):
-            raise BadType(f"Delayed takes a Schedule, not a {type(self.schedule).__name__}")
         given = [delay for delay in (self.steps, self.epochs) if delay is not None]
         if len(given) != 1 or not 0 <= given[0] < math.inf:
             raise BadValue("give exactly one of steps and epochs, finite and not negative")
@@ -182,6 +180,9 @@ class Delayed(Schedule):
     def __call__(
         self, step: int, total_steps: int | None = None, steps_per_epoch: int | None = None
     ) -> float:
+        # Only on use, so that a checkpoint which could not keep it still loads for inference.
+        if not isinstance(self.schedule, Schedule):
+            raise BadType(f"Delayed takes a Schedule, not a {type(self.schedule).__name__}")
         delay = _in_steps(self.epochs, steps_per_epoch, "") if self.epochs else self.steps or 0
         rest = total_steps and max(total_steps - delay, 1)
         value = self.schedule(max(step - delay, 0), rest, steps_per_epoch)

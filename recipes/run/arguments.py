@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
+from torch.optim import lr_scheduler
 
 from recipes.data.module import BOTH_BATCH_SIZES, DEFAULT_BATCH_SIZE
 from recipes.run.catalogue import EDITION, find_config
@@ -18,6 +19,7 @@ from recipes.run.yaml_text import parse, read_config
 from toolkit import optim
 from toolkit.errors import BadValue
 
+_SHORT_NAMES = ("optimizer", "schedule")
 _OPTIMIZATION_FLAGS = ("--model.optimization", "--model.init_args.optimization")
 _PER_PROCESS, _GLOBAL = "data.batch_size", "data.global_batch_size"
 _READ_HERE = ("ckpt_path", "run_dir", "model", "data", _PER_PROCESS, _GLOBAL)
@@ -166,7 +168,8 @@ def _unset_the_earlier_batch_size(prepared: list[str]) -> list[str]:
 
 def _needs_nesting(flag: str, text: str) -> bool:
     # In a dotted option this deep, jsonargparse turns null into the text "None".
-    return "null" in text or "{" in text or flag.removesuffix(".class_path").endswith(".optimizer")
+    short = flag.removesuffix(".class_path").endswith(".optimizer") or text in lr_scheduler.__all__
+    return "null" in text or "{" in text or short
 
 
 def _nested(flag: str, text: str) -> Any:
@@ -177,25 +180,30 @@ def _nested(flag: str, text: str) -> Any:
     return value
 
 
-def _spell_out(value: Any, names_optimizer: bool = False) -> Any:
+def _spell_out(value: Any, names_class: bool = False) -> Any:
     if isinstance(value, dict):
         if not isinstance(value.get("class_path", ""), str):
             raise BadValue(f"class_path must name a class, but it is {value['class_path']!r}")
         return {
-            key: _spell_out(item, key == "optimizer" or (names_optimizer and key == "class_path"))
+            key: _spell_out(item, key in _SHORT_NAMES or (names_class and key == "class_path"))
             for key, item in value.items()
         }
-    return _class_path(value) if names_optimizer and isinstance(value, str) else value
+    if isinstance(value, list):  # rules
+        return [_spell_out(item) for item in value]
+    return _class_path(value) if names_class and isinstance(value, str) else value
 
 
 def _class_path(name: str) -> str:
-    """torch and timm have optimizers with the same names as ours. Ours win, then torch's."""
+    """torch and timm have optimizers with the same names as ours. Ours win, then torch's.
+
+    Lightning has a namesake of one of torch's schedulers.
+    """
     if name.endswith("LARSWrapper"):
         raise BadValue(
             "LARSWrapper goes around an optimizer: give it as model.optimization.wrapper, and the "
             "inner one as model.optimization.optimizer"
         )
-    for module in (optim, torch.optim):
+    for module in (optim, torch.optim, lr_scheduler):
         if name in module.__all__:
             return f"{module.__name__}.{name}"
     return name

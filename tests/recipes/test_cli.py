@@ -11,7 +11,7 @@ from recipes.data import ImageData
 from recipes.fit import RecipeCLI
 from recipes.methods import SimCLR
 from recipes.run.catalogue import find_config, packaged
-from tests.images import run, tiny, write_classes
+from tests.images import folder_of, run, tiny, write_classes
 from tests.modules import Record
 from tests.optimizer_cases import assert_same
 from tests.processes import ROOT, python
@@ -239,3 +239,17 @@ def test_a_config_as_windows_saves_it_gives_the_same_run():
     clean, mine = (RecipeCLI(["--config", name]) for name in ("quickstart", "mine.yaml"))
     assert mine.parser.dump(mine.config) == clean.parser.dump(clean.config)
     assert_same(mine.model.parameters(), clean.model.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_report")
+def test_a_rule_takes_short_names_and_resumes_from_the_checkpoint_alone(images):
+    rule = "{match: 'projector.*', optimizer: Adamax, schedule: ReduceLROnPlateau}"
+    more = f"--model.optimization.rules=[{rule}]", "--model.optimization.monitor=train/loss"
+    last = folder_of(run(tiny(images, *more))) / "last.ckpt"
+    resumed = run([f"--ckpt_path={last}", "--trainer.max_epochs=2"])
+    assert [type(part) for part in resumed.trainer.optimizers[0].parts] == [
+        optim.LARS,
+        optim.Adamax,
+    ]
+    assert resumed.trainer.global_step == 6

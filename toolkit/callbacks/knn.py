@@ -25,8 +25,7 @@ class KNNMonitor(FeatureMonitor):
 
     Args:
         bank: Labelled images to vote: a data set, a loader, or a function that makes a loader.
-            Batches start with (images, labels); a negative label leaves its image out. By default
-            the Trainer's training data.
+            A negative label leaves its image out. By default the Trainer's training data.
         queries: The images to classify. By default the Trainer's validation data.
         k: The number of neighbours, or the whole bank if that is smaller.
         temperature: A vote weighs exp(cosine similarity / temperature).

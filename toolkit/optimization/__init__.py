@@ -14,7 +14,7 @@ from toolkit.optim import LARSWrapper
 from toolkit.optimization.building import Assembly
 from toolkit.optimization.data_order import DataOrder
 from toolkit.optimization.growth import Growth
-from toolkit.optimization.helper import Helper, at_work, install
+from toolkit.optimization.helper import Helper, at_work, install, retire
 from toolkit.optimization.lr_finding import LrFinding
 from toolkit.optimization.planning import Planner
 from toolkit.optimization.resume import Resume
@@ -88,6 +88,11 @@ class Optimization:
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
         """What `configure_optimizers` should return, or one item of its list."""
         trainer = module.trainer
+        in_use = (
+            one.scheduler.optimizer in trainer.optimizers for one in at_work(trainer, Planner)
+        )
+        if module.automatic_optimization or any(in_use):
+            retire(trainer)
         assembly, earlier = Assembly(self, module), at_work(trainer, Planner)
         for other in earlier:
             for param in assembly.names.keys() & other.scheduler.assembly.names.keys():

@@ -72,7 +72,7 @@ class Adoption:
             self.changes.note(group, then, {key: now[key] for key in then}, fixed)
             merged |= {k: v for k, v in old.items() if k not in settings and k not in _BOOKKEEPING}
             if source.get("lr") is not None:
-                self.planner.adopted_lrs[group["name"]] = float(source["lr"])
+                self.planner.adopted_lrs.setdefault(group["name"], []).append(float(source["lr"]))
         return merged
 
     def _translated(
@@ -109,7 +109,7 @@ class Adoption:
 
     def _position(self) -> int:
         trainer = self.growth.trainer
-        if len(trainer.optimizers) == 1:
+        if self.assembly.module.automatic_optimization:
             return trainer.global_step
         # Lightning counts the steps of all optimizers together.
         counts = [_steps_taken(saved) for saved in self.checkpoint.get("optimizer_states", ())]

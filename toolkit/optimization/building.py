@@ -147,7 +147,7 @@ class Assembly:
         # The groups' `adapt` keys override the optimizer's own shortcut. Refuse a contradiction.
         if known.exclusion not in (None, optimization.exclude_bias_and_norm):
             raise BadValue(
-                f"the exclusion setting of {name} would have no effect: here "
+                f"exclude_bias_n_norm of {name} would have no effect: here "
                 "Optimization(exclude_bias_and_norm=...) decides what is excluded"
             )
         strategy = self.module.trainer.strategy
@@ -165,7 +165,9 @@ def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return [plain(item) for item in value]
-        return value.tolist() if isinstance(value, Tensor) else value
+        if isinstance(value, Tensor):
+            return value.tolist()
+        return float(value) if isinstance(value, float) else value  # a subclass would not load
 
     kinds = int | float | str | tuple | list | Tensor
     return {k: plain(v) for k, v in group.items() if k not in IDENTITY and isinstance(v, kinds)}

@@ -182,7 +182,8 @@ class OwnClock(Clock):
             ahead.append((epochs - self.epoch) * batches - self._index)
         if trainer.max_steps >= 0:  # which counts the steps of all optimizers
             done, taken = self._progress
-            per_batch = Fraction(taken, done) if taken and done else len(trainer.optimizers)
+            others = len(trainer.optimizers) - 1  # at first, taken to step once each
+            per_batch = Fraction(taken, done) if taken and done else pace + others
             ahead.append(math.ceil((trainer.max_steps - taken) / per_batch))
         self.steps_per_epoch = batches and max(round(batches * pace), 1)
         self._set_total([before + math.ceil(count * pace) for count in ahead])

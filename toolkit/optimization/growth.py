@@ -65,7 +65,8 @@ class Growth(Helper):
         record = {"turn": self._turns, "name": label, "given": plain_settings(given)}
         taken = {group["name"] for group in self.optimizer.param_groups}
         for group in gather(settings, self.assembly.names):
-            group |= given | {ADDED: record | {"scale": group.get("lr_scale", 1.0)}}
+            scale = float(group.get("lr_scale", 1) * given.get("lr_scale", 1))
+            group |= given | {"lr_scale": scale, ADDED: record | {"scale": scale}}
             group["name"] += f"_{self._turns}" * (group["name"] in taken)
             part = self.assembly.part_for(group)
             type(part).add_param_group(part, group)

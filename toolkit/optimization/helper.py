@@ -27,6 +27,12 @@ def at_work(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
     return [c for c in callbacks_of(trainer) if isinstance(c, kind) and not c.spent]
 
 
+def retire(trainer: Trainer) -> None:
+    """The optimizers are about to be configured anew."""
+    for helper in at_work(trainer, Helper):
+        helper.teardown()
+
+
 def install(trainer: Trainer, helpers: list[Helper]) -> None:
     """First, so that other callbacks see the final lr; and in place of an earlier fit's."""
     callbacks = callbacks_of(trainer)

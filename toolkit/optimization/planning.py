@@ -17,7 +17,7 @@ from toolkit.optimization.inspection import traits
 from toolkit.optimization.scheduler import GroupScheduler
 from toolkit.optimization.summary import summary
 from toolkit.schedules import WarmupConstant
-from toolkit.support.lightning_internals import attached_trainer
+from toolkit.support.lightning_internals import attached_trainer, loaded_checkpoint
 
 POSITIONS = "layerwise_positions"  # on a module and in a checkpoint: where training has got to
 
@@ -45,11 +45,13 @@ class Planner(Helper):
         self.scheduler, self.clock, self.index = scheduler, scheduler.clock, index
         self.optimization, self.module = scheduler.assembly.optimization, scheduler.assembly.module
         self._epoch: int | None = None
-        self.adopted_lrs: dict[str, float] = {}  # by group, to compare at the first batch
+        self.adopted_lrs: dict[str, list[float]] = {}  # by group, to compare at the first batch
         trainer, positions = self.clock.trainer, remembered(self.module)
-        if not trainer.ckpt_path and not trainer.global_step:
+        if loaded_checkpoint(trainer):
+            return
+        if not trainer.global_step:
             positions.pop(index, None)
-        elif not trainer.ckpt_path and index in positions:
+        elif index in positions:
             scheduler.load_state_dict(positions[index])  # a second fit goes on from the first
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -81,6 +83,8 @@ class Planner(Helper):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        if not self.scheduler.is_planned:  # the optimizers were set up anew during the run
+            self.on_train_start(trainer, pl_module)
         self.on_train_epoch_start(trainer, pl_module)  # which Lightning may skip after a resume
         self.scheduler.plateaus.note_training()
         # Reloaded loaders, accumulation schedules and the lr finder change the run as it goes.
@@ -115,7 +119,7 @@ class Planner(Helper):
             "lr scaling factor": scale,
             "steps per epoch": None if math.isinf(batches) else math.ceil(batches / accumulation),
             "total steps": clock.total_steps if clock.is_exact else None,
-            **self._schedules(),
+            **scheduler.describe_schedules(),
             "weight decay schedule": repr(scheduler.weight_decay_schedule),
         }
         for part in scheduler.assembly.parts:
@@ -128,14 +132,6 @@ class Planner(Helper):
         scheduler.multiplier = lr_finding.multiplier(scheduler, found, scale)
         scheduler.set_peaks(anew=any(key.startswith("schedule") for key in changed))
         scheduler.apply()
-
-    def _schedules(self) -> dict[str, str]:
-        described, assembly = {"schedule": "None"}, self.scheduler.assembly
-        for group in self.scheduler.optimizer.param_groups[::-1]:
-            own = assembly.settings_of(group).schedule is not None
-            key = f"schedule of {group.get('name')}" if own else "schedule"
-            described[key] = repr(self.scheduler.schedule_of(group))
-        return described
 
     def _batch_size(self, trainer: Trainer) -> int | None:
         loader = trainer.train_dataloader
@@ -171,9 +167,9 @@ class Planner(Helper):
     def _catch_up_with_cuts(self) -> None:
         """A plain run's ReduceLROnPlateau has left them only in the lr."""
         for group in self.scheduler.optimizer.param_groups:
-            schedule, lr = self.scheduler.schedule_of(group), self.adopted_lrs.get(group["name"])
-            if isinstance(schedule, Plateau) and lr and group.get("initial_lr"):
-                schedule.load_state_dict({"cuts": lr / group["initial_lr"]})
+            schedule, lrs = self.scheduler.schedule_of(group), self.adopted_lrs.get(group["name"])
+            if isinstance(schedule, Plateau) and lrs and group.get("initial_lr"):
+                schedule.load_state_dict({"cuts": max(lrs) / group["initial_lr"]})
                 self.scheduler.apply()
 
     def _compare_adopted_lrs(self) -> None:
@@ -181,8 +177,8 @@ class Planner(Helper):
         jumps = [
             f"{group['name']} from {old:.4g} to {float(group['lr']):.4g}"
             for group in self.scheduler.optimizer.param_groups
-            if (old := saved.get(group["name"])) is not None and group["lr"] is not None
-            if not math.isclose(old, group["lr"], rel_tol=1e-3)
+            for old in dict.fromkeys(saved.get(group["name"], ()))
+            if group["lr"] is not None and not math.isclose(old, group["lr"], rel_tol=1e-3)
         ]
         if jumps:
             rank_zero_warn(

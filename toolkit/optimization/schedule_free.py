@@ -26,12 +26,13 @@ class ModeSwitch(Helper):
         self._hook: RemovableHandle | None = None
         self._switch("train")  # for a tuner's trial, which runs without callbacks
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # No callback hook comes before Lightning reads the weights for a checkpoint. A lambda,
-        # so that a copy of the module does not copy the optimizer.
-        self._hook = pl_module.register_state_dict_pre_hook(lambda *_: self._evaluate())
-
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._hook is None:
+            # No callback hook comes before Lightning reads the weights for a checkpoint. A lambda,
+            # so that a copy of the module does not copy the optimizer.
+            self._hook = pl_module.register_state_dict_pre_hook(lambda *_: self._evaluate())
         self._in_batch = True
         self._switch("train")
 

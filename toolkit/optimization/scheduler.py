@@ -74,6 +74,16 @@ class GroupScheduler(LRScheduler):
             self._curves[key] = curve
         return self._curves[key]
 
+    def describe_schedules(self) -> dict[str, str]:
+        optimization = self.assembly.optimization
+        texts = {given: repr(curve) for (given, _), curve in reversed(self._curves.items())}
+        described = {"schedule": texts.get(id(optimization.schedule), "None")}
+        for place, rule in enumerate(optimization.rules):
+            if rule.schedule is not None:
+                name = rule.name or (rule.match if isinstance(rule.match, str) else f"rule {place}")
+                described[f"schedule of {name}"] = texts.get(id(rule.schedule), "None")
+        return described
+
     def value(self, schedule: Schedule) -> float:
         return self.clock.value(schedule)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from toolkit.errors import BadValue
 from toolkit.optimization import Optimization
 from toolkit.rules import Rule
 from toolkit.schedules import Schedule
-from toolkit.support.configs import is_raw_config, unpacked
+from toolkit.support.configs import type_of, unpacked
 from toolkit.support.stored_settings import Slot
 
 _BUILT = (Optimization, Rule, Schedule)
@@ -38,10 +37,12 @@ ADVICE = "import a class of your own first, or pass that setting to load_from_ch
 
 def is_ours(value: Any) -> bool:
     """Whether a hyperparameter is one of our settings, or a list of them."""
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        items = (unpacked(item) for item in value if not is_raw_config(item))
-        return bool(value) and sum(isinstance(item, _BUILT) for item in items) == len(value)
-    return not is_raw_config(value) and isinstance(unpacked(value), _BUILT)
+    items = value if type_of(value) in (list, tuple) else [value]
+    return len(items) > 0 and all(_is_built(type_of(item)) for item in items)
+
+
+def _is_built(kind: type) -> bool:
+    return issubclass(kind, _BUILT) and dataclasses.is_dataclass(kind)
 
 
 def is_plain_form(value: Any) -> bool:
@@ -78,7 +79,7 @@ def to_plain(value: Any) -> Any:
         return {"items": _map(to_plain, value)}
     if type(value) in (list, tuple):
         return type(value)(map(to_plain, value))
-    if isinstance(value, _BUILT) and dataclasses.is_dataclass(value):
+    if _is_built(type(value)):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"instance": _path(type(value)), "arguments": _map(to_plain, fields)}
     if isinstance(value, partial) and not value.args and _is_class(value.func, _CALLED):

@@ -1,5 +1,7 @@
 """The table that is printed when training starts."""
 
+from collections.abc import Iterator
+
 from rich.table import Table
 from rich.text import Text
 from torch.nn.parameter import is_lazy
@@ -19,7 +21,7 @@ def summary(scheduler: GroupScheduler) -> Table:
         title += f" for {getattr(chosen, '__name__', chosen)}"
     table = Table(
         title=Text(title, "table.title"),
-        caption=_caption(scheduler),
+        caption=Text("\n".join([*_particulars(scheduler), _totals(scheduler)]), "table.caption"),
         title_justify="left",
         caption_justify="left",
         min_width=76,
@@ -27,15 +29,27 @@ def summary(scheduler: GroupScheduler) -> Table:
     table.add_column("group", overflow="fold")
     for heading in ("tensors", "trainable", "peak lr", "decay", "adapt"):
         table.add_column(heading, justify="right")
-    rows = [_row(scheduler, part, group) for part in assembly.parts for group in part.param_groups]
-    if any(row[-1] for row in rows):
-        table.add_column("with", overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row[: len(table.columns)]))  # names are the user's text
+    for part in assembly.parts:
+        for group in part.param_groups:
+            table.add_row(*map(Text, _row(scheduler, part, group)))  # names are the user's text
+        table.add_section()
     return table
 
 
-def _caption(scheduler: GroupScheduler) -> str:
+def _particulars(scheduler: GroupScheduler) -> Iterator[str]:
+    """What rules have given to a group, and the columns do not show."""
+    assembly = scheduler.assembly
+    for group in scheduler.optimizer.param_groups:
+        settings = assembly.settings_of(group)
+        own = [algorithm(assembly.part_for(group))] * (settings.optimizer is not None)
+        own += [f"{key}={value}" for key, value in settings.options.items() if key != "lr"]
+        if settings.schedule is not None:
+            own.append(repr(scheduler.schedule_of(group)).partition("(")[0])
+        if own:
+            yield f"{group['name']}: {', '.join(own)}"
+
+
+def _totals(scheduler: GroupScheduler) -> str:
     run, batch, total = scheduler.run, "unknown", "unknown"
     if run["global batch"]:
         factors = f"{run['batch size']} x {run['processes']} processes x {run['accumulation']}"
@@ -46,12 +60,9 @@ def _caption(scheduler: GroupScheduler) -> str:
 
 
 def _row(scheduler: GroupScheduler, part: Optimizer, group: Group) -> list[str]:
-    settings, schedule = scheduler.assembly.settings_of(group), scheduler.schedule_of(group)
+    schedule = scheduler.schedule_of(group)
     peak = schedule.peak if isinstance(schedule, WarmupConstant) else 1.0
     lr = group.get("initial_lr", group.get("lr"))
-    own = [type(layers(part)[-1]).__name__] * (len(scheduler.assembly.parts) > 1)
-    own += [f"{key}={value}" for key, value in settings.options.items() if key != "lr"]
-    own += [repr(schedule).partition("(")[0]] * (settings.schedule is not None)
     return [
         str(group.get("name")),
         str(len(group["params"])),
@@ -59,7 +70,6 @@ def _row(scheduler: GroupScheduler, part: Optimizer, group: Group) -> list[str]:
         "its own" if lr is None else f"{lr * peak:.4g}",
         f"{group.get('initial_weight_decay', group.get('weight_decay', 0)):.4g}",
         {True: "yes", False: "no", None: "unknown"}[_adapts(part, group)],
-        ", ".join(own),
     ]
 
 

@@ -51,7 +51,7 @@ class Settings:
             parts += [*self.options, *["scheduled"] * (self.schedule is not None)]
             if self.optimizer is not None:
                 kind = getattr(self.optimizer, "func", self.optimizer)
-                parts.append(kind.__name__ if isinstance(kind, type) else "apart")
+                parts.append(kind.__name__ if isinstance(kind, type) else "own_optimizer")
         return "_".join(parts)
 
 

@@ -16,17 +16,18 @@ def open_to_omegaconf(kind: Class) -> Class:
     return kind
 
 
-def is_raw_config(value: Any) -> bool:
-    """A container that stands for no object, and may hold values that cannot be resolved."""
-    omegaconf = sys.modules.get("omegaconf")
-    if not (omegaconf and isinstance(value, omegaconf.Container)):
-        return False
-    return omegaconf.OmegaConf.get_type(value) in (dict, list, None)
+def type_of(value: Any) -> type:
+    """That of `unpacked(value)`, without resolving anything."""
+    omegaconf = _owner(value)
+    return (omegaconf.OmegaConf.get_type(value) or type(None)) if omegaconf else type(value)
 
 
 def unpacked(value: Any) -> Any:
     """OmegaConf's containers as lists, dicts and the dataclasses that they stand for."""
+    omegaconf = _owner(value)
+    return omegaconf.OmegaConf.to_object(value) if omegaconf else value
+
+
+def _owner(value: Any) -> Any:
     omegaconf = sys.modules.get("omegaconf")
-    if omegaconf and isinstance(value, omegaconf.Container):
-        return omegaconf.OmegaConf.to_object(value)
-    return value
+    return omegaconf if omegaconf and isinstance(value, omegaconf.Container) else None

@@ -262,7 +262,7 @@ def dumped(parser: Any, config: Any, key: str) -> Any:
     """A parsed setting in the form in which a LightningCLI stores it."""
     import yaml
 
-    value = yaml.safe_load(parser.dump(config, skip_none=False, format="yaml"))
+    value = yaml.safe_load(parser.dump(config, skip_link_targets=False, skip_none=False))
     for name in key.split("."):
         value = value[name]
     return value

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from tests.modules import Regressor, loader, trainer
+from tests.modules import Regressor, fit, loader, trainer
 from tests.optimizer_cases import assert_same
 from tests.reference.knn import knn_accuracy, labelled_points
 from toolkit import Optimization

@@ -66,7 +66,7 @@ def test_its_traits_are_heeded():
         traits = Traits(adapts=True, whole_tensors=True, fixed=("power",))
 
     fit(Optimization(Declaring, rules=[Rule("*", adapt=True)]), max_steps=1, callbacks=[SaveAt(1)])
-    with pytest.raises(Refusal, match="power 2.*power 1"):
+    with pytest.raises(Refusal, match=r"power 2.*power 1"):
         fit(Optimization(partial(Declaring, power=2)), max_steps=2, ckpt_path="1.ckpt")
     model = Regressor(Optimization(Declaring))
     model.trainer = trainer()

@@ -1,4 +1,4 @@
-"""Runs under the mixin, each beside a loop written by hand. They serve on one process and on two."""
+"""Runs under the mixin, each beside a loop written by hand. For one process or two."""
 
 import math
 from functools import partial
@@ -143,12 +143,23 @@ class GAN(OptimizerMixin, LightningModule):
 class UnequalSteps(Scenario):
     stop = 8 * 6
 
+    def __init__(self, warmup, total_steps):
+        # Without `total_steps`, the critic's pace is not known within the first batch. A warm-up
+        # that covers that batch does not depend on it.
+        self.warmup, self.total_steps = warmup, total_steps
+
     def module(self):
         laprop, lamb = (partial(kind, lr=0.32, weight_decay=0.1) for kind in (LaProp, LAMB))
         return GAN(
             [
                 Optimization(laprop, WarmupCosine(warmup_steps=2), "linear", parameters="gen*"),
-                Optimization(lamb, WarmupCosine(warmup_steps=5), "linear", parameters="critic.*"),
+                Optimization(
+                    lamb,
+                    WarmupCosine(warmup_steps=self.warmup),
+                    "linear",
+                    parameters="critic.*",
+                    total_steps=self.total_steps,
+                ),
             ]
         )
 
@@ -159,7 +170,7 @@ class UnequalSteps(Scenario):
         for step, shares in enumerate(batches(ranks)):
             for turn in range(5):
                 backward(model, model.critic_loss, shares)
-                step_at(lamb, [0.01 * cosine(5 * step + turn, 5, 5 * STEPS)] * 2)
+                step_at(lamb, [0.01 * cosine(5 * step + turn, self.warmup, 5 * STEPS)] * 2)
             backward(model, model.generator_loss, shares)
             step_at(laprop, [0.01 * cosine(step)] * 2)
         return model
@@ -207,7 +218,8 @@ _LARS = {"lr": 0.3, "weight_decay": 0.05, "momentum": 0.9}
 _TIMM_LARS = partial(timm.optim.Lars, **_LARS, trust_coeff=0.02)
 SCENARIOS = {
     "Muon with AdamW": MuonWithAdamW(),
-    "GAN": UnequalSteps(),
+    "GAN": UnequalSteps(2, 5 * STEPS),
+    "GAN at its own pace": UnequalSteps(5, None),
     "betas and schedules": BetasAndSchedules(),
     "adopted AdamW": Adopted(_ADAMW, _ADAMW),
     "adopted timm Lars": Adopted(_TIMM_LARS, _TIMM_LARS),

@@ -177,6 +177,12 @@ def test_present_settings_win_and_every_difference_is_told(changes):
     ]
 
 
+def test_an_lr_that_only_some_of_a_group_had_is_missed_aloud():
+    plain_run(partial(layer_by_layer, lrs=(0.01, 0.001, 0.01)))
+    with pytest.warns(UserWarning, match=r"decay from 0\.001 to 0\.01"):
+        fit(Optimization(adamw, saved_order=["net.3.*", "*"]), ckpt_path="4.ckpt", max_epochs=2)
+
+
 @pytest.mark.filterwarnings("error:the lr goes on")
 def test_a_scheduler_that_counted_epochs():
     plain = plain_run(lambda m: ([optimizer := adamw(m.parameters())], [StepLR(optimizer, 1)]))

@@ -241,3 +241,12 @@ def test_a_second_fit_goes_on_unless_the_optimization_is_new(new):
         model.optimization = Optimization(sgd, WarmupLinear())
     runner.fit(model, loader(4))
     assert record.first[4:] == [1 - step / 8 if new else 0.5 - step / 16 for step in range(8)]
+
+
+def test_optimizers_may_be_set_up_anew_during_the_run():
+    class Reset(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.strategy.setup_optimizers(trainer)
+
+    _, record = fit(Optimization(sgd, WarmupLinear()), max_epochs=2, callbacks=[Reset()])
+    assert record.first == [1 - step / 8 for step in range(8)]

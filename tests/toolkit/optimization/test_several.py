@@ -58,8 +58,9 @@ def test_the_table_and_the_monitors_show_each_part(capsys):
     fit(two(name="[first]"), max_steps=2, callbacks=callbacks, logger=logger, log_every_n_steps=1)
     lines = table(capsys)
     assert ["torch.AdamW", "and", "toolkit.LARS"] in lines
-    assert ["[first]", "1", "36", "0.5", "0", "yes", "LARS"] in lines
-    assert ["decay", "1", "36", "0.01", "0.1", "no", "AdamW"] in lines
+    assert ["[first]", "1", "36", "0.5", "0", "yes"] in lines
+    assert ["[first]:", "toolkit.LARS"] in lines
+    assert ["decay", "1", "36", "0.01", "0.1", "no"] in lines
     assert monitor.lrs["lr-Combined/[first]"] == [0.25, 0.5]
     assert monitor.last_momentum_values["lr-Combined/[first]-momentum"] == 0.8
     assert monitor.last_momentum_values["lr-Combined/decay-momentum"] == 0.9
