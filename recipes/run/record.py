@@ -139,6 +139,10 @@ class RunRecord(Callback):
             config=self.config,
         )
 
+    @property
+    def state_key(self) -> str:
+        return STATE_KEY  # or Lightning takes what is stored there for a missing callback's
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:

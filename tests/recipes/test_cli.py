@@ -243,6 +243,7 @@ def test_a_config_as_windows_saves_it_gives_the_same_run():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.filterwarnings("error:Be aware that when using `ckpt_path`")
 def test_a_rule_takes_short_names_and_resumes_from_the_checkpoint_alone(images):
     rule = "{match: 'projector.*', optimizer: Adamax, schedule: ReduceLROnPlateau}"
     more = f"--model.optimization.rules=[{rule}]", "--model.optimization.monitor=train/loss"

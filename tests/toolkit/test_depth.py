@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-import torchvision
 from timm.optim import param_groups_layer_decay
 from torch import nn
 
@@ -68,7 +67,7 @@ def test_a_timm_model_without_its_head_keeps_its_depths():
     ],
 )
 def test_torchvisions_families(name, expected):
-    assert_powers(torchvision.models.get_model(name), expected)
+    assert_powers(build(f"torchvision/{name}"), expected)
 
 
 def hugging_face(name, **settings):

@@ -13,7 +13,7 @@ from toolkit.optim import LAMB, LARS, LaProp
 
 
 def build(name, **arguments):
-    with torch.device("meta"):
+    with torch.device("cpu" if "regnet" in name else "meta"):  # its widths are computed by torch
         library, name = name.split("/")
         factory = timm.create_model if library == "timm" else torchvision.models.get_model
         return factory(name, **arguments)

@@ -9,7 +9,6 @@ from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
 from toolkit.optim.engine.batch import Batch
-from toolkit.optim.engine.traits import Original, Traits
 
 
 class Scalars(NamedTuple):
@@ -56,10 +55,6 @@ class Adamax(MultiTensorOptimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"bias_correction": bias_correction, "kahan": kahan}
         super().__init__(params, defaults, backend)
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(originals=(Original(("exp_inf",)),))
 
     @property
     def supports_memory_efficient_fp16(self) -> bool:

@@ -14,6 +14,8 @@ from toolkit.optim.engine.batch import Batch
 from toolkit.optim.engine.traits import Original, Traits
 from toolkit.support.workspace import Workspace
 
+_TIMMS = Original(("always_adapt", "betas"), when={"grad_averaging": True, "bias_correction": True})
+
 
 class Scalars(NamedTuple):
     lr: float
@@ -70,7 +72,7 @@ class LAMB(MultiTensorOptimizer):
             adapts=True,
             whole_tensors=True,
             exclusion=None if self.defaults["exclude_bias_n_norm"] else False,
-            originals=(Original(("always_adapt", "betas"), when={"grad_averaging": True}),),  # timm
+            originals=(_TIMMS,),
         )
 
     def _check(self, group: checks.Group) -> None:

@@ -54,11 +54,7 @@ class Clock:
 
     def state_dict(self) -> State:
         lengths = {"total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
-        return {
-            "last_epoch": self.step,
-            "first_epoch": self._first_epoch,
-            **lengths,
-        }  # torch's name
+        return {"last_epoch": self.step, "first_epoch": self._first_epoch, **lengths}
 
     def load_state_dict(self, state: State) -> None:
         self._set_step(state["last_epoch"])

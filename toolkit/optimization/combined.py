@@ -11,7 +11,7 @@ from toolkit.errors import BadValue
 from toolkit.optim.engine.checks import Group
 from toolkit.optim.engine.loading import StateDict
 
-ADDED = "added"  # in a group that joined during the run: how, and in which turn
+ADDED = "added_in_run"  # in a group that joined late: how, and in which turn
 
 
 class Combined(Optimizer):

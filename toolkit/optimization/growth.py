@@ -35,13 +35,13 @@ class Growth(Helper):
         self._turns = 0
         # Those callbacks pass over what the optimizer holds already.
         self._finetuning = internals.lightnings_callbacks(self.trainer, "BaseFinetuning")
-        self._frozen = [p for p in self.assembly.names if self._finetuning and not p.requires_grad]
+        frozen = [p for p in self.assembly.names if self._finetuning and not p.requires_grad]
         self._waiting: list[nn.Parameter] = []
-        if self._frozen:
-            self._release(self._frozen)
-            self._waiting = self._frozen
-            for part in self.assembly.parts:  # Adagrad has made theirs already
-                for param in self._frozen:
+        if frozen:
+            self._release(frozen)
+            self._waiting = frozen
+            for part in self.assembly.parts:  # Adagrad has made their state already
+                for param in frozen:
                     part.state.pop(param, None)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -81,22 +81,21 @@ class Growth(Helper):
         if thawed := [param for param in self._waiting if param.requires_grad]:
             self.add({"params": thawed})
         if self._turns and self.scheduler.drives_the_lr:
-            added = [group for group in self.optimizer.param_groups if ADDED in group]
+            added = self._added_groups()
             for turn in {group[ADDED]["turn"] for group in added}:
                 self._follow([group for group in added if group[ADDED]["turn"] == turn])
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._frozen or self._turns:
-            thawed = [self.assembly.names[p][0] for p in self._frozen if p.requires_grad]
+        if self._turns:
+            thawed = [self.assembly.names[p][0] for p in self._added_params() if p.requires_grad]
             checkpoint.setdefault(_THAWED, []).extend(thawed)
-            checkpoint["layerwise_grew"] = checkpoint.get("layerwise_grew") or bool(self._turns)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if checkpoint.get("layerwise_grew") and "optimizer_states" not in checkpoint:
+        if _THAWED in checkpoint and "optimizer_states" not in checkpoint:
             raise BadValue(
                 "a sharded checkpoint cannot resume with groups that were added during the run. "
                 "Keep those parameters in the optimizer, frozen or with a Delayed schedule"
@@ -104,9 +103,8 @@ class Growth(Helper):
 
     def restore(self, saved_groups: list[Group], state: Mapping[Any, Any]) -> None:
         """Add what had been added when the checkpoint was saved, and thaw what had been thawed."""
-        by_name = {
-            n: p for p, known in parameter_names(self.assembly.module).items() for n in known
-        }
+        names = parameter_names(self.assembly.module)
+        by_name = {name: param for param, known in names.items() for name in known}
         turns: dict[int, Group] = {}
         for group in saved_groups:
             if (record := group.get(ADDED)) and record["turn"] > self._turns:
@@ -121,17 +119,8 @@ class Growth(Helper):
         trained = {by_name.get(name) for pair in pairs for name, key in pair if state.get(key)}
         if late := [param for param in self._waiting if param in trained]:
             self.add({"params": late})
-        # Lightning has frozen them again.
-        names = internals.loaded_checkpoint(self.trainer).get(_THAWED)
-        waiting = set(self._waiting)
-        thawed = set(self._frozen) - waiting
-        if names is not None:
-            thawed = {by_name[name] for name in names if name in by_name}
-        for layer in self.assembly.module.modules() if self._frozen else ():
-            for param in thawed.intersection(layer.parameters(recurse=False)):
-                param.requires_grad = True
-                if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                    layer.track_running_stats = layer.running_mean is not None
+        if self._turns:
+            self._thaw_again()
 
     def adopt(self, saved_groups: list[Group]) -> None:
         """Mark the groups of a plain run that a fine-tuning callback had added."""
@@ -140,6 +129,23 @@ class Growth(Helper):
             if group["param_names"] and waiting.issuperset(group["param_names"]):
                 given = {"lr": float(group["lr"])}
                 group[ADDED] = {"turn": turn, "name": f"added_{turn}", "given": given}
+
+    def _added_groups(self) -> list[Group]:
+        return [group for group in self.optimizer.param_groups if ADDED in group]
+
+    def _added_params(self) -> list[nn.Parameter]:
+        return [param for group in self._added_groups() for param in group["params"]]
+
+    def _thaw_again(self) -> None:
+        """The new process has frozen them, as at the start of the run."""
+        thawed = {param for param in self._added_params() if not param.requires_grad}
+        if (names := internals.loaded_checkpoint(self.trainer).get(_THAWED)) is not None:
+            thawed = {param for param in thawed if self.assembly.names[param][0] in names}
+        for layer in self.assembly.module.modules():
+            for param in thawed.intersection(layer.parameters(recurse=False)):
+                param.requires_grad = True
+                if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                    layer.track_running_stats = layer.running_mean is not None
 
     def _release(self, params: list[nn.Parameter]) -> None:
         """Take them out of the groups that they are in."""

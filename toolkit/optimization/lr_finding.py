@@ -6,6 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from toolkit.optimization.building import CONFIGURED
 from toolkit.optimization.helper import Helper
+from toolkit.optimization.inspection import hook_steps
 from toolkit.optimization.scheduler import GroupScheduler, set_lr
 from toolkit.support import lightning_internals as internals
 
@@ -41,10 +42,10 @@ class LrFinding(Helper):
         for finder in internals.lightnings_callbacks(trainer, "LearningRateFinder")[:1]:
             if name := internals.lr_attribute(finder, pl_module):
                 vars(pl_module).setdefault(WATCHED, (name, internals.tuned_value(pl_module, name)))
-            self.scheduler.optimizer.register_step_pre_hook(self._keep_ratios)
+            hook_steps(self.scheduler.optimizer, self._keep_ratios, lambda *_: None)
 
     def _keep_ratios(self, *_: Any) -> None:
         """The sweep gives all groups one lr, which is not the run that follows it."""
         lr, sweep = self.scheduler.assembly.lr, internals.swept_lr(self.scheduler.clock.trainer)
         for group in self.scheduler.optimizer.param_groups if lr and sweep else ():
-            set_lr(group, sweep * (group[CONFIGURED]["lr"] / lr))
+            set_lr(group, sweep * (group[CONFIGURED].get("lr", lr) / lr))

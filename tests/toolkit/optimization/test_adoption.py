@@ -155,7 +155,7 @@ def test_the_originals_own_state_reaches_their_weights(case):
         (partial(timm.optim.Lars, momentum=0.9), SGD, "is not torch.SGD"),
         (partial(timm.optim.Lars, momentum=0.9), partial(LARS, lr=1), "variant moco.*larc"),
         (torch.optim.Adamax, AdamW, "lacks exp_avg_sq"),
-        (AdamW, Adamax, "is not toolkit.Adamax"),
+        (torch.optim.Adamax, Adamax, "is not toolkit.Adamax"),
         (AdamW, partial(AdamW, amsgrad=True), "amsgrad True"),
     ],
 )

@@ -149,6 +149,7 @@ def test_the_tables_leave_nothing_out():
     assert {*TOOLS.values(), *OPTIMIZERS.values()} == {"Same"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOOLS)
 def test_callbacks_and_tuners(name):
     def run(mixin):
@@ -185,10 +186,8 @@ class SecondOrder(Model):
         loss.backward(create_graph=True)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * ("Kron" in name)) for name in OPTIMIZERS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers_also_across_a_resume(name):
     library, short = name.split(": ")
     factory = optimizers_in({"torch": torch.optim, "timm": timm.optim}[library])[short]
@@ -301,9 +300,8 @@ LOADERS = {
 CAUSES = {"no batch size": "batch_size=", "no length": "total_steps="}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "transformers")) for n in KINDS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
 def test_modules_and_loaders(name):
     def run(mixin):
         settings, make = MODULES.get(name, {}), trainer

@@ -48,6 +48,7 @@ class ThawOnly(Thaw):
             (self.make_trainable if epoch == 1 else self.freeze)(module.backbone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [4, 8, 12])
 @pytest.mark.parametrize("rules", [[], [Rule("backbone.0.weight", optimizer=partial(LARS, lr=1))]])
 @pytest.mark.parametrize("callback", [partial(BackboneFinetuning, 1), Thaw, ThawOnly])
@@ -114,6 +115,19 @@ def test_a_module_may_add_groups_itself():
         torch.manual_seed(1)
         trainer(max_epochs=3, limit_val_batches=0).fit(model)
     assert_same(models[0].parameters(), models[1].parameters(), 1e-6)
+
+
+def test_what_a_module_has_thawed_and_added_trains_on_after_a_resume():
+    class Thawing(Growing):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                params = self.backbone[0].requires_grad_().parameters()
+                self.optimizers().add_param_group({"params": params, "lr": 0.01})
+
+    models = [build(True, kind=Thawing) for _ in range(2)]
+    for model, path in zip(models, (None, "8.ckpt"), strict=True):
+        trainer(max_epochs=3, callbacks=[SaveEpochs()]).fit(model, ckpt_path=path)
+    assert_same(models[0].parameters(), models[1].parameters())
 
 
 def test_a_found_lr_is_the_peak_under_scaling_and_rules_also_after_a_resume():
@@ -279,6 +293,7 @@ def cli(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_command_line_wins_over_the_checkpoint_in_ones_own_cli(cli):
     flag = "--model.optimization"
     first = [f"{flag}.optimizer=toolkit.optim.Adamax", f"{flag}.optimizer.lr=0.1"]
@@ -296,6 +311,7 @@ def test_the_command_line_wins_over_the_checkpoint_in_ones_own_cli(cli):
         cli(*first, "--trainer.max_epochs=2", "--ckpt_path=4.ckpt", save_config_callback=None)
 
 
+@pytest.mark.slow
 def test_rich_rules_from_yaml_under_a_subclass_cli(cli):
     def words(lr):
         rule = {
@@ -318,6 +334,7 @@ def test_rich_rules_from_yaml_under_a_subclass_cli(cli):
     assert Logged.load_from_checkpoint("4.ckpt").optimization.rules[0].options == {"momentum": 0.5}
 
 
+@pytest.mark.slow
 def test_pytorch_lightning_saves_data_resumes_and_takes_our_callbacks():
     import pytorch_lightning as legacy
 

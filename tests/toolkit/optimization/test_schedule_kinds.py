@@ -222,7 +222,9 @@ def test_scheduled_goes_on_when_weight_averaging_has_the_lr():
     def run(path):
         callbacks = [StochasticWeightAveraging(0.01, 1), hooks := Everywhere(), SaveAt(4)]
         model = Regressor(Optimization(sgd, WarmupLinear()), norm="BatchNorm1d")
-        trainer(max_epochs=2, callbacks=callbacks).fit(model, loader(), ckpt_path=path)
+        trainer(max_epochs=2, callbacks=callbacks).fit(
+            model, loader(), ckpt_path=path, weights_only=False
+        )
         return hooks.seen["on_before_optimizer_step"]
 
     assert run(None) == [8, 7, 6, 5, 4, 3, 2, 1, 0]  # the last is its pass for BatchNorm
