@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule
@@ -39,7 +39,8 @@ class OptimizerMixin:
     Under manual optimization that may be a list, for one optimizer each.
     """
 
-    optimization: Any  # an Optimization or a list of them; a subclass may say which
+    if TYPE_CHECKING:  # TorchScript would try to compile an attribute that is declared
+        optimization: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -90,3 +90,14 @@ def test_augmentation_never_waits_and_equals_the_cpus(card, side):
     torch.manual_seed(1)
     torch.testing.assert_close(view, Augment(**settings)(images))
     assert not waits
+
+
+def test_two_optimizers_end_as_on_the_cpu_also_after_a_resume(card, images):
+    rules = [{"match": "projector.*", "optimizer": "LAMB", "options": {"eps": 0.1}}]
+    more = f"--model.optimization.rules={json.dumps(rules)}", "--data.batch_size=4"
+    arguments = tiny(images, *more, *UNLOGGED)
+    unbroken = card("fit", arguments, save_at=[3])
+    assert_keeps_the_card_busy(unbroken)
+    resumed = card("fit", [*arguments, "--ckpt_path=3.ckpt"])
+    for other in (resumed, card("fit", arguments, on_the_card=False)):
+        torch.testing.assert_close(other["weights"], unbroken["weights"], atol=1e-3, rtol=1e-3)

@@ -1,6 +1,8 @@
 """The mixin under a real Trainer."""
 
+import copy
 import math
+import pickle
 from functools import partial
 
 import pytest
@@ -215,3 +217,10 @@ def test_the_batch_size_may_be_a_batch_samplers():
 def test_a_warmup_longer_than_the_run_is_warned_of():
     with pytest.warns(UserWarning, match=r"warm-up \(5 steps\) is longer than the run \(4 steps\)"):
         fit(Optimization(partial(SGD, lr=1), WarmupConstant(warmup_steps=5)), max_epochs=1)
+
+
+def test_a_trained_module_can_be_scripted_copied_and_pickled():
+    model, _ = fit(Optimization(sgd, WarmupCosine()), max_epochs=1)
+    inputs = torch.ones(1, 6)
+    for twin in (model.to_torchscript(), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(inputs), model(inputs))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
@@ -25,6 +25,7 @@ from toolkit.rules import AnySchedule, Rule, check_factory
 from toolkit.rules.matching import Match, as_list, check_match
 from toolkit.schedules import Schedule
 from toolkit.support.configs import open_to_omegaconf, unpacked
+from toolkit.support.lightning_internals import first_hyperparameters
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, None: 0.0}
 
@@ -50,7 +51,8 @@ class Optimization:
         interval: What a torch scheduler or a plain function counts.
         monitor: The logged metric that ReduceLROnPlateau follows.
         saved_order: For a checkpoint of a plain `configure_optimizers`: names or patterns, in the
-            order in which its optimizer was given the parameters.
+            order in which its optimizer was given the parameters; or a function from the module to
+            that optimizer, its groups or its parameters.
     """
 
     optimizer: Callable[[Iterable], Optimizer]
@@ -66,7 +68,7 @@ class Optimization:
     parameters: Match | list[Match] | None = None
     interval: Literal["step", "epoch"] = "step"
     monitor: str | None = None
-    saved_order: list[str] | None = None
+    saved_order: list[str] | Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         vars(self).update({name: unpacked(value) for name, value in vars(self).items()})
@@ -83,7 +85,7 @@ class Optimization:
             for match in as_list(self.parameters) or [self.parameters]:
                 check_match(match, "parameters")
         if isinstance(self.saved_order, str):
-            raise BadType("saved_order must be a list of names or patterns")
+            raise BadType("saved_order must be a list of names or patterns, or a function")
 
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
         """What `configure_optimizers` should return, or one item of its list."""
@@ -113,6 +115,8 @@ class Optimization:
             if isinstance(trainer.model, DistributedDataParallel):
                 helpers.append(LateGradientSync(trainer.model))
         install(trainer, helpers)
+        if not hasattr(module, "scheduled"):  # the mixin has a better form for this
+            _describe_for_loggers(first_hyperparameters(module))
         return {
             "optimizer": assembly.optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
@@ -121,3 +125,10 @@ class Optimization:
     def lr_factor(self, global_batch: int) -> float:
         """What `lr_scaling` multiplies the lr by."""
         return (global_batch / self.reference_batch_size) ** _EXPONENTS[self.lr_scaling]
+
+
+def _describe_for_loggers(hyperparameters: dict[str, Any]) -> None:
+    """Once omegaconf is installed, Lightning's loggers fail on frozen dataclasses."""
+    for name, value in hyperparameters.items():
+        if any(isinstance(item, Optimization | Rule | Schedule) for item in as_list(value)):
+            hyperparameters[name] = repr(value)

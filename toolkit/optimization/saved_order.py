@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -49,9 +50,14 @@ def with_names(saved: StateDict, assembly: Assembly) -> tuple[StateDict, str]:
     return saved | {"param_groups": named_groups}, how
 
 
-def _as_stated(order: Sequence[str], keys: list[Any], assembly: Assembly) -> Owners:
-    found = (matching(text, assembly.module, assembly.names, "saved_order's") for text in order)
-    params = list(dict.fromkeys(param for some in found for param in some))
+def _as_stated(order: Any, keys: list[Any], assembly: Assembly) -> Owners:
+    if callable(order):
+        params = _flattened(order(assembly.module))
+        if not all(param in assembly.names for param in params):
+            raise BadValue("saved_order gave parameters that this Optimization does not train")
+    else:
+        found = (matching(text, assembly.module, assembly.names, "saved_order's") for text in order)
+        params = list(dict.fromkeys(param for some in found for param in some))
     if len(params) != len(keys):
         params = [param for param in params if param.requires_grad]
     if len(params) != len(keys):
@@ -60,6 +66,15 @@ def _as_stated(order: Sequence[str], keys: list[Any], assembly: Assembly) -> Own
             f"optimizer held {len(keys)}"
         )
     return dict(zip(keys, params, strict=True))
+
+
+def _flattened(given: Any) -> list[Any]:
+    """The parameters of an optimizer, of a group, or of a list of groups or of parameters."""
+    if isinstance(given, Tensor | str):  # a name may stand beside each
+        return [given] * isinstance(given, Tensor)
+    if isinstance(given, dict):
+        return _flattened(given["params"])
+    return [param for item in getattr(given, "param_groups", given) for param in _flattened(item)]
 
 
 def _by_name(groups: list[dict[str, Any]], assembly: Assembly) -> Owners | None:
@@ -152,11 +167,12 @@ class _Search:
         return [owners] if len(set(owners.values())) == len(keys) else []
 
     def _refuse(self, reason: str) -> NoReturn:
-        sizes = [len(group["params"]) for group in self.groups]
+        sizes = reprlib.repr([len(group["params"]) for group in self.groups])
         raise BadValue(
             f"the checkpoint's optimizer names no parameters, and its groups of {sizes} {reason}, "
             "so its state cannot be matched for certain. State the order in which it was given "
-            'them, by name or pattern: Optimization(saved_order=["head.*", "body.*"])'
+            'them, by name or pattern: Optimization(saved_order=["head.*", "body.*"]). A '
+            "function from the module to the old groups serves too"
         )
 
 

@@ -285,9 +285,10 @@ def _others(kind: Any, name: str) -> set[Any]:
     }
 
 
-def first_hyperparameters(module: LightningModule) -> Mapping[str, Any]:
-    """What `hparams_initial` is a copy of."""
-    return getattr(module, "_hparams_initial", {})
+def first_hyperparameters(module: LightningModule) -> dict[str, Any]:
+    """What `hparams_initial` is a copy of, unless that is a config of OmegaConf's."""
+    first = getattr(module, "_hparams_initial", None)
+    return first if isinstance(first, dict) else {}
 
 
 def set_hyperparameter(module: LightningModule, name: str, value: Any) -> None:

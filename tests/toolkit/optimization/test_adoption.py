@@ -57,6 +57,7 @@ def test_groups_that_could_be_mixed_up_need_their_order():
     with pytest.raises(Refusal, match=r"\[2, 2, 2\] fit them in several ways.*saved_order"):
         goes_on_alike(plain, Optimization(adamw))
     goes_on_alike(plain, Optimization(adamw, saved_order=["net.3.*", "*"]))
+    goes_on_alike(plain, Optimization(adamw, saved_order=layer_by_layer))
     for order, cause in (
         (["net.3.*"], "names 2 .* held 6"),
         (["*bias", "*"], "not have the shape"),

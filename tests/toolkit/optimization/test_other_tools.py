@@ -260,6 +260,23 @@ def test_loggers_get_readable_settings():
         assert logged["rules"] == [{"class": "Rule", "match": "torch.nn.modules.linear.Linear"}]
 
 
+def test_a_module_that_only_calls_configure_can_log_it_too():
+    class Calling(LightningModule):
+        training_step, forward = Regressor.training_step, Regressor.forward
+
+        def __init__(self, optimization):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = nn.Linear(6, 6)
+
+        def configure_optimizers(self):
+            return self.hparams.optimization.configure(self)
+
+    logger = CSVLogger(".", name="", version="")
+    trainer(max_steps=1, logger=logger).fit(Calling(Optimization(SGD, WarmupCosine())), loader())
+    assert "WarmupCosine(" in yaml.safe_load(Path("hparams.yaml").read_text())["optimization"]
+
+
 class InParts(OptimizerMixin, LightningModule):
     training_step, forward = Regressor.training_step, Regressor.forward
 
