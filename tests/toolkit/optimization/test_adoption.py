@@ -205,3 +205,16 @@ def test_each_optimizer_of_a_gan_gets_its_own_state_and_position():
     assert_same(model.parameters(), plain.parameters(), 1e-6)
     with pytest.raises(Refusal, match="has 2 optimizers, and the module has 1"):
         trainer(max_epochs=3).fit(GAN(Optimization(adamw)), loader(), ckpt_path="24.ckpt")
+
+
+@pytest.mark.filterwarnings("error:the lr goes on")
+def test_a_run_that_is_limited_by_steps_keeps_its_place():
+    def configure(module):
+        scheduler = torch.optim.lr_scheduler.LinearLR(
+            optimizer := adamw(module.parameters()), 1, 0, 12
+        )
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    plain = plain_run(configure)
+    model, _ = fit(Optimization(adamw, WarmupLinear()), ckpt_path="4.ckpt", max_steps=12)
+    assert_same(model.parameters(), plain.parameters(), 1e-6)

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     LearningRateFinder,
     ModelCheckpoint,
+    StochasticWeightAveraging,
 )
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -382,3 +383,14 @@ def test_pytorch_lightning_saves_data_resumes_and_takes_our_callbacks():
     assert_same(model.parameters(), fit(optimization, max_epochs=2)[0].parameters())
     with pytest.raises(TypeError, match="after LightningModule"):
         type("Wrong", (legacy.LightningModule, OptimizerMixin), {})
+
+
+def test_weight_averaging_keeps_the_lr_after_a_resume():
+    def run(mixin, ckpt_path=None):
+        callbacks = [StochasticWeightAveraging(0.01, 2, 3), record := Record(), SaveEpochs()]
+        runner = trainer(max_epochs=5, callbacks=callbacks, limit_val_batches=0)
+        runner.fit(build(mixin), ckpt_path=ckpt_path, weights_only=False)
+        return record.first
+
+    plain, ours = ([run(mixin), run(mixin, "12.ckpt")] for mixin in (False, True))
+    assert ours == [pytest.approx(lrs) for lrs in plain]
