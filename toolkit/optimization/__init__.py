@@ -65,7 +65,7 @@ class Optimization:
     reference_batch_size: int = 256
     batch_size: int | None = None
     total_steps: int | None = None
-    parameters: Match | list[Match] | None = None
+    parameters: list[Match] | Match | None = None  # in this order, or a CLI cannot save a list
     interval: Literal["step", "epoch"] = "step"
     monitor: str | None = None
     saved_order: list[str] | Callable[..., Any] | None = None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import partial
 from inspect import signature
 from subprocess import Popen
@@ -276,7 +277,8 @@ def built_argument(kind: type, name: str, stored: Any) -> Any:
     parser.add_class_arguments(
         kind, fail_untyped=False, instantiate=False, skip=_others(kind, name)
     )
-    return parser.instantiate_classes(parser.parse_object({name: stored}))[name]
+    parsed = parser.parse_object({name: deepcopy(stored)})  # it changes lists in place
+    return parser.instantiate_classes(parsed)[name]
 
 
 def _others(kind: Any, name: str) -> set[Any]:

@@ -352,6 +352,31 @@ def test_rich_rules_from_yaml_under_a_subclass_cli(cli):
     assert Logged.load_from_checkpoint("4.ckpt").optimization.rules[0].options == {"momentum": 0.5}
 
 
+class TypedGAN(GAN):
+    def __init__(self, optimization: list[Optimization]):
+        super().__init__(optimization)
+
+    def train_dataloader(self):
+        return loader(16)
+
+
+@pytest.mark.slow
+def test_a_list_from_yaml_is_saved_loaded_and_changed_at_a_resume(cli):
+    def words(lr, epochs):
+        optimizer = {"class_path": "toolkit.optim.LaProp", "init_args": {"lr": lr}}
+        each = [{"optimizer": optimizer, "parameters": p} for p in ("gen*", ["critic.*"])]
+        Path("run.yaml").write_text(yaml.dump({"model": {"optimization": each}}))
+        return "--config=run.yaml", f"--trainer.max_epochs={epochs}"
+
+    path = cli(*words(0.1, 1), module=TypedGAN).trainer.checkpoint_callback.best_model_path
+    loaded = TypedGAN.load_from_checkpoint(path)
+    assert [one.parameters for one in loaded.optimization] == ["gen*", ["critic.*"]]
+    resumed = cli(*words(0.01, 2), f"--ckpt_path={path}", module=TypedGAN)
+    assert [one.param_groups[0]["lr"] for one in resumed.trainer.optimizers] == [0.01] * 2
+    again = TypedGAN.load_from_checkpoint(resumed.trainer.checkpoint_callback.best_model_path)
+    assert again.hparams.optimization[0]["optimizer"]["init_args"]["lr"] == 0.01
+
+
 @pytest.mark.slow
 def test_pytorch_lightning_saves_data_resumes_and_takes_our_callbacks():
     import pytorch_lightning as legacy
