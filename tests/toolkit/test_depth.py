@@ -28,6 +28,7 @@ def assert_powers(model, expected):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

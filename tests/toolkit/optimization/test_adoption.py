@@ -17,6 +17,7 @@ from tests.toolkit.optimization.by_hand import GAN, Plain, decayed_and_not
 from toolkit import Optimization, Refusal, Rule, WarmupLinear, optim
 from toolkit.optim import LAMB, LARS, Adamax, LaProp, LARSWrapper
 
+pytestmark = pytest.mark.slow
 adamw = partial(AdamW, lr=0.01, weight_decay=0)
 
 

@@ -30,6 +30,8 @@ from toolkit import Optimization, OptimizerMixin, Rule, WarmupCosine, WarmupLine
 from toolkit.callbacks import CollapseMonitor, NonFiniteGuard, SafeCheckpoint, TrustRatioMonitor
 from toolkit.optim import LARS
 
+pytestmark = pytest.mark.slow
+
 
 def by_name(runner, key):
     groups = runner.optimizers[0].param_groups
@@ -49,7 +51,6 @@ class ThawOnly(Thaw):
             (self.make_trainable if epoch == 1 else self.freeze)(module.backbone)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step", [4, 8, 12])
 @pytest.mark.parametrize("rules", [[], [Rule("backbone.0.weight", optimizer=partial(LARS, lr=1))]])
 @pytest.mark.parametrize("callback", [partial(BackboneFinetuning, 1), Thaw, ThawOnly])
@@ -311,7 +312,6 @@ def cli(monkeypatch):
     return run
 
 
-@pytest.mark.slow
 def test_the_command_line_wins_over_the_checkpoint_in_ones_own_cli(cli):
     flag = "--model.optimization"
     first = [f"{flag}.optimizer=toolkit.optim.Adamax", f"{flag}.optimizer.lr=0.1"]
@@ -329,7 +329,6 @@ def test_the_command_line_wins_over_the_checkpoint_in_ones_own_cli(cli):
         cli(*first, "--trainer.max_epochs=2", "--ckpt_path=4.ckpt", save_config_callback=None)
 
 
-@pytest.mark.slow
 def test_rich_rules_from_yaml_under_a_subclass_cli(cli):
     def words(lr):
         rule = {
@@ -360,7 +359,6 @@ class TypedGAN(GAN):
         return loader(16)
 
 
-@pytest.mark.slow
 def test_a_list_from_yaml_is_saved_loaded_and_changed_at_a_resume(cli):
     def words(lr, epochs):
         optimizer = {"class_path": "toolkit.optim.LaProp", "init_args": {"lr": lr}}
@@ -374,10 +372,9 @@ def test_a_list_from_yaml_is_saved_loaded_and_changed_at_a_resume(cli):
     resumed = cli(*words(0.01, 2), f"--ckpt_path={path}", module=TypedGAN)
     assert [one.param_groups[0]["lr"] for one in resumed.trainer.optimizers] == [0.01] * 2
     again = TypedGAN.load_from_checkpoint(resumed.trainer.checkpoint_callback.best_model_path)
-    assert again.hparams.optimization[0]["optimizer"]["init_args"]["lr"] == 0.01
+    assert again.optimization[0].optimizer(again.parameters()).defaults["lr"] == 0.01
 
 
-@pytest.mark.slow
 def test_pytorch_lightning_saves_data_resumes_and_takes_our_callbacks():
     import pytorch_lightning as legacy
 
