@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from typing import Any, Literal, NoReturn
 
@@ -96,10 +97,10 @@ class Supervisor:
 
     def _on_unraisable(self, dropped: Any) -> None:
         """Python drops an exit raised in a finalizer or a fork hook. `enter` or `_watch` acts."""
-        if self._unwinding and dropped.exc_type is SystemExit:
-            self._unwinding = False
-        else:
+        if not self._unwinding:  # the exit may cut a constructor short, and its finalizer fails
             self._unraisable_hook(dropped)
+        elif dropped.exc_type is SystemExit:
+            self._unwinding = False
 
     def enter(self, phase: Phase) -> None:
         if spawns_all_ranks(self._launcher):
@@ -184,6 +185,8 @@ class Supervisor:
         status = 0 if error is None and self._requeue else self._status  # it finished in time
         if error is not None:
             self._requeue_job()
+        if error is not None and self._unwinding:  # half-built objects go while our hook is there
+            traceback.clear_frames(error.__traceback__)
         self.restore_handlers()
         self._reader.close()
         self._writer.close()

@@ -1,5 +1,6 @@
 """Real signals to a real two-rank run. `benchmarks.kills` tries many more moments."""
 
+import multiprocessing
 import os
 import re
 import shlex
@@ -7,10 +8,12 @@ import signal
 import socket
 import sys
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from lightning.pytorch import Callback
+from torch.utils.data import DataLoader
 
 from benchmarks.kills import PATIENCE, Moment, Run, write_images
 from tests.documents import examples
@@ -67,16 +70,32 @@ class SignalInAFinalizer(Callback):
         weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
 
 
+class SignalAsWorkersStart(Callback):
+    """torch asks the sampler again once it has forked. Its iterator is then only half built."""
+
+    def __iter__(self):
+        if multiprocessing.active_children():
+            signal.raise_signal(signal.SIGTERM)
+        return iter([0])
+
+    def setup(self, *_, **__):
+        iter(DataLoader([0], batch_size=None, sampler=self, num_workers=1))
+
+
+@dataclass
 class Interrupted(Run):
+    by: type
+
     @property
     def command(self):
-        callback = f"--trainer.callbacks+={__name__}.SignalInAFinalizer"
+        callback = f"--trainer.callbacks+={__name__}.{self.by.__name__}"
         return [*super().command, "--trainer.devices=1", callback]
 
 
-def test_a_sigterm_that_cannot_raise_still_ends_the_run(tmp_path):
+@pytest.mark.parametrize("by", [SignalInAFinalizer, SignalAsWorkersStart])
+def test_a_sigterm_at_an_awkward_moment_still_ends_the_run_quietly(tmp_path, by):
     write_images(tmp_path / "images")
-    with Interrupted(tmp_path / "images", tmp_path / "run").launched() as process:
+    with Interrupted(tmp_path / "images", tmp_path / "run", by).launched() as process:
         status = process.wait(PATIENCE)
     output = (tmp_path / "run.log").read_text()
     assert status == 143 and "@validation" not in output and "Traceback" not in output, output
