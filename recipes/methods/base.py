@@ -24,6 +24,7 @@ from recipes.methods.probe import with_own_lr, without_gradients
 from toolkit import Optimization, OptimizerMixin, Rule
 from toolkit.errors import BadValue
 from toolkit.optimization.serialization import to_plain
+from toolkit.support import lightning_arguments
 from toolkit.support import lightning_internals as internals
 
 
@@ -138,7 +139,7 @@ class Method(OptimizerMixin, Classifying):
         self.image_size = size
 
     def _plain_settings(self) -> dict[str, Any]:
-        settings = internals.without_parser_marks(dict(self.hparams))
+        settings = lightning_arguments.without_parser_marks(dict(self.hparams))
         if isinstance(settings.get("optimization"), Optimization):
             settings["optimization"] = to_plain(settings["optimization"])
         data = {key: getattr(self._data, key) for key in ("image_size", "batch_size", "eval_crop")}

@@ -10,7 +10,7 @@ from recipes.encoder.stored import StoredEncoder, check_may_build, reading, vett
 from recipes.limits import ModelBudget, within
 from toolkit.errors import BadValue, Refusal
 from toolkit.optimization.serialization import ADVICE, SLOTS
-from toolkit.support import lightning_internals as internals
+from toolkit.support import lightning_arguments
 from toolkit.support.stored_settings import Slot, vet
 
 BACKBONE_SETTINGS = ("backbone", "backbone_args", "pretrained")
@@ -44,13 +44,13 @@ def load_untrusted(
 ) -> Any:
     StoredEncoder.from_whole_checkpoint(checkpoint, name)
     with reading(name):
-        stored = internals.stored_arguments(checkpoint)
+        stored = lightning_arguments.stored_arguments(checkpoint)
         safe = backbone_settings(stored, name, given)
         given = {key: value for key, value in safe.items() if value != stored[key]} | given
-        if internals.goes_through_a_parser(stored):
-            settings = internals.without_parser_marks(stored)
+        if lightning_arguments.goes_through_a_parser(stored):
+            settings = lightning_arguments.without_parser_marks(stored)
             others = {k: v for k, v in settings.items() if k not in (*given, *BACKBONE_SETTINGS)}
-            class_path = internals.stored_class_path(stored, kind)
+            class_path = lightning_arguments.stored_class_path(stored, kind)
             spec = {"model": {"class_path": class_path, "init_args": others}}
             vet(spec, SLOTS | {"model": Slot((kind,))}, name, ADVICE)
     try:

@@ -12,7 +12,7 @@ from recipes.methods import Method
 from recipes.methods.opening import backbone_settings
 from recipes.run.failures import as_refusal
 from recipes.run.stored_run import StoredRun
-from toolkit.support.lightning_internals import as_parsed_arguments
+from toolkit.support.lightning_arguments import as_parsed_arguments
 
 
 def instantiate(parser: ArgumentParser, config: Namespace) -> Namespace:

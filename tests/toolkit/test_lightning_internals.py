@@ -1,4 +1,4 @@
-"""What toolkit/support/lightning_internals.py assumes of the installed Lightning."""
+"""What `lightning_internals` and `lightning_arguments` assume of the installed Lightning."""
 
 import re
 import signal
@@ -17,6 +17,7 @@ from lightning.pytorch.trainer.connectors import data_connector
 from tests.modules import Regressor, loader, trainer
 from tests.processes import ROOT
 from toolkit import Optimization
+from toolkit.support import lightning_arguments
 from toolkit.support import lightning_internals as internals
 
 
@@ -176,10 +177,15 @@ def test_the_form_in_which_a_lightning_cli_stores_arguments(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     words = ["--model=tests.modules.Regressor", "--model.optimization.optimizer=torch.optim.SGD"]
     stored = dict(LightningCLI(args=words, run=False).model.hparams)
-    plain = internals.without_parser_marks(stored)
-    assert plain.keys() == {"optimization", "norm"} and internals.goes_through_a_parser(stored)
+    plain = lightning_arguments.without_parser_marks(stored)
+    assert plain.keys() == {"optimization", "norm"} and lightning_arguments.goes_through_a_parser(
+        stored
+    )
     assert (
-        internals.as_parsed_arguments(internals.stored_class_path(stored, object), plain) == stored
+        lightning_arguments.as_parsed_arguments(
+            lightning_arguments.stored_class_path(stored, object), plain
+        )
+        == stored
     )
 
 
@@ -190,6 +196,8 @@ def test_load_from_checkpoint_reads_the_older_keys_and_refuses_an_instance():
         torch.save(older := checkpoint | {key: {"norm": "RMSNorm"}}, "older.ckpt")
         with pytest.warns(UserWarning, match="net.1.bias"):
             model = Regressor.load_from_checkpoint("older.ckpt", strict=False)
-        assert model.hparams.norm == internals.stored_arguments(older)["norm"] == "RMSNorm"
+        assert (
+            model.hparams.norm == lightning_arguments.stored_arguments(older)["norm"] == "RMSNorm"
+        )
     with pytest.raises(TypeError, match="cannot be called on an instance"):
         model.load_from_checkpoint("older.ckpt")

@@ -25,7 +25,7 @@ from toolkit.rules import AnySchedule, Rule, check_factory
 from toolkit.rules.matching import Match, as_list, check_match
 from toolkit.schedules import Schedule
 from toolkit.support.configs import open_to_omegaconf, unpacked
-from toolkit.support.lightning_internals import first_hyperparameters
+from toolkit.support.lightning_arguments import first_hyperparameters
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, None: 0.0}
 

@@ -18,6 +18,7 @@ from toolkit.optimization.serialization import (
     readable,
     to_plain,
 )
+from toolkit.support import lightning_arguments
 from toolkit.support import lightning_internals as internals
 from toolkit.support.stored_files import FORMAT, FORMAT_KEY, check_format, verify_checksums
 from toolkit.support.stored_settings import vet
@@ -31,7 +32,9 @@ def saving_plain_settings(hook: Hook) -> Hook:
         hook(self, checkpoint)
         checkpoint[FORMAT_KEY] = FORMAT
         # Lightning drops one that holds a lambda from `hparams`, but not from the initial ones.
-        for name, value in _ours({**internals.first_hyperparameters(self), **self.hparams}).items():
+        for name, value in _ours(
+            {**lightning_arguments.first_hyperparameters(self), **self.hparams}
+        ).items():
             checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})[name] = value
         # For `scheduled`, also where the optimizers are not saved.
         live = dict(enumerate(scheduler.state_dict() for scheduler in running(self)))
@@ -74,7 +77,7 @@ def for_the_log(hyperparameters: MutableMapping[str, Any]) -> MutableMapping[str
 
 def restored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The constructor's arguments that were stored in the plain form."""
-    stored = internals.stored_arguments(checkpoint)
+    stored = lightning_arguments.stored_arguments(checkpoint)
     return {name: from_plain(value) for name, value in stored.items() if is_plain_form(value)}
 
 
@@ -89,8 +92,8 @@ def _marked(hook: Any) -> Any:
 
 def vet_optimizations(checkpoint: dict[str, Any], name: str, given: Container[str]) -> None:
     """Those that a LightningCLI stored. The plain form imports nothing, and needs no vetting."""
-    stored = internals.stored_arguments(checkpoint)
-    if internals.goes_through_a_parser(stored):
+    stored = lightning_arguments.stored_arguments(checkpoint)
+    if lightning_arguments.goes_through_a_parser(stored):
         ours = {k: v for k, v in stored.items() if k not in given and _is_an_optimization(k, v)}
         vet(ours, SLOTS, name, ADVICE)
 

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 
 from toolkit.optimization import Optimization
+from toolkit.support import lightning_arguments
 from toolkit.support import lightning_internals as internals
 
 
@@ -18,17 +19,17 @@ def put_the_command_line_back(module: LightningModule) -> None:
         parser, config = saver.parser, saver.config
         if not config.get("ckpt_path") or saver.already_saved:
             return
-        if (words := internals.parsed_words(parser)) is None:
+        if (words := lightning_arguments.parsed_words(parser)) is None:
             return _warn()
         wanted = parser.parse_args(words, namespace=config.clone())
         key = "model.init_args" if "model.class_path" in config else "model"
         key += ".optimization"
-        old, new = (internals.dumped(parser, side, key) for side in (config, wanted))
+        old, new = (lightning_arguments.dumped(parser, side, key) for side in (config, wanted))
         if old != new:
             config[key] = wanted[key]
-            built = internals.built_argument(type(module), "optimization", new)
+            built = lightning_arguments.built_argument(type(module), "optimization", new)
             module.optimization = _changed(module.optimization, built, old, new)
-            internals.set_hyperparameter(module, "optimization", new)
+            lightning_arguments.set_hyperparameter(module, "optimization", new)
 
 
 def warn_if_out_of_reach(module: LightningModule) -> None:
@@ -40,7 +41,10 @@ def warn_if_out_of_reach(module: LightningModule) -> None:
 
 
 def _is_stored(module: LightningModule) -> bool:
-    return internals.goes_through_a_parser(module.hparams) and "optimization" in module.hparams
+    return (
+        lightning_arguments.goes_through_a_parser(module.hparams)
+        and "optimization" in module.hparams
+    )
 
 
 def _changed(present: Any, built: Any, old: Any, new: Any) -> Any:

@@ -1,15 +1,14 @@
-"""Every use of what Lightning does not document. Read this first when Lightning's cap is raised.
+"""What Lightning does not document about a run. Read this first when Lightning's cap is raised.
 
-tests/toolkit/test_lightning_internals.py checks each assumption against the installed version.
+`lightning_arguments` has the rest. tests/toolkit/test_lightning_internals.py checks the assumptions
+of both against the installed version.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
-from copy import deepcopy
+from collections.abc import Callable
 from functools import partial
-from inspect import signature
 from subprocess import Popen
 from typing import TYPE_CHECKING, Any
 
@@ -236,73 +235,3 @@ def only_on_the_class(method: Callable[..., Any]) -> Any:
     from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
     return _restricted_classmethod(method)
-
-
-def stored_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What `load_from_checkpoint` gives the constructor. It reads two older keys as well."""
-    keys = ("hparams", "module_arguments", "hyper_parameters")
-    return {name: value for key in keys for name, value in dict(checkpoint.get(key, {})).items()}
-
-
-def as_parsed_arguments(class_path: str, init_args: dict[str, Any]) -> dict[str, Any]:
-    """Hyperparameters that `load_from_checkpoint` will put through a LightningCLI parser."""
-    marks = {"_class_path": class_path, "_instantiator": "lightning.pytorch.cli.instantiate_module"}
-    return marks | init_args
-
-
-def goes_through_a_parser(arguments: Mapping[str, Any]) -> bool:
-    return "_instantiator" in arguments
-
-
-def parsed_words(parser: Any) -> list[str] | None:
-    """A subcommand's arguments, unless the CLI was given a dict."""
-    return getattr(parser, "args", None)
-
-
-def dumped(parser: Any, config: Any, key: str) -> Any:
-    """A parsed setting in the form in which a LightningCLI stores it."""
-    import yaml
-
-    value = yaml.safe_load(parser.dump(config, skip_link_targets=False, skip_none=False))
-    for name in key.split("."):
-        value = value[name]
-    return value
-
-
-def built_argument(kind: type, name: str, stored: Any) -> Any:
-    """One argument of a class, from that form."""
-    from jsonargparse import ArgumentParser
-
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(
-        kind, fail_untyped=False, instantiate=False, skip=_others(kind, name)
-    )
-    parsed = parser.parse_object({name: deepcopy(stored)})  # it changes lists in place
-    return parser.instantiate_classes(parsed)[name]
-
-
-def _others(kind: Any, name: str) -> set[Any]:
-    return {other for base in kind.__mro__ for other in signature(base.__init__).parameters} - {
-        name
-    }
-
-
-def first_hyperparameters(module: LightningModule) -> dict[str, Any]:
-    """What `hparams_initial` is a copy of, unless that is a config of OmegaConf's."""
-    first = getattr(module, "_hparams_initial", None)
-    return first if isinstance(first, dict) else {}
-
-
-def set_hyperparameter(module: LightningModule, name: str, value: Any) -> None:
-    """For checkpoints and for loggers, which read a copy."""
-    module.hparams[name] = vars(module)["_hparams_initial"][name] = value
-
-
-def without_parser_marks(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value for key, value in arguments.items() if key not in as_parsed_arguments("", {})
-    }
-
-
-def stored_class_path(arguments: dict[str, Any], asked_for: type) -> Any:
-    return arguments.get("_class_path", f"{asked_for.__module__}.{asked_for.__name__}")
