@@ -185,8 +185,8 @@ class Supervisor:
         status = 0 if error is None and self._requeue else self._status  # it finished in time
         if error is not None:
             self._requeue_job()
-        if error is not None and self._unwinding:  # half-built objects go while our hook is there
-            traceback.clear_frames(error.__traceback__)
+            if self._unwinding:  # half-built objects go while our hook is there
+                traceback.clear_frames(error.__traceback__)
         self.restore_handlers()
         self._reader.close()
         self._writer.close()

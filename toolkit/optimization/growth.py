@@ -36,10 +36,9 @@ class Growth(Helper):
         # Those callbacks pass over what the optimizer holds already.
         self._finetuning = internals.lightnings_callbacks(self.trainer, "BaseFinetuning")
         frozen = [p for p in self.assembly.names if self._finetuning and not p.requires_grad]
-        self._waiting: list[nn.Parameter] = []
+        self._waiting = frozen
         if frozen:
             self._release(frozen)
-            self._waiting = frozen
             for part in self.assembly.parts:  # Adagrad has made their state already
                 for param in frozen:
                     part.state.pop(param, None)
@@ -57,6 +56,8 @@ class Growth(Helper):
         params = [member[1] if isinstance(member, tuple) else member for member in members]
         given = {key: value for key, value in param_group.items() if key not in IDENTITY}
         self.assembly.welcome(params)
+        joining = set(params)
+        self._waiting = [param for param in self._waiting if param not in joining]
         self._release(params)
         self._turns += 1
 
@@ -150,7 +151,6 @@ class Growth(Helper):
     def _release(self, params: list[nn.Parameter]) -> None:
         """Take them out of the groups that they are in."""
         leaving = set(params)
-        self._waiting = [param for param in self._waiting if param not in leaving]
         for part in self.assembly.parts:
             for group in part.param_groups:
                 staying = [param not in leaving for param in group["params"]]

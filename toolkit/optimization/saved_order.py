@@ -70,8 +70,10 @@ def _as_stated(order: Any, keys: list[Any], assembly: Assembly) -> Owners:
 
 def _flattened(given: Any) -> list[Any]:
     """The parameters of an optimizer, of a group, or of a list of groups or of parameters."""
-    if isinstance(given, Tensor | str):  # a name may stand beside each
-        return [given] * isinstance(given, Tensor)
+    if isinstance(given, Tensor):
+        return [given]
+    if isinstance(given, str):  # a name may stand beside each
+        return []
     if isinstance(given, dict):
         return _flattened(given["params"])
     return [param for item in getattr(given, "param_groups", given) for param in _flattened(item)]
