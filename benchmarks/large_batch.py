@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from benchmarks.common import FIGURES, print_table, quiet_trainer
 from recipes.data.fashion_mnist.cut import DEBIAN, read_split
 from toolkit import Optimization, OptimizerMixin, WarmupCosine
-from toolkit.optim import LAMB, LARS, Adamax, LaProp
+from toolkit.optim import LAMB, LARS, Adamax, LaProp, Muon
 
 BATCHES = (256, 1024, 4096, 15_000)
 EPOCHS, WARMUP_EPOCHS, TRIALS, SEEDS = 10, 2, 6, (1, 2, 3)
@@ -34,6 +34,7 @@ CONTENDERS: dict[str, tuple[Any, float, bool]] = {
     "LAMB": (partial(LAMB, weight_decay=1e-2), 0.05, True),
     "LaProp": (partial(LaProp, weight_decay=1e-2), 0.02, True),
     "Adamax": (partial(Adamax, weight_decay=1e-2), 0.02, True),
+    "Muon": (partial(Muon, weight_decay=1e-2), 0.02, True),
     "LARS, no exclusion": (_LARS, 0.4, False),
     "LaProp, cautious": (partial(LaProp, weight_decay=1e-2, caution=True), 0.02, True),
 }
@@ -144,7 +145,8 @@ def main() -> None:
 
     rows = [[name, *(cell(*results[name, batch]) for batch in BATCHES)] for name in args.only]
     print_table(["Test accuracy, % (lr)", *(f"{batch:,}" for batch in BATCHES)], rows)
-    plot(args.network, results)
+    if set(args.only) == set(CONTENDERS):
+        plot(args.network, results)
     print(f"\n{(time.monotonic() - start) / 60:.1f} minutes")
 
 

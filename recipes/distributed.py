@@ -20,6 +20,18 @@ def gather(rows: Tensor) -> Tensor:
     return _Gather.apply(rows) if spans_processes() else rows
 
 
+def own_rank() -> int:
+    """Where this process's rows are among those that `gather` joins."""
+    return dist.get_rank() if spans_processes() else 0
+
+
+def valued_over_ranks(loss: Tensor) -> Tensor:
+    """The mean of all ranks' losses, with the gradient of this one's: DDP averages those."""
+    if not spans_processes():
+        return loss
+    return gather(loss.detach()[None]).mean() + (loss - loss.detach())
+
+
 def spans_processes() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1 and not _alone.get()
 

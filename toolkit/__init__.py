@@ -17,6 +17,7 @@ from toolkit.schedules import (
 
 if TYPE_CHECKING:
     from toolkit.depth import layer_decay
+    from toolkit.micro_batching import micro_batched
     from toolkit.mixin import OptimizerMixin
     from toolkit.optimization import Optimization
     from toolkit.rules import Rule, param_groups
@@ -35,6 +36,7 @@ __all__ = [
     "WarmupStableDecay",
     "WarmupStep",
     "layer_decay",
+    "micro_batched",
     "param_groups",
 ]
 
@@ -44,6 +46,7 @@ _ON_FIRST_USE = {
     "OptimizerMixin": "mixin",
     "Rule": "rules",
     "layer_decay": "depth",
+    "micro_batched": "micro_batching",
     "param_groups": "rules",
 }
 

@@ -18,10 +18,11 @@ from recipes.limits import MAX_SIDE, check_sizes
 from recipes.methods.classifying import Classifying
 from recipes.methods.clipping import clip_each_
 from recipes.methods.matching import check_batch_norms, check_view_count
+from recipes.methods.memory import check_pieces, naming_the_way_out
 from recipes.methods.opening import load_untrusted
 from recipes.methods.parts import check_positive, classification_loss
 from recipes.methods.probe import with_own_lr, without_gradients
-from toolkit import Optimization, OptimizerMixin, Rule
+from toolkit import Optimization, OptimizerMixin, Rule, micro_batched
 from toolkit.errors import BadValue
 from toolkit.optimization.serialization import to_plain
 from toolkit.support import lightning_arguments
@@ -46,6 +47,9 @@ class Method(OptimizerMixin, Classifying):
         compile: Run the backbone through torch.compile.
         probe_lr: The online probe's own peak lr, at any batch size. By default the backbone's.
         clip_per_tensor: `trainer.gradient_clip_val` bounds each gradient's own norm.
+        micro_batch_size: Run the backbone on this many images at a time, and again in the backward
+            pass, to save memory. Heads and losses still see the whole batch, but the backbone's
+            BatchNorm sees each piece alone.
     """
 
     view_count: ClassVar[int | None] = 2  # None for two or more
@@ -64,6 +68,7 @@ class Method(OptimizerMixin, Classifying):
         compile: bool = False,
         probe_lr: float | None = None,
         clip_per_tensor: bool = False,
+        micro_batch_size: int | None = None,
     ) -> None:
         super().__init__()
         built = isinstance(backbone, nn.Module)
@@ -75,6 +80,9 @@ class Method(OptimizerMixin, Classifying):
         if probe_lr is not None:
             check_positive(probe_lr=probe_lr)
         self.probe_lr, self.clip_per_tensor = probe_lr, clip_per_tensor
+        if micro_batch_size is not None:
+            check_positive(micro_batch_size=micro_batch_size)
+        self.micro_batch_size = micro_batch_size
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.run_settings: dict[str, Any] | None = None  # for the loggers, in place of `hparams`
 
@@ -89,7 +97,8 @@ class Method(OptimizerMixin, Classifying):
         self.backbone.to(memory_format=self.layout)  # now that any lazy layers have their weights
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(images.contiguous(memory_format=self.layout))
+        images = images.contiguous(memory_format=self.layout)
+        return micro_batched(self.backbone, images, self.micro_batch_size)
 
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor | None]:
         """The loss, and the backbone's features of the first view if they were computed."""
@@ -97,7 +106,7 @@ class Method(OptimizerMixin, Classifying):
 
     def training_step(self, batch: tuple[list[Tensor], Tensor]) -> Tensor:
         views, labels = batch
-        with among(self.trainer.world_size):
+        with among(self.trainer.world_size), naming_the_way_out(self.micro_batch_size):
             loss, features = self.loss(views, labels)
         # For the bar, Lightning reads the value at every step, which waits for a card.
         self.log("train/loss", loss, prog_bar=loss.is_cpu)
@@ -106,6 +115,10 @@ class Method(OptimizerMixin, Classifying):
                 features = self(views[0]) if features is None else features.detach()
             loss = loss + classification_loss(self.classifier(features), labels)
         return loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with naming_the_way_out(self.micro_batch_size):
+            super().backward(loss, *args, **kwargs)
 
     def predict_step(self, batch: Tensor | Sequence[Tensor]) -> Tensor:
         """Each image's features. `classifier` turns them into the logits of `classes`."""
@@ -121,6 +134,7 @@ class Method(OptimizerMixin, Classifying):
             for size in {view.size for view in self._data.views} - {self.image_size}:
                 feature_width(self.backbone, size or self.image_size, self.layout)
             check_batch_norms(self, self._data)
+            check_pieces(self.backbone, self.micro_batch_size, self._data.batch_size)
             for logger in self.trainer.loggers:
                 logger.log_hyperparams(self.run_settings or self._plain_settings())
         if self.compiled:
@@ -146,12 +160,12 @@ class Method(OptimizerMixin, Classifying):
         return {"model": settings, "data": data | {"root": str(self._data.root)}}
 
     @property
-    def _probe_parameters(self) -> set[Tensor]:
+    def probe_parameters(self) -> set[Tensor]:
         return set(self.classifier.parameters()) if self.probe and self.classifier else set()
 
     def rules(self) -> list[Rule]:
         """The method's own rules, which the user's come on top of."""
-        return [Rule("classifier.*", weight_decay=0, adapt=False)] if self._probe_parameters else []
+        return [Rule("classifier.*", weight_decay=0, adapt=False)] if self.probe_parameters else []
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimization = replace(self.optimization, rules=[*self.rules(), *self.optimization.rules])
@@ -164,7 +178,7 @@ class Method(OptimizerMixin, Classifying):
         batch = self.optimization.batch_size or self._data.batch_size
         batch *= self.trainer.world_size * self.trainer.accumulate_grad_batches
         unscaled = self.probe_lr / self.optimization.lr_factor(batch)
-        return self.optimization.optimizer(with_own_lr(groups, self._probe_parameters, unscaled))
+        return self.optimization.optimizer(with_own_lr(groups, self.probe_parameters, unscaled))
 
     def configure_gradient_clipping(
         self,
@@ -173,7 +187,7 @@ class Method(OptimizerMixin, Classifying):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         # The norm spans the whole optimizer, so the probe would change the backbone's clipping.
-        with without_gradients(self._probe_parameters):
+        with without_gradients(self.probe_parameters):
             if self.clip_per_tensor and gradient_clip_val and gradient_clip_algorithm != "value":
                 grads = [param.grad for param in self.parameters() if param.grad is not None]
                 clip_each_(grads, gradient_clip_val)

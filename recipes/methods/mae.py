@@ -12,6 +12,7 @@ from recipes.encoder.vit import fix_positions, require_vit, sincos_positions, xa
 from recipes.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
 from recipes.methods.base import Method
 from recipes.methods.parts import in_float32
+from toolkit import micro_batched
 from toolkit.errors import BadValue
 
 
@@ -100,8 +101,17 @@ class MAE(Method):
 
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, None]:
         (images,) = views
+        order = self.shuffled_patches(images)
+        # The decoder works on each image alone, and holds more than the backbone.
+        predicted = micro_batched(self.paint, (images, order), self.micro_batch_size)
+        patches = pixel_unshuffle(images, self.patch_size).flatten(2).mT
+        targets = _pick(patches, order[:, self.visible :])
+        return reconstruction_loss(predicted, targets, self.normalise_pixels), None
+
+    def paint(self, images: Tensor, order: Tensor) -> Tensor:
+        """The pixels of the patches that `order` hides."""
         vit: Any = self.backbone
-        order, prefix = self.shuffled_patches(images), vit.num_prefix_tokens
+        prefix = vit.num_prefix_tokens
         shown, hidden = order[:, : self.visible], order[:, self.visible :]
 
         tokens = vit._pos_embed(vit.patch_embed(images))
@@ -112,7 +122,4 @@ class MAE(Method):
         blanks = self.mask_token.expand(*hidden.shape, -1)
         patches = torch.cat([encoded[:, prefix:], blanks], dim=1) + self.decoder_positions[0, order]
         decoded = self.decoder(torch.cat([encoded[:, :prefix], patches], dim=1))
-        predicted = self.to_pixels(decoded[:, prefix + self.visible :])
-
-        targets = _pick(pixel_unshuffle(images, self.patch_size).flatten(2).mT, hidden)
-        return reconstruction_loss(predicted, targets, self.normalise_pixels), None
+        return self.to_pixels(decoded[:, prefix + self.visible :])

@@ -4,11 +4,12 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize
 
 from recipes.distributed import gather
 from recipes.encoder.vit import fix_positions, require_vit, xavier_
 from recipes.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
+from recipes.methods.contrast import pick_out_loss
 from recipes.methods.parts import check_positive, in_float32, mlp
 from recipes.methods.teacher import TeacherMethod
 from toolkit.errors import BadValue
@@ -19,9 +20,10 @@ PredictorEnd = Literal["bias", "plain", "batch_norm"]
 @in_float32
 def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float, offset: int = 0) -> Tensor:
     """InfoNCE times 2T. Query i belongs to key `offset` + i."""
-    logits = normalize(queries) @ normalize(keys).T / temperature
-    own_keys = torch.arange(len(queries), device=logits.device) + offset
-    return 2 * temperature * cross_entropy(logits, own_keys)
+    targets = torch.arange(len(queries), device=queries.device) + offset
+    return (
+        2 * temperature * pick_out_loss(normalize(queries), normalize(keys), temperature, targets)
+    )
 
 
 class MoCoV3(TeacherMethod):

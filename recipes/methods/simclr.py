@@ -4,21 +4,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize
 
-from recipes.distributed import gather
+from recipes.distributed import gather, own_rank, valued_over_ranks
 from recipes.limits import MAX_WIDTH, check_sizes
 from recipes.methods.base import Method
+from recipes.methods.contrast import pick_out_loss
 from recipes.methods.parts import check_positive, in_float32, mlp
 
 
 @in_float32
-def nt_xent_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
-    """Each view must pick its partner out from all the other views of the batch."""
+def nt_xent_loss(
+    first: Tensor, second: Tensor, temperature: float, *, rank: int | None = None
+) -> Tensor:
+    """Each view must pick its partner out from all the other views of the batch.
+
+    With a `rank`, these are that process's images, and the others' views are candidates too.
+    """
     embeddings = normalize(torch.cat([first, second]))
-    logits = (embeddings @ embeddings.T / temperature).fill_diagonal_(-torch.inf)
-    partners = torch.arange(len(logits), device=logits.device).roll(len(first))
-    return cross_entropy(logits, partners)
+    candidates = embeddings if rank is None else gather(embeddings)
+    own = torch.arange(len(embeddings), device=first.device) + (rank or 0) * len(embeddings)
+    return pick_out_loss(embeddings, candidates, temperature, own.roll(len(first)), own)
 
 
 class SimCLR(Method):
@@ -53,5 +59,6 @@ class SimCLR(Method):
 
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
         features = [self(view) for view in views]
-        first, second = (gather(self.projector(rows)) for rows in features)
-        return nt_xent_loss(first, second, self.temperature), features[0]
+        first, second = map(self.projector, features)
+        loss = nt_xent_loss(first, second, self.temperature, rank=own_rank())
+        return valued_over_ranks(loss), features[0]

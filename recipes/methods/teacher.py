@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from recipes.methods.base import Method
-from toolkit import WarmupCosine
+from toolkit import WarmupCosine, micro_batched
 from toolkit.errors import BadValue
 
 
@@ -40,7 +40,9 @@ class TeacherMethod(Method):
 
     @torch.no_grad()
     def teach(self, images: Tensor) -> Tensor:
-        return self.teacher(images.contiguous(memory_format=self.layout))
+        backbone, projector = self.teacher
+        images = images.contiguous(memory_format=self.layout)
+        return projector(micro_batched(backbone, images, self.micro_batch_size))
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         # Here it runs once for each step however many batches that took, and before any save.

@@ -65,6 +65,7 @@ class RecipeCLI(LightningCLI):
         add("--run_dir", type=str | None, help="The run's folder. The same command continues it.")
         add("--tensorboard", type=bool, default=False, help="Log to TensorBoard as well.")
         add("--pixel_baseline", type=bool, default=False, help="Also run the kNN on raw pixels.")
+        add("--noise_scale", type=bool, default=True, help="Measure it where a step has parts.")
         parser.add_class_arguments(RecipeKNN, "knn")
         parser.add_class_arguments(TrustRatioMonitor, "trust_ratios")
         parser.add_class_arguments(NonFiniteGuard, "guard")

@@ -5,7 +5,7 @@ import re
 import sys
 import traceback
 
-from toolkit.errors import BadValue, MissingPackage, Refusal
+from toolkit.errors import OUT_OF_MEMORY, BadValue, MissingPackage, Refusal
 
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid")
 # From gloo, from NCCL, and from the store where the ranks meet.
@@ -36,6 +36,9 @@ def as_refusal(error: BaseException, *libraries: str, about: str = "") -> Refusa
 def one_line(error: BaseException) -> str | None:
     """The message of a refusal of ours or of the system's. A bug has none."""
     text = str(error).strip()
+    for line in [*getattr(error, "__notes__", ()), *text.splitlines()]:  # the latter if spawned
+        if line.startswith(OUT_OF_MEMORY):
+            return line
     if type(error).__name__ == "ProcessRaisedException":  # under ddp_spawn, as text
         found = _SPAWNED_REFUSAL.search(text)
         return found and " ".join(found[1].split())

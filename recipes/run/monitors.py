@@ -2,16 +2,18 @@
 
 import copy
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
+from torch import Tensor
 
 from recipes.augment import to_pixels
 from recipes.data.module import data_of
 from recipes.data.training import TrainingBatches
 from recipes.run.metrics_file import MetricsFile
-from toolkit.callbacks import CollapseMonitor, KNNMonitor
+from toolkit.callbacks import CollapseMonitor, KNNMonitor, NoiseScaleMonitor
 
 
 class RecipeKNN(KNNMonitor):
@@ -50,6 +52,21 @@ class RecipeCollapseMonitor(CollapseMonitor):
     def teardown(self, *_: Any, **__: Any) -> None:
         super().teardown()
         self.data = None
+
+
+class RecipeNoiseScale(NoiseScaleMonitor):
+    """On logged steps alone, without the probe, and silent where it cannot measure."""
+
+    def __init__(self, log_every_n_steps: int) -> None:
+        super().__init__(every_n_steps=max(log_every_n_steps, 1), smoothing=0.95)
+
+    def parameters(self, module: Any) -> Iterable[Tensor]:
+        probe = module.probe_parameters
+        return (param for param in module.parameters() if param not in probe)
+
+    def say(self, trainer: Trainer) -> None:
+        if self.noise_scale is not None:
+            super().say(trainer)
 
 
 class ShortProgressBar(RichProgressBar):

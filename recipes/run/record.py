@@ -14,8 +14,10 @@ from recipes.run.catalogue import EDITION
 from recipes.run.monitors import RecipeKNN
 from recipes.run.report import read_metrics, write_report
 from recipes.run.stored_run import STATE_KEY, StoredRun
+from toolkit.callbacks import NoiseScaleMonitor
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_whole
+from toolkit.support.lightning_internals import callbacks_of
 
 _ACCURACIES = {"val/knn_top1": "kNN", "val/probe_top1": "linear probe", "val/top1": "classifier"}
 
@@ -133,6 +135,7 @@ class RunRecord(Callback):
             summary=f"{type(module).__name__}, {step:,} steps, {outcome}",
             accuracies=self._accuracies,
             baselines=self.baselines,
+            advice=[c.advice() for c in callbacks_of(trainer) if isinstance(c, NoiseScaleMonitor)],
             metrics=read_metrics([*self.earlier, (str(self.folder), None)]),
             model=module,
             data=data_of(trainer),

@@ -15,11 +15,13 @@ from recipes.run.metrics_file import MetricsFile
 from recipes.run.monitors import (
     FinalValidation,
     RecipeCollapseMonitor,
+    RecipeNoiseScale,
     ShortProgressBar,
     Throughput,
 )
 from recipes.run.record import RunRecord
 from recipes.run.rescue import Rescue
+from toolkit.callbacks import NoiseScaleMonitor
 from toolkit.errors import BadValue
 
 DEFAULTS = {
@@ -63,6 +65,8 @@ def requeue_signal(settings: Namespace) -> signal.Signals | None:
 def _callbacks(parts: Namespace, record: RunRecord) -> list[Callback]:
     settings = parts.trainer
     callbacks: list[Callback] = [*_listed(settings.callbacks), parts.guard]
+    if parts.noise_scale and not any(isinstance(c, NoiseScaleMonitor) for c in callbacks):
+        callbacks.append(RecipeNoiseScale(settings.log_every_n_steps or 0))
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if settings.enable_progress_bar is not False and not has_bar:
         callbacks.append(ShortProgressBar())

@@ -17,6 +17,7 @@ METHODS = {
     "BarlowTwins": HEADS,
     "VICReg": HEADS,
     "DINO": HEADS | {"prototypes": 12},
+    "LeJEPA": HEADS | {"directions": 6},
     "MAE": DECODER,
     "Supervised": {},
     "LinearEvaluation": {},

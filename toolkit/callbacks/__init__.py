@@ -3,7 +3,15 @@
 from toolkit.callbacks.checkpoint import SafeCheckpoint
 from toolkit.callbacks.collapse import CollapseMonitor
 from toolkit.callbacks.knn import KNNMonitor
+from toolkit.callbacks.noise_scale import NoiseScaleMonitor
 from toolkit.callbacks.non_finite import NonFiniteGuard
 from toolkit.callbacks.trust_ratio import TrustRatioMonitor
 
-__all__ = ["CollapseMonitor", "KNNMonitor", "NonFiniteGuard", "SafeCheckpoint", "TrustRatioMonitor"]
+__all__ = [
+    "CollapseMonitor",
+    "KNNMonitor",
+    "NoiseScaleMonitor",
+    "NonFiniteGuard",
+    "SafeCheckpoint",
+    "TrustRatioMonitor",
+]

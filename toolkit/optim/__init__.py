@@ -10,6 +10,7 @@ from toolkit.optim.engine.traits import Traits as Traits
 from toolkit.optim.lamb import LAMB
 from toolkit.optim.laprop import LaProp
 from toolkit.optim.lars import LARS
+from toolkit.optim.muon import Muon
 from toolkit.optim.wrapper import LARSWrapper
 
-__all__ = ["LAMB", "LARS", "Adamax", "LARSWrapper", "LaProp"]
+__all__ = ["LAMB", "LARS", "Adamax", "LARSWrapper", "LaProp", "Muon"]

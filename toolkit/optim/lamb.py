@@ -107,15 +107,9 @@ class LAMB(MultiTensorOptimizer):
         return "lamb"
 
     def _foreach(self, batch: Batch) -> Iterator[Tensor]:
-        (m, v), shared = batch.buffers, batch.scalars[0]
+        m, shared = batch.buffers[0], batch.scalars[0]
         grads = foreach.widened(batch, batch.grads)
-        torch._foreach_mul_(m, shared.beta1)
-        torch._foreach_add_(m, grads, alpha=shared.m_gain)
-        torch._foreach_mul_(v, shared.beta2)
-        torch._foreach_addcmul_(v, grads, grads, value=shared.v_gain)
-        scales = torch._foreach_mul(v, foreach.column(batch, "v_debias"))
-        torch._foreach_sqrt_(scales)
-        torch._foreach_add_(scales, shared.eps)
+        scales = foreach.adam_moments_(batch, grads, foreach.column(batch, "v_debias"))
 
         with foreach.master_weights(batch) as weights:
             steps = Workspace(weights, weights[0].dtype, times=foreach.column(batch, "decay"))

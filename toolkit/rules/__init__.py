@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.errors import BadType, BadValue
-from toolkit.rules.exclusion import excluded_parameters
+from toolkit.rules.exclusion import embedding_tables, excluded_parameters
 from toolkit.rules.grouping import Settings, gather
 from toolkit.rules.matching import Match, Names, check_match, matching
 from toolkit.rules.naming import parameter_names
 from toolkit.rules.scaling import PendingScale
 from toolkit.schedules import Schedule
 from toolkit.support.configs import open_to_omegaconf, unpacked
+from toolkit.support.lookup_tables import mark_lookup_table
 
 AnySchedule = Schedule | Callable[[Optimizer], LRScheduler] | Callable[..., float]
 _NO_OPTIONS = {"params", "param_names", "name", "lr_scale"}
@@ -31,7 +32,7 @@ class Rule:
         match: A wildcard over parameter names, a module type (everything inside such modules), or
             a predicate of a parameter's name and tensor. It must match something.
         weight_decay: Replaces the optimizer's.
-        adapt: Whether a layer-wise optimizer applies its trust ratio.
+        adapt: Whether a layer-wise optimizer applies its trust ratio, and Muon its own step.
         lr_scale: Multiplies the lr, and earlier rules' scales.
         options: Any other settings of the optimizer, such as {"betas": (0.9, 0.95)}.
         schedule: In place of the Optimization's.
@@ -103,4 +104,6 @@ def decide(
         changes = {field.name: getattr(rule, field.name) for field in fields(Rule)[1:]}
         for param in matching(rule.match, module, names, "the rule for"):
             settings[param] = settings[param].after(changes)
+    for table in embedding_tables(module) & settings.keys():
+        mark_lookup_table(table, not settings[table].adapt_is_asked)
     return settings

@@ -1,6 +1,6 @@
 """One self-contained page about a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -24,6 +24,7 @@ def write_report(
     model: LightningModule,
     data: ImageData,
     config: str,
+    advice: Sequence[str] = (),
 ) -> None:
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True).render(
@@ -32,6 +33,8 @@ def write_report(
         found=f"{data.root}: {data.splits}",
         accuracies=accuracies,
         curves=plots.curves(metrics, baselines),
+        advice=advice,
+        noise_scale=plots.noise_scale(metrics),
         heat_map=plots.heat_map(metrics),
         views=pictures.augmented_views(data),
         neighbours=pictures.nearest_neighbours(model, data),

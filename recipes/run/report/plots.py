@@ -50,6 +50,17 @@ def curves(metrics: Metrics, baselines: Mapping[str, float]) -> str:
     return _url(figure)
 
 
+def noise_scale(metrics: Metrics) -> str | None:
+    if "noise_scale" not in metrics:
+        return None
+    figure = Figure(figsize=(11, 2.4), layout="constrained")
+    axes, (steps, values) = figure.subplots(), metrics["noise_scale"]
+    axes.plot(steps, np.maximum(values, 1), marker="." * (len(steps) < 30))
+    axes.set(title="Gradient noise scale", xlabel="step", ylabel="images", yscale="log")
+    axes.spines[["top", "right"]].set_visible(False)
+    return _url(figure)
+
+
 def heat_map(metrics: Metrics) -> tuple[str, str] | None:
     """A title and a picture: trust ratios, or the update's relative size where there are none."""
     title = "Trust ratios of the adapted layers"
@@ -59,7 +70,7 @@ def heat_map(metrics: Metrics) -> tuple[str, str] | None:
         if name.startswith("trust_ratio/") and set(series[1]) != {1}
     }
     if not layers:
-        title = "Update norm over weight norm (no layer was adapted)"
+        title = "Update norm over weight norm (there are no trust ratios)"
         for name, (steps, updates) in metrics.items():
             if name.startswith("update_norm/") and not name.endswith("bias"):
                 layer = name.removeprefix("update_norm/")

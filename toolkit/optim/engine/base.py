@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from toolkit.errors import BadValue, Unsupported
 from toolkit.optim.engine import loading
 from toolkit.optim.engine.backends import Backend, check_backend, choose_launcher
-from toolkit.optim.engine.batch import Batch, State, split_group
+from toolkit.optim.engine.batch import Batch, State, StateLayout, split_group
 from toolkit.optim.engine.checks import Group, check_non_negative
 from toolkit.optim.engine.sharding import add_across_shards
 from toolkit.optim.engine.traits import Traits
@@ -57,6 +57,13 @@ class MultiTensorOptimizer(Optimizer):
         """Raise on a bad setting."""
         check_non_negative(group, *group.keys() & {"lr", "weight_decay"})
 
+    def _layout(self, param: Tensor, group: Group) -> StateLayout:
+        return StateLayout(self._buffers, self._counters)
+
+    def _batches(self, group: Group) -> Iterator[Batch]:
+        """The members of each must have one layout."""
+        return split_group(group)
+
     def _scalars(self, batch: Batch) -> list[Any]:
         """Advance each tensor's counters, and return its scalars for this step."""
         return count_step(batch) if "step" in self._counters else []
@@ -95,11 +102,11 @@ class MultiTensorOptimizer(Optimizer):
         # Whatever can be refused is refused before the first weight changes.
         for group in self.param_groups:
             self._check(group)
-        batches = [batch for group in self.param_groups for batch in split_group(group)]
+        batches = [batch for group in self.param_groups for batch in self._batches(group)]
         launchers = [choose_launcher(b, self.backend, self._kernel(b.group)) for b in batches]
-        if self._buffers or self._counters:
-            for batch in batches:
-                batch.attach_state(self.state, self._buffers, self._counters)
+        for batch in batches:
+            if any(layout := self._layout(batch.params[0], batch.group)):
+                batch.attach_state(self.state, *layout)
 
         waiting = defaultdict(list)
         for batch, launch in zip(batches, launchers, strict=True):
@@ -136,9 +143,7 @@ class MultiTensorOptimizer(Optimizer):
             for group in saved["param_groups"]:
                 self._check(group)
             for param, group, state in loading.saved_states(saved, self.param_groups):
-                states[param] = loading.read_state(
-                    state, param, group, self._buffers, self._counters
-                )
+                states[param] = loading.read_state(state, param, group, *self._layout(param, group))
             return {**saved, "state": {}}
 
         # As hooks, these two run inside the user's own, and torch never casts the state.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,13 @@ COMPENSATION = "compensation"
 _kind = attrgetter("dtype", "device")
 
 
+class StateLayout(NamedTuple):
+    """What an optimizer keeps for a parameter: tensors like it, and numbers with their starts."""
+
+    buffers: tuple[str, ...]
+    counters: State
+
+
 def state_dtype(weight_dtype: torch.dtype) -> torch.dtype:
     """State and arithmetic are never narrower than float32."""
     return torch.float64 if weight_dtype is torch.float64 else torch.float32
@@ -27,10 +34,10 @@ def is_half(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 2
 
 
-def split_group(group: Group) -> Iterator["Batch"]:
+def split_group(group: Group, members: Sequence[Tensor] | None = None) -> Iterator["Batch"]:
     """Sort the parameters that have gradients by device, dtypes and sharding."""
     kinds: dict[tuple[Any, ...], list[Tensor]] = {}
-    for param in group["params"]:
+    for param in group["params"] if members is None else members:
         grad = param.grad
         if grad is not None:
             shards = None if type(param) in PLAIN else shard_groups(param)

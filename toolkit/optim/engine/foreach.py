@@ -58,6 +58,19 @@ def device_column(batch: Batch, name: str) -> Tensor:
     return constant(tuple(column(batch, name)), sum_dtype(batch.device), batch.device)
 
 
+def adam_moments_(batch: Batch, grads: list[Tensor], v_debias: list[float]) -> list[Tensor]:
+    """Move Adam's m and v, and return √v̂ + ε."""
+    (m, v), (beta1, beta2) = batch.buffers, batch.group["betas"]
+    torch._foreach_mul_(m, beta1)
+    torch._foreach_add_(m, grads, alpha=1 - beta1)
+    torch._foreach_mul_(v, beta2)
+    torch._foreach_addcmul_(v, grads, grads, value=1 - beta2)
+    scales = list(torch._foreach_mul(v, v_debias))
+    torch._foreach_sqrt_(scales)
+    torch._foreach_add_(scales, batch.group["eps"])
+    return scales
+
+
 def add_decay_(batch: Batch, steps: list[Tensor], weights: list[Tensor]) -> None:
     """s ← s + λw. A batch has one λ, though some of its tensors may be exempt."""
     decays = column(batch, "decay")

@@ -34,10 +34,26 @@ def local_gradient(param: Any) -> Tensor:
     return local(param.grad)
 
 
+def joined(shard: Tensor, param: Any) -> Tensor:
+    """The whole of a tensor that is split as `param` is."""
+    from torch.distributed.tensor import DTensor
+
+    split = {"shape": param.shape, "stride": param.stride()}
+    return DTensor.from_local(shard, param.device_mesh, param.placements, **split).full_tensor()
+
+
+def own_shard(whole: Tensor, param: Any) -> Tensor:
+    """This process's part of a tensor that all have, in `param`'s shape."""
+    from torch.distributed.tensor import distribute_tensor
+
+    shaped = whole.view(param.shape)
+    return local(distribute_tensor(shaped, param.device_mesh, param.placements, src_data_rank=None))
+
+
 def add_across_shards(sums: Sequence[Tensor], groups: tuple[Any, ...]) -> None:
     """Turn sums over shards into sums over whole tensors, in place, in one collective a group."""
-    joined = torch.cat([part.flatten() for part in sums])
+    flat = torch.cat([part.flatten() for part in sums])
     for group in groups:
-        dist.all_reduce(joined, group=group)
-    for part, total in zip(sums, joined.split([part.numel() for part in sums]), strict=True):
+        dist.all_reduce(flat, group=group)
+    for part, total in zip(sums, flat.split([part.numel() for part in sums]), strict=True):
         part.copy_(total.view_as(part))

@@ -1,0 +1,203 @@
+"""See how large a batch a model can use (McCandlish et al. 2018, arXiv:1812.06162)."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from toolkit.errors import BadValue
+from toolkit.optim.engine.foreach import sum_dtype
+from toolkit.support.lightning_internals import also_for_pytorch_lightning, is_lightnings
+
+_SHARDING = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+
+
+class NoiseScaleMonitor(Callback):
+    """Logs `noise_scale`: the number of samples at which a gradient's noise equals its signal.
+
+    Below it, a larger batch saves steps almost in proportion. Above it, it mostly adds work.
+
+    A gradient of b samples has an expected squared norm of |G|² + S/b. The parts of a step, which
+    are its accumulated batches and its ranks, give that at one b, and their mean at another. Both
+    unknowns follow, and each is smoothed before S/|G|² is taken.
+
+    Args:
+        every_n_steps: The interval in optimizer steps.
+        smoothing: The share of the running means that a measurement keeps.
+        batch_size: The samples in each batch, where that is not the length of its first tensor.
+    """
+
+    def __init__(
+        self, every_n_steps: int = 1, smoothing: float = 0.99, batch_size: int | None = None
+    ) -> None:
+        if every_n_steps < 1:
+            raise BadValue(f"every_n_steps must be at least 1, got {every_n_steps}")
+        if not 0 <= smoothing < 1:
+            raise BadValue(f"smoothing must be in [0, 1), got {smoothing}")
+        if batch_size is not None and batch_size < 1:
+            raise BadValue(f"batch_size must be at least 1, got {batch_size}")
+        also_for_pytorch_lightning(NoiseScaleMonitor)
+        self.every_n_steps, self.smoothing, self.batch_size = every_n_steps, smoothing, batch_size
+        self._signal = self._noise = 0.0  # |G|² and S, up to a factor that they share
+        self._global_batch = 0
+        self._obstacle: str | None = None
+        self._hooks: list[RemovableHandle] = []
+        self._norms: dict[Tensor, list[Tensor]] = {}  # of each batch's own gradients
+        self._sizes: list[int] = []
+        self._pending: Tensor | None = None
+
+    @property
+    def noise_scale(self) -> float | None:
+        """None before the first measurement, and while noise hides the signal."""
+        return max(self._noise, 0) / self._signal if self._signal > 0 else None
+
+    def advice(self) -> str:
+        """A line on the batch size that the noise scale suggests, or on why there is none."""
+        if self._obstacle or not self._global_batch:
+            return f"The gradient noise scale {self._obstacle or 'has not been measured yet'}."
+        batch = f"this run's {self._global_batch:,}"
+        if (scale := self.noise_scale) is None:
+            return f"Noise hides the gradient: a batch well above {batch} should still save steps."
+        suggested = 2 ** round(math.log2(max(scale, 1)))
+        return (
+            f"The gradient noise scale is {scale:,.0f} samples, which suggests a global batch of "
+            f"about {suggested:,}, against {batch}."
+        )
+
+    def parameters(self, module: LightningModule) -> Iterable[Tensor]:
+        """Those whose gradients count."""
+        return module.parameters()
+
+    def say(self, trainer: Trainer) -> None:
+        (rank_zero_warn if self._obstacle else rank_zero_info)(self.advice())
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._forget_step()
+        self._obstacle = _obstacle(trainer, pl_module)
+        if self._obstacle:
+            self.say(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._obstacle or (trainer.global_step + 1) % self.every_n_steps:
+            return
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            self._forget_step()
+            self._norms = {p: [] for p in self.parameters(pl_module) if p.requires_grad}
+            # A tensor's hook sees each gradient before it is accumulated or averaged.
+            self._hooks = [p.register_hook(partial(_note, kept)) for p, kept in self._norms.items()]
+        self._size = self.batch_size or extract_batch_size(batch)
+
+    def on_before_backward(self, *_: Any, **__: Any) -> None:
+        if self._hooks:
+            self._sizes.append(self._size)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        norms, sizes = self._norms, self._sizes
+        self._forget_step()
+        grads = {p: p.grad for p, kept in norms.items() if kept and p.grad is not None}
+        if not grads or len(sizes) * trainer.world_size < 2:
+            return
+        parts = _sum_of_squares([norm for param in grads for norm in norms[param]])
+        whole = _sum_of_squares(torch._foreach_norm([_values(grad) for grad in grads.values()]))
+        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+            scale = scaler.scale(torch.ones((), device=parts.device)).to(parts).square()
+            parts /= scale
+            if getattr(optimizer, "_step_supports_amp_scaling", False):  # it unscales by itself
+                whole /= scale
+        # Lightning has divided each loss by this, also in an epoch's last, shorter step.
+        factor, count = trainer.accumulate_grad_batches**2, len(sizes)
+        known = sum(1 / size for size in sizes) / count, count, sum(sizes)
+        means = parts * (factor / count), whole * (factor / count**2)
+        self._pending = torch.stack([*means, *(parts.new_full((), value) for value in known)])
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._pending is None:
+            return
+        totals, self._pending, ranks = self._pending, None, trainer.world_size
+        if ranks > 1:
+            dist.all_reduce(totals)
+        small, big, per_sample, parts, samples = totals.tolist()
+        small, big, per_sample = small / ranks, big / ranks, per_sample / ranks
+        if not math.isfinite(small + big):  # an overflow, which a GradScaler skips
+            return
+        signal = (parts * big - small) / (parts - 1)
+        self._signal = self.smoothing * self._signal + signal
+        self._noise = self.smoothing * self._noise + (small - signal) / per_sample
+        self._global_batch = max(self._global_batch, round(samples))
+        self._log(trainer)
+
+    def _log(self, trainer: Trainer) -> None:
+        if (scale := self.noise_scale) is None:
+            trainer.callback_metrics.pop("noise_scale", None)
+            return
+        trainer.callback_metrics["noise_scale"] = torch.tensor(scale)
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if interval and trainer.global_step % interval < self.every_n_steps:
+            for logger in trainer.loggers:
+                logger.log_metrics({"noise_scale": scale}, step=trainer.global_step - 1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._forget_step()
+        if not self._obstacle:
+            self.say(trainer)
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._forget_step()
+
+    def _forget_step(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._norms, self._sizes = {}, []
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._global_batch:
+            return {}
+        return {"signal": self._signal, "noise": self._noise, "global_batch": self._global_batch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._signal, self._noise = float(state_dict["signal"]), float(state_dict["noise"])
+        self._global_batch = int(state_dict["global_batch"])
+
+
+def _obstacle(trainer: Trainer, module: LightningModule) -> str | None:
+    if not module.automatic_optimization:
+        return "needs automatic optimization, where each batch has one backward pass"
+    if is_lightnings(trainer.strategy, *_SHARDING):
+        return "needs whole gradients, which a sharding strategy does not keep"
+    if trainer.accumulate_grad_batches * trainer.world_size < 2 and not any(
+        is_lightnings(callback, "GradientAccumulationScheduler")
+        for callback in trainer.callbacks  # type: ignore[attr-defined]
+    ):
+        return (
+            "needs each step's gradient in parts: set accumulate_grad_batches to 2 or more, or "
+            "use several devices"
+        )
+    return None
+
+
+def _values(grad: Tensor) -> Tensor:
+    grad = grad.coalesce().values() if grad.is_sparse else grad
+    return grad.to(torch.promote_types(grad.dtype, torch.float32))
+
+
+def _note(norms: list[Tensor], grad: Tensor | None) -> None:
+    if grad is not None:
+        norms.append(torch.linalg.vector_norm(_values(grad.detach())))
+
+
+def _sum_of_squares(norms: Iterable[Tensor]) -> Tensor:
+    stacked = torch.stack(list(norms))
+    return stacked.to(sum_dtype(stacked.device)).square().sum()

@@ -1,0 +1,156 @@
+"""Run a large batch through a module at the memory of a small one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
+
+from toolkit.errors import BadType, BadValue
+
+Buffers = dict[tuple[nn.Module, str], Tensor]
+
+
+def micro_batched(
+    module: Callable[..., Any], inputs: Tensor | tuple[Tensor, ...], size: int | None
+) -> Any:
+    """`module(inputs)`, computed `size` rows at a time, and again in the backward pass.
+
+    A loss on the result sees the whole batch, but only one piece's activations exist at a time.
+    Dropout repeats its draws. BatchNorm normalises each piece by itself, and its running
+    statistics move once for each piece.
+
+    Args:
+        module: A module, or a method of one, that treats its rows independently. It may return a
+            tensor, or tuples, lists and dicts of them, each with the batch as its first dimension.
+        inputs: A tensor, or a tuple of the module's arguments.
+        size: The most rows in a piece. With None, or no more rows than that, it is a plain call.
+    """
+    owner = _owner(module)
+    arguments = inputs if isinstance(inputs, tuple) else (inputs,)
+    rows = _count_rows(arguments)
+    if size is not None and (type(size) is not int or size < 1):
+        raise BadValue(f"the size of a piece must be a positive whole number, got {size!r}")
+    if size is None or rows <= size:
+        return module(*arguments)
+    return _in_pieces(module, owner, arguments, _piece_sizes(owner, rows, size))
+
+
+def _owner(module: Callable[..., Any]) -> nn.Module:
+    owner = getattr(module, "__self__", module)
+    if not isinstance(owner, nn.Module):
+        raise BadType(
+            "micro_batched takes a module or one of its methods, so that it can find the buffers "
+            f"which a second pass must not move; got a {type(module).__name__}"
+        )
+    if isinstance(owner, DistributedDataParallel):
+        raise BadType("call micro_batched inside the module that DistributedDataParallel wraps")
+    return owner
+
+
+def _count_rows(arguments: tuple[Any, ...]) -> int:
+    if not arguments or not all(isinstance(part, Tensor) and part.ndim for part in arguments):
+        raise BadType("the inputs of micro_batched must be a tensor of rows, or a tuple of them")
+    if len(counts := {part.shape[0] for part in arguments}) > 1:
+        raise BadValue(f"the inputs must have the same number of rows, got {sorted(counts)}")
+    return arguments[0].shape[0]
+
+
+def _piece_sizes(owner: nn.Module, rows: int, size: int) -> list[int]:
+    sizes = [min(size, rows - start) for start in range(0, rows, size)]
+    norms = (
+        layer for layer in owner.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    )
+    if sizes[-1] == 1 and size > 2 and any(layer.training for layer in norms):
+        sizes[-2:] = size - 1, 2  # BatchNorm cannot normalise one row
+    return sizes
+
+
+@torch._disable_dynamo  # a trace would cover the first pass, and not the second
+def _in_pieces(
+    module: Callable[..., Any], owner: nn.Module, arguments: tuple[Tensor, ...], sizes: list[int]
+) -> Any:
+    outputs = []
+    for piece in zip(*(part.split(sizes) for part in arguments), strict=True):
+        if torch.is_grad_enabled():
+            with _without_cached_casts(piece[0].device.type):
+                output = checkpoint(_Repeatable(module, owner), *piece, use_reentrant=False)
+        else:
+            output = module(*piece)
+        outputs.append(tree_map(partial(_own_copy, count=len(piece[0])), output))
+    return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *outputs)
+
+
+def _own_copy(rows: Any, count: int) -> Tensor | None:
+    """A view, such as a ViT's class token, would keep the whole activation alive."""
+    if rows is None:
+        return None
+    if not isinstance(rows, Tensor) or rows.shape[:1] != (count,):
+        gave = list(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
+        raise BadValue(
+            f"micro_batched needs one row of output for each input, but {count} gave {gave}: "
+            "compute losses and other sums over the batch outside it"
+        )
+    return rows.clone()
+
+
+def _without_cached_casts(device_type: str) -> torch.autocast:
+    """Pieces that shared a weight's cast would add up their gradients in half precision."""
+    return torch.autocast(
+        device_type, enabled=torch.is_autocast_enabled(device_type), cache_enabled=False
+    )
+
+
+class _Repeatable:
+    """One piece's pass. A repeat sees the buffers as the first did, and leaves them as they are."""
+
+    def __init__(self, module: Callable[..., Any], owner: nn.Module) -> None:
+        self.module, self.owner = module, owner
+        self.overwritten: Buffers | None = None
+
+    def __call__(self, *piece: Tensor) -> Any:
+        live = _buffers(self.owner)
+        # Or a last, smaller piece would bring a second graph that also fits the others, and their
+        # repeat would run that one.
+        with torch._dynamo.config.patch(automatic_dynamic_shapes=False):
+            if self.overwritten is not None:
+                with _standing_in(_copies(live | self.overwritten), live):
+                    return self.module(*piece)
+            before, versions = _copies(live), _versions(live)
+            output = self.module(*piece)
+        moved = versions.items() - _versions(_buffers(self.owner)).items()
+        self.overwritten = {place: before[place] for place, _ in moved}
+        return output
+
+
+def _buffers(owner: nn.Module) -> Buffers:
+    return {
+        (layer, name): buffer
+        for layer in owner.modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+        if not nn.parameter.is_lazy(buffer)
+    }
+
+
+def _copies(buffers: Buffers) -> Buffers:
+    return {place: buffer.clone() for place, buffer in buffers.items()}
+
+
+def _versions(buffers: Buffers) -> Mapping[tuple[nn.Module, str], tuple[int, int]]:
+    return {place: (id(buffer), buffer._version) for place, buffer in buffers.items()}
+
+
+@contextmanager
+def _standing_in(copies: Buffers, live: Buffers) -> Iterator[None]:
+    try:
+        for (layer, name), copy in copies.items():
+            setattr(layer, name, copy)
+        yield
+    finally:
+        for (layer, name), buffer in live.items():
+            setattr(layer, name, buffer)
