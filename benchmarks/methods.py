@@ -21,6 +21,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "MoCoV3": TEACHER,
     "BarlowTwins": HEADS | {"output_dim": 128, "off_diagonal_weight": 0.02},
     "VICReg": HEADS | {"output_dim": 128},
+    "LeJEPA": HEADS | {"output_dim": 32},
     # A running centre lags behind so fast a teacher, and the features collapse.
     "DINO": HEADS
     | {"momentum": [0.97, 1.0], "centre_momentum": 0.0, "teacher_temperature": [0.04, 0.04]}

@@ -1,4 +1,4 @@
-"""What TrustRatioMonitor adds to a training step, at its default interval, with a CSV logger."""
+"""What the monitors add to a training step, at their default intervals, with a CSV logger."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ from torchvision.models import resnet18
 from benchmarks.common import against, print_table, quiet_trainer
 from recipes.run.allocator import keep_freed_memory
 from toolkit import Optimization, OptimizerMixin
-from toolkit.callbacks import TrustRatioMonitor
+from toolkit.callbacks import NoiseScaleMonitor, TrustRatioMonitor
 from toolkit.optim import LARS
 
 
@@ -39,22 +39,31 @@ class Clock(Callback):
         self.times.append(time.perf_counter())
 
 
+def step_times(monitor: Any, accumulated: int, steps: int) -> tuple[float, float]:
+    """Without the monitor and with it. It acts on every other step, which interleaves the two."""
+    batches: Any = [torch.randn(32, 3, 32, 32)] * accumulated * (steps + 1)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        quiet_trainer(
+            max_epochs=1,
+            accumulate_grad_batches=accumulated,
+            callbacks=[clock := Clock(), monitor(every_n_steps=2)],
+            logger=CSVLogger(folder),
+        ).fit(Model(), DataLoader(batches, batch_size=None))
+    seconds = [end - start for start, end in pairwise(clock.times[::accumulated])]
+    even, odd = statistics.median(seconds[2::2]), statistics.median(seconds[3::2])
+    return (odd, even) if monitor is TrustRatioMonitor else (even, odd)
+
+
 def main() -> None:
     keep_freed_memory()
-    batches: Any = [torch.randn(32, 3, 32, 32)] * 43
-    # Every other step is logged, which interleaves the two kinds; the cost is then spread out.
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        callbacks = [clock := Clock(), TrustRatioMonitor(every_n_steps=2)]
-        trainer = quiet_trainer(
-            max_epochs=1, accelerator="cpu", callbacks=callbacks, logger=CSVLogger(folder)
-        )
-        trainer.fit(Model(), DataLoader(batches, batch_size=None))
-    steps = [end - start for start, end in pairwise(clock.times)]
-    logged, plain = statistics.median(steps[2::2]), statistics.median(steps[3::2])
-    share = 100 * (logged - plain) / plain / TrustRatioMonitor().every_n_steps
-    row = ["ResNet-18, 32 images of 32 px", f"{1e3 * plain:.0f}", f"{1e3 * logged:.0f}"]
-    headings = ["TrustRatioMonitor", "Step, ms", "Logged step, ms", "Added, %"]
-    print_table(headings, [[*row, against(share, at_most=2)]])
+    rows = []
+    for monitor, accumulated, limit in ((TrustRatioMonitor, 1, 2), (NoiseScaleMonitor, 4, 3)):
+        plain, watched = step_times(monitor, accumulated, steps=42)
+        share = 100 * (watched - plain) / plain / monitor().every_n_steps
+        times = [f"{1e3 * seconds:.1f}" for seconds in (plain, watched)]
+        rows.append([monitor.__name__, accumulated, *times, against(share, at_most=limit)])
+    headings = ["Batches of 32 images of 32 px", "Step, ms", "Watched step, ms", "Added, %"]
+    print_table(["On a ResNet-18", *headings], rows)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.reference import optimizers as reference
-from toolkit.optim import LAMB, LARS, Adamax, LaProp, LARSWrapper
+from toolkit.optim import LAMB, LARS, Adamax, LaProp, LARSWrapper, Muon
 
 
 @dataclass
@@ -58,6 +58,8 @@ CASES = [
     ),
     Case("adamax-uncorrected", Adamax, reference.adamax, _ADAM | {"bias_correction": False}),
 ]
+# It has no kernel. In float32 its results are the same on every processor, up to rounding.
+MUON = Case("muon", Muon, reference.muon, _ADAM | {"momentum": 0.8, "precision": "float32"})
 # The wrapper's state and precision are those of the optimizer inside it.
 OWN_STATE_CASES = [case for case in KERNEL_CASES if case.name != "wrapper"]
 

@@ -92,6 +92,17 @@ def test_augmentation_never_waits_and_equals_the_cpus(card, side):
     assert not waits
 
 
+def test_muon_pieces_and_the_noise_scale_end_as_on_the_cpu(card, images):
+    muon = {"class_path": "Muon", "init_args": {"lr": 0.01, "precision": "float32", "eps": 1e-3}}
+    more = f"--model.optimization.optimizer={json.dumps(muon)}", "--model.micro_batch_size=4"
+    arguments = tiny(images, *more, "--trainer.accumulate_grad_batches=3", "--trainer.max_epochs=2")
+    arguments += ["--trainer.log_every_n_steps=1"]
+    on_card, on_cpu = (card("fit", arguments, on_the_card=there) for there in (True, False))
+    torch.testing.assert_close(on_card["weights"], on_cpu["weights"], atol=1e-3, rtol=1e-3)
+    noise = on_card["metrics"]["noise_scale"]
+    assert noise == pytest.approx(on_cpu["metrics"]["noise_scale"], rel=1e-2)
+
+
 def test_two_optimizers_end_as_on_the_cpu_also_after_a_resume(card, images):
     rules = [{"match": "projector.*", "optimizer": "LAMB", "options": {"eps": 0.1}}]
     more = f"--model.optimization.rules={json.dumps(rules)}", "--data.batch_size=4"

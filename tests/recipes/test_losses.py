@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from recipes.methods import barlow, byol, dino, mae, mocov3, parts, simclr, vicreg
+from recipes.methods import barlow, byol, dino, lejepa, mae, mocov3, parts, simclr, vicreg
 from tests.reference import losses
 
 generator = torch.Generator().manual_seed(0)
@@ -16,6 +16,11 @@ CASES = {
         dino.dino_loss,
         losses.dino,
         (torch.stack([A, B, C]), torch.stack([C, A]), B[0], 0.1, 0.07),
+    ),
+    "lejepa": (
+        lejepa.lejepa_loss,
+        losses.lejepa,
+        (torch.stack([A, B, C]), [True, False, True], torch.nn.functional.normalize(C[:4]), 0.3),
     ),
     "mae": (mae.reconstruction_loss, losses.mae, (A.view(3, 3, 5), B.view(3, 3, 5), True)),
     "mae, raw": (mae.reconstruction_loss, losses.mae, (A.view(3, 3, 5), B.view(3, 3, 5), False)),

@@ -25,7 +25,8 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_gradients_equal_one_process_on_the_joined_batch(results, name):
-    assert results["gradient errors"][name] < 1e-10
+    whole, in_pieces_and_blocks = results["gradient errors"][name]
+    assert whole < 1e-10 and in_pieces_and_blocks < 1e-10
 
 
 @pytest.mark.parametrize("storage", ["device", "stream"])

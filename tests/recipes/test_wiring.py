@@ -31,6 +31,7 @@ CASES = [
     ("SimCLR", reference.simclr, HEADS | {"temperature": 0.3}),
     ("BarlowTwins", reference.barlow, HEADS | {"off_diagonal_weight": 0.03, "loss_scale": 0.2}),
     ("VICReg", reference.vicreg, HEADS | {"weights": (0.5, 0.3, 0.1)}),
+    ("LeJEPA", reference.lejepa, HEADS | {"sigreg_weight": 0.3, "directions": 4}),
     ("BYOL", reference.byol, TEACHER),
     ("MoCoV3", reference.mocov3, TEACHER | {"temperature": 0.3, "projector_layers": 3}),
     ("DINO", reference.dino, TEACHER | DINO),
@@ -75,6 +76,8 @@ class Steps(Callback):
 
     def on_before_backward(self, trainer, module, loss):
         self.steps[-1].loss = loss.item()
+        if draw := getattr(module, "directions", None):
+            self.steps[-1].directions = draw().double().numpy()
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.steps[-1].grads = arrays(
@@ -92,7 +95,10 @@ def test_loss_gradient_teacher_and_running_state(name, method, settings, images)
     model = getattr(methods, name)(
         optimization, **{"backbone": Quadrants(), "image_size": 16} | settings
     )
-    views = [Augment(copies=model.view_count or 2), *[Augment(8, copies=2)] * (name == "DINO")]
+    views = [
+        Augment(copies=model.view_count or 2),
+        *[Augment(8, copies=2)] * (not model.view_count),
+    ]
     runner = trainer(max_steps=STEPS, precision="64-true", callbacks=[recorded := Steps()])
     runner.fit(model, ImageData(images, None, 16, views, batch_size=24 // PER_EPOCH))
 

@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from recipes.augment import Augment
 from recipes.data import ImageData
+from recipes.methods import contrast
 from recipes.run import record as run_module
 from tests.images import run, tiny
 from tests.modules import SaveAt, trainer
@@ -59,8 +61,9 @@ class Joined(Capture):
         batch[1].copy_(torch.cat([part[1] for part in self.parts]))
 
 
-def fit(name, callback, batch_size, **settings):
+def fit(name, callback, batch_size, pieces=None, **settings):
     model = build(name, **{"frozen_prototype_epochs": 0} if name == "DINO" else {})
+    model.micro_batch_size = pieces
     data = ImageData(IMAGES, None, 16, [Augment(copies=model.view_count or 3)], batch_size)
     trainer(callbacks=[callback], precision="64-true", limit_val_batches=0, **settings).fit(
         model, data
@@ -73,7 +76,9 @@ for name in METHODS:
     # The second step would fail if a parameter went unused in the first.
     capture = fit(name, Capture(), 4, devices=2, strategy="ddp", max_steps=2)
     dist.all_gather_object(parts := [None, None], capture.batch)
-    captured[name] = capture, parts
+    with mock.patch.object(contrast, "BLOCK", 24):
+        pieces = fit(name, Capture(), 4, pieces=3, devices=2, strategy="ddp", max_steps=2)
+    captured[name] = capture, pieces, parts
 
 
 class Views(Callback):
@@ -146,7 +151,7 @@ if RANK == 0:
     for variable in ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE"):
         del os.environ[variable]
     errors = {}
-    for name, (capture, parts) in captured.items():
-        alone = fit(name, Joined(parts, capture.initial), 8, max_steps=1).grads
-        errors[name] = ((capture.grads - alone).norm() / alone.norm()).item()
+    for name, (*captures, parts) in captured.items():
+        alone = fit(name, Joined(parts, captures[0].initial), 8, max_steps=1).grads
+        errors[name] = [((each.grads - alone).norm() / alone.norm()).item() for each in captures]
     print(json.dumps({"ranks": ranks, "gradient errors": errors}))

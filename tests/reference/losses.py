@@ -68,3 +68,15 @@ def mae(predicted, patches, normalise):
 def cross_entropy(logits, labels):
     terms = [-np.log(softmax(row)[y]) for row, y in zip(logits, labels, strict=True) if y >= 0]
     return sum(terms) / len(labels)
+
+
+def lejepa(embeddings, whole, directions, weight):
+    centres, statistics = embeddings[np.array(whole)].mean(0), []
+    t = np.linspace(-3, 3, 33)
+    for view in embeddings:
+        for direction in directions:
+            empirical = np.exp(1j * np.outer(t, view @ direction)).mean(1)
+            errors = np.abs(empirical - np.exp(-(t**2) / 2)) ** 2 * np.exp(-(t**2) / 2)
+            statistics.append(len(view) * np.sum((errors[1:] + errors[:-1]) / 2 * np.diff(t)))
+    distance = np.mean([(view - centres) ** 2 for view in embeddings])
+    return (1 - weight) * distance + weight * np.mean(statistics)

@@ -94,6 +94,14 @@ def simclr(net, step, *, temperature, **_):
     return losses.nt_xent(first, second, temperature), features[0]
 
 
+def lejepa(net, step, *, sigreg_weight, **_):
+    """Two whole views, and two local crops."""
+    features = [net.backbone(view) for view in step.views]
+    embeddings = np.stack([net.mlp(rows, "projector", 3) for rows in features])
+    whole = [True, True, False, False]
+    return losses.lejepa(embeddings, whole, step.directions, sigreg_weight), features[0]
+
+
 def barlow(net, step, *, off_diagonal_weight, loss_scale, **_):
     features = [net.backbone(view) for view in step.views]
     first, second = (net.mlp(rows, "projector", 3) for rows in features)

@@ -83,3 +83,28 @@ def lamb(w, g, state, lr, betas=(0.9, 0.999), eps=1e-6, weight_decay=0.0, exclud
     q = norm(w) / norm(r) if adapt and norm(w) and norm(r) else 1.0
     state.update(t=t, m=m, v=v, ratio=q)
     return w - lr * q * r
+
+
+def orthogonalised(u, steps=5):
+    """The iteration is a polynomial in each singular value, so this needs none of its products."""
+    left, s, right = np.linalg.svd(u / max(norm(u), 1e-7), full_matrices=False)
+    for _ in range(steps):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    return (left * s) @ right
+
+
+def muon(
+    w, g, state, lr, weight_decay=0.0, momentum=0.95, nesterov=True, steps=5, betas=(0.9, 0.999),
+    eps=1e-8, precision=None, adapt=True,
+):  # fmt: skip
+    if adapt and w.ndim > 1 and w.size:
+        m = state["m"] = momentum * state.get("m", 0.0) + (1 - momentum) * g
+        u = ((1 - momentum) * g + momentum * m if nesterov else m).reshape(len(w), -1)
+        step = 0.2 * np.sqrt(max(u.shape)) * orthogonalised(u, steps).reshape(w.shape)
+    else:
+        b1, b2 = betas
+        t = state["t"] = state.get("t", 0) + 1
+        m = state["m"] = b1 * state.get("m", 0.0) + (1 - b1) * g
+        v = state["v"] = b2 * state.get("v", 0.0) + (1 - b2) * g * g
+        step = m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + eps)
+    return w * (1 - lr * weight_decay) - lr * step

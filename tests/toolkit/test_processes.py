@@ -13,9 +13,10 @@ from lightning.pytorch.strategies import FSDPStrategy
 from tests.modules import Regressor, fit, loader, trainer
 from tests.processes import on_two_ranks, python
 from tests.reference.knn import knn_accuracy, labelled_points
+from tests.toolkit.regression import batches, scale_of_one_step
 from tests.toolkit.test_mixin import Thaw
 from toolkit import Optimization, WarmupCosine
-from toolkit.optim import LARS
+from toolkit.optim import LARS, Muon
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("toolkit on two ranks")]
 OPTIMIZATION = Optimization(
@@ -50,6 +51,22 @@ def test_one_by_eight_equals_two_by_four_and_four_accumulated_twice(ranks, name)
         for results in ranks:
             assert results[name]["lr"] == lrs[8 if "resumed" in name else 0 :]
             assert results[name]["weights"] == pytest.approx(weights, abs=1e-6)
+
+
+def test_muons_ranks_stay_equal_bit_for_bit(ranks):
+    model, _ = fit(Optimization(partial(Muon, lr=0.01, precision="float32")), max_epochs=3)
+    weights = torch.cat([param.flatten() for param in model.parameters()]).tolist()
+    assert ranks[0]["muon"] == ranks[1]["muon"]
+    assert ranks[0]["muon"]["weights"] == pytest.approx(weights, abs=1e-5)
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_the_noise_scale_takes_its_parts_from_ranks(ranks, accumulated):
+    parts = [part for rank in (0, 1) for part in batches([64] * accumulated, seed=rank)]
+    for results in ranks:
+        assert results[f"noise scale of {accumulated}"] == pytest.approx(
+            scale_of_one_step(parts), rel=1e-4
+        )
 
 
 def test_a_new_lr_wins_under_zero(ranks):

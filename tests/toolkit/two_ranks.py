@@ -17,10 +17,17 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from tests.documents import run_examples
 from tests.modules import Record, Regressor, SaveAt, dataset, trainer
+from tests.toolkit import regression
 from tests.toolkit.test_mixin import Thaw
 from toolkit import Optimization, Rule, WarmupCosine, param_groups
-from toolkit.callbacks import KNNMonitor, NonFiniteGuard, SafeCheckpoint, TrustRatioMonitor
-from toolkit.optim import LARS
+from toolkit.callbacks import (
+    KNNMonitor,
+    NoiseScaleMonitor,
+    NonFiniteGuard,
+    SafeCheckpoint,
+    TrustRatioMonitor,
+)
+from toolkit.optim import LARS, Muon
 
 RANK = int(os.environ["RANK"])
 LARS_SETTINGS = {"lr": 8.0, "weight_decay": 0.01, "trust_coefficient": 0.1}
@@ -118,6 +125,15 @@ results["uneven validation"] = failure(
     use_distributed_sampler=False,
 )
 fsdp2(callbacks=[SafeCheckpoint("sharded")], enable_checkpointing=True, max_epochs=2)
+
+for accumulated in (1, 2):
+    noise = NoiseScaleMonitor()
+    parts = DataLoader(regression.batches([64] * accumulated, seed=RANK), batch_size=None)
+    settings = {"accumulate_grad_batches": accumulated, "use_distributed_sampler": False}
+    runner = trainer(devices=2, strategy="ddp", max_epochs=1, callbacks=[noise], **settings)
+    runner.fit(regression.Regression(), parts)
+    results[f"noise scale of {accumulated}"] = noise.noise_scale
+results["muon"] = run(Regressor(Optimization(partial(Muon, lr=0.01, precision="float32"))))
 
 bank, queries = (TensorDataset(*tensors) for tensors in torch.load("knn.pt"))
 monitor = KNNMonitor(bank, queries, features=torch.clone, batch_size=16)

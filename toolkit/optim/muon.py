@@ -94,7 +94,7 @@ class Muon(MultiTensorOptimizer):
         # Other Muons' switches, which arrive in hand-written groups and foreign state dicts.
         if "use_muon" in group or "use_fallback" in group:
             raise BadValue("a group chooses between Muon's step and AdamW's by `adapt`")
-        for name, ours in (_TORCHS.when | {"ns_steps": steps}).items():
+        for name, ours in {**_TORCHS.when, "ns_steps": steps}.items():
             if group.get(name, ours) != ours:
                 raise BadValue(f"{name}={group[name]!r} is not supported: here it is {ours!r}")
 

@@ -12,11 +12,11 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from tests.optimizer_cases import KERNEL_CASES
+from tests.optimizer_cases import KERNEL_CASES, MUON
 from toolkit.optim.engine import backends
 
 dist.init_process_group("gloo")
-RANK = dist.get_rank()
+RANK, MESH = dist.get_rank(), dist.init_device_mesh("cpu", (2,))
 torch.manual_seed(0)
 DATA = torch.randn(4, 8, 5)
 # 7 rows shard unevenly, and 1 row leaves a rank with nothing.
@@ -46,7 +46,7 @@ def distance(weights, model):
 
 def fsdp(case, backend, folder):
     def build():
-        model = fully_shard(copy.deepcopy(INITIAL))
+        model = fully_shard(copy.deepcopy(INITIAL), mesh=MESH)
         optimizer = case(groups(model), backend=backend)
         return model, optimizer
 
@@ -81,10 +81,11 @@ def zero(case):
 
 
 results, numba = {}, backends.KERNELS["cpu"]
-for case in KERNEL_CASES:
+for case in [*KERNEL_CASES, MUON]:
     single = copy.deepcopy(INITIAL)
     train(single, case(groups(single), backend="foreach"), DATA)
-    for engine in ["foreach", "numba", *["triton"] * ("TRITON_INTERPRET" in os.environ)]:
+    kernels = ["numba", *["triton"] * ("TRITON_INTERPRET" in os.environ)]
+    for engine in ["foreach", *kernels * (case is not MUON)]:
         backends.KERNELS["cpu"] = backends.KERNELS["cuda"] if engine == "triton" else numba
         backend = "foreach" if engine == "foreach" else "fused"
         weights, collectives = fsdp(case, backend, f"{case}-{engine}")

@@ -9,6 +9,7 @@ import torch
 
 from tests.optimizer_cases import (
     KERNEL_CASES,
+    MUON,
     OWN_STATE_CASES,
     assert_same,
     parameters,
@@ -16,7 +17,8 @@ from tests.optimizer_cases import (
 )
 from toolkit.optim import LAMB, LARS, Adamax, LaProp, LARSWrapper
 
-every_optimizer = pytest.mark.parametrize("case", KERNEL_CASES, ids=repr)
+every_optimizer = pytest.mark.parametrize("case", [*KERNEL_CASES, MUON], ids=repr)
+every_kernel = pytest.mark.parametrize("case", KERNEL_CASES, ids=repr)
 
 
 def through_a_file(value):
@@ -41,7 +43,7 @@ def test_save_and_load_continue_bit_for_bit(case, dtype):
     assert_same(params, twins)
 
 
-@every_optimizer
+@every_kernel
 @pytest.mark.parametrize("order", [("fused", "foreach"), ("foreach", "fused")])
 def test_the_backend_is_no_part_of_a_checkpoint(case, order):
     params, unbroken = parameters(), parameters()
@@ -98,7 +100,7 @@ def test_hooks_run_once(case):
     assert calls == names
 
 
-@every_optimizer
+@every_kernel
 def test_autograd_notices_the_step(case, engine):
     (param,) = parameters((3, 3), device=engine.device)
     loss = (param * param).sum()

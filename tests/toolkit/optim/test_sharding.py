@@ -15,4 +15,5 @@ def test_fsdp2_and_zero_equal_one_process():
     for name, (distance, collectives) in results.items():
         assert distance < 1e-6, name
         elementwise = name.split()[0] in ("laprop", "adamax")
-        assert collectives == (0 if elementwise or "zero" in name else 1), name
+        whole = 3 if "muon" in name else 1  # it gathers each matrix
+        assert collectives == (0 if elementwise or "zero" in name else whole), name

@@ -1,0 +1,132 @@
+"""Pieces, the blockwise loss and the noise scale, as the recipes use them."""
+
+import re
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+from recipes.augment import Augment
+from recipes.cli import main
+from recipes.data import ImageData
+from recipes.methods import contrast, mocov3, simclr
+from recipes.run.report import read_metrics
+from tests.images import folder_of, run, tiny
+from tests.modules import trainer
+from tests.optimizer_cases import assert_same
+from tests.recipes.method_cases import METHODS, build
+from tests.toolkit.test_micro_batching import Peak
+
+
+class Watch(Callback):
+    """The step's gradients, and how many images the ViTs and the heads took at a time."""
+
+    def on_train_start(self, trainer, module):
+        self.pieces, self.heads = set(), set()
+        for name, layer in module.named_modules():
+            sizes = self.pieces if name.endswith(("blocks", "decoder")) else None
+            sizes = self.heads if name in ("projector", "teacher.1", "classifier") else sizes
+            if sizes is not None:
+                layer.register_forward_pre_hook(lambda _, x, sizes=sizes: sizes.add(len(x[0])))
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.grads = [param.grad.clone() for param in module.parameters() if param.grad is not None]
+
+
+def fit(model, images, **settings):
+    views = [Augment(copies=model.view_count or 2), *[Augment(8)] * (model.view_count is None)]
+    settings = {"max_steps": 1, "limit_val_batches": 0, "callbacks": [watch := Watch()]} | settings
+    trainer(**settings).fit(model, ImageData(str(images), None, 16, views, batch_size=8))
+    return watch
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_gradients_with_pieces_equal_those_of_the_whole_batch(name, images):
+    whole, pieces = (
+        fit(build(name, micro_batch_size=size), images, precision="64-true") for size in (None, 3)
+    )
+    assert_same(pieces.grads, whole.grads, 1e-10)
+    assert pieces.pieces == {3, 2} and pieces.heads == {8}
+
+
+def test_batch_norm_moves_once_for_each_piece_and_the_run_says_so(images, monkeypatch):
+    monkeypatch.setattr("recipes.methods.memory.rank_zero_info", (lines := []).append)
+    fit(model := build("BYOL", "resnet_mini", micro_batch_size=2), images, precision="bf16-mixed")
+    for backbone, head in ((model.backbone, model.projector), model.teacher):
+        assert (backbone.bn1.num_batches_tracked, head[1].num_batches_tracked) == (2 * 4, 2)
+    assert "pieces of 2" in lines[0] and "BatchNorm normalises each piece" in lines[0]
+    with pytest.raises(ValueError, match="micro_batch_size must be 2 or more"):
+        fit(build("BYOL", "resnet_mini", micro_batch_size=1), images)
+
+
+class Greedy(nn.Sequential):
+    """Asks for more memory than any machine has."""
+
+    def __init__(self, in_backward: bool = False):
+        super().__init__(nn.Flatten(), nn.LazyLinear(4))
+        self.in_backward = in_backward
+
+    def forward(self, images):
+        rows = super().forward(images)
+        if self.training and self.in_backward:
+            rows.register_hook(lambda grad: grad.new_empty(1 << 55))
+        elif self.training:
+            rows.new_empty(1 << 55)
+        return rows
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_running_out_of_memory_names_the_setting(in_backward, images):
+    with pytest.raises(RuntimeError, match="allocate") as caught:
+        fit(build("SimCLR", Greedy(in_backward), micro_batch_size=4), images)
+    assert "model.micro_batch_size below 4" in caught.value.__notes__[0]
+
+
+def test_the_command_says_that_in_one_line(images, capsys, no_report):
+    backbone = f"--model.backbone={__name__}.Greedy", "--model.backbone_args=null"
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", *tiny(images, *backbone, "--data.views=[{copies: 2}]")])
+    error = capsys.readouterr().err
+    assert re.search("error: .*out of memory. Set model.micro_batch_size to", error)
+
+
+@pytest.mark.parametrize("loss", [simclr.nt_xent_loss, mocov3.contrastive_loss])
+@pytest.mark.parametrize("temperature", [0.2, 1e-3])
+@pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
+def test_blocks_give_the_loss_and_gradients_of_the_whole_square(
+    loss, temperature, trained, monkeypatch
+):
+    sides = [torch.randn(23, 5, dtype=torch.float64, requires_grad=flag) for flag in trained]
+
+    def outcome():
+        value = loss(*sides, temperature)
+        return [value, *torch.autograd.grad(3 * value, [s for s in sides if s.requires_grad])]
+
+    whole = outcome()
+    monkeypatch.setattr(contrast, "BLOCK", 200)
+    assert_same(outcome(), whole, 1e-10)
+
+
+def test_the_losss_memory_is_linear_in_the_batch(monkeypatch):
+    monkeypatch.setattr(contrast, "BLOCK", 4096)
+
+    def peak(count):
+        sides = torch.randn(2, count, 4, requires_grad=True)
+        with Peak() as mode:
+            simclr.nt_xent_loss(*sides, 0.2).backward()
+        return mode.bytes
+
+    assert peak(512) < 2 * peak(256) < 512 * 512 * 4
+
+
+@pytest.mark.slow
+def test_the_report_shows_the_noise_scale_or_what_it_needs(images):
+    parts = "--trainer.accumulate_grad_batches=3", "--trainer.log_every_n_steps=1"
+    folder = folder_of(run(tiny(images, *parts, "--trainer.max_epochs=3")))
+    page = (folder / "report.html").read_text()
+    assert "suggests a global batch" in page and "noise scale by step" in page
+    assert read_metrics([(folder, None)])["noise_scale"][0][-1] == 2
+    assert (
+        "set accumulate_grad_batches" in (folder_of(run(tiny(images))) / "report.html").read_text()
+    )

@@ -1,0 +1,158 @@
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.optimizer_cases import assert_same
+from toolkit import micro_batched
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+
+
+def net(*middle):
+    return nn.Sequential(nn.Linear(5, 7), *middle, nn.Tanh(), nn.Linear(7, 3))
+
+
+def outcome(module, inputs, call):
+    """Under a loss that ties all rows together: output, gradients, buffers and the next draw."""
+    module, inputs = copy.deepcopy(module), inputs.clone().requires_grad_()
+    torch.manual_seed(1)
+    output = call(module, inputs)
+    (output @ output.T).float().logsumexp(dim=1).sum().backward()
+    grads = [param.grad for param in module.parameters()]
+    return [output, inputs.grad, *grads, *module.buffers(), torch.rand(1, device=inputs.device)]
+
+
+def in_pieces(size):
+    return lambda module, inputs: micro_batched(module, inputs, size)
+
+
+def by_hand(sizes):
+    return lambda module, inputs: torch.cat([module(piece) for piece in inputs.split(sizes)])
+
+
+@pytest.mark.parametrize("size", [1, 4, 5, 10, 99, None])
+def test_equals_the_plain_call(size):
+    module, inputs = net(nn.LayerNorm(7)).double(), torch.randn(10, 5).double()
+    whole = outcome(module, inputs, nn.Module.__call__)
+    assert_same(outcome(module, inputs, in_pieces(size)), whole, 1e-13)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Dropout(0.5),
+        lambda: nn.BatchNorm1d(7),
+        lambda: nn.BatchNorm1d(7, momentum=None),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(7, 7)),
+    ],
+    ids=["dropout", "BatchNorm", "BatchNorm with a plain mean", "spectral norm"],
+)
+def test_random_draws_and_buffers_move_as_in_one_pass_over_the_pieces(device, layer):
+    module = net(layer()).to(device, torch.float64)
+    inputs = torch.randn(10, 5).to(device, torch.float64)
+    expected = outcome(module, inputs, by_hand(4))
+    assert_same(outcome(module, inputs, in_pieces(4)), expected, 1e-12)
+
+
+def test_batch_norm_is_never_left_with_one_row():
+    module, inputs = net(nn.BatchNorm1d(7)).double(), torch.randn(9, 5).double()
+    expected = outcome(module, inputs, by_hand([4, 3, 2]))
+    assert_same(outcome(module, inputs, in_pieces(4)), expected, 1e-12)
+
+
+@on_each_device
+def test_under_autocast_the_pieces_gradients_are_added_in_float32(device):
+    module = nn.Linear(1, 1, bias=False, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        output = micro_batched(module, torch.ones(300, 1, device=device), 1)
+    output.sum().backward()
+    assert output.dtype == torch.bfloat16 and module.weight.grad == 300  # bfloat16 stops at 256
+
+
+@on_each_device
+@pytest.mark.slow
+def test_a_compiled_module_with_a_smaller_last_piece(device):
+    def compiled(call):
+        def run(module, inputs):
+            torch.compiler.reset()
+            module.compile(backend="aot_eager" if device == "cpu" else "inductor")
+            return call(module, inputs)
+
+        return run
+
+    module = net(nn.BatchNorm1d(7), nn.Dropout(0.5)).to(device)
+    inputs = torch.randn(11, 5, device=device)
+    expected = outcome(module, inputs, compiled(by_hand(4)))
+    assert_same(outcome(module, inputs, compiled(in_pieces(4))), expected, 1e-4)
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that the results of operations held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.bytes = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.live.add(result.untyped_storage())
+            self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.live))
+        return result
+
+
+class FirstToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1000))
+
+    def forward(self, rows):
+        return (rows * self.scale).sin().sin()[:, :1]
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_memory_is_that_of_a_piece(tracked):
+    def peak(rows, size):
+        with Peak() as mode, torch.set_grad_enabled(tracked):
+            total = micro_batched(FirstToken(), torch.ones(rows, 1), size).sum()
+            if tracked:
+                total.backward()
+        return mode.bytes
+
+    assert peak(160, 8) < 2 * peak(8, None) < peak(160, None) / 5
+
+
+def test_several_inputs_and_outputs_of_a_method():
+    class Pair(nn.Linear):
+        def both(self, rows, mask):
+            return {"sum": self(rows) + mask, "more": (self(rows), None)}
+
+    module, inputs = Pair(5, 2), (torch.randn(7, 5), torch.randn(7, 1))
+    torch.testing.assert_close(micro_batched(module.both, inputs, 3), module.both(*inputs))
+
+
+def test_lazy_layers_get_their_weights():
+    module = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
+    micro_batched(module, torch.randn(8, 5), 4).square().sum().backward()
+    assert module[1].num_batches_tracked == 2 and module[0].weight.grad.shape == (4, 5)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "size", "cause"),
+    [
+        (nn.Identity(), torch.ones(4), 0, "positive whole number"),
+        (nn.Identity(), torch.ones(4), 2.0, "positive whole number"),
+        (nn.Identity(), [torch.ones(4)], 2, "tensor of rows"),
+        (nn.Identity(), (torch.ones(4), torch.ones(5)), 2, "same number of rows"),
+        (nn.MSELoss(), (torch.ones(4), torch.ones(4)), 2, "one row of output for each input"),
+        (lambda rows: rows, torch.ones(4), 2, "a module or one of its methods"),
+    ],
+)
+def test_what_cannot_work_is_refused(module, inputs, size, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        micro_batched(module, inputs, size)
