@@ -29,7 +29,7 @@ def fit_commands():
     "page",
     [
         *("optimizers", "migrating", "rules-and-schedules", "several-optimizers", "compatibility"),
-        *("callbacks", "data", "python", "errors"),
+        *("callbacks", "data", "python", "errors", "large-batches"),
     ],
 )
 @pytest.mark.usefixtures("no_report")

@@ -180,16 +180,22 @@ def _nested(flag: str, text: str) -> Any:
     return value
 
 
-def _spell_out(value: Any, names_class: bool = False) -> Any:
+def _spell_out(value: Any, names_class: bool = False, in_rule: bool = False) -> Any:
     if isinstance(value, dict):
         if not isinstance(value.get("class_path", ""), str):
             raise BadValue(f"class_path must name a class, but it is {value['class_path']!r}")
         return {
-            key: _spell_out(item, key in _SHORT_NAMES or (names_class and key == "class_path"))
+            key: _spell_out(
+                item,
+                key in _SHORT_NAMES or (names_class and key == "class_path"),
+                in_rule or key in ("rules", "rules+"),
+            )
             for key, item in value.items()
         }
     if isinstance(value, list):  # rules
-        return [_spell_out(item) for item in value]
+        return [_spell_out(item, in_rule=True) for item in value]
+    if names_class and in_rule and value == "Muon":
+        return "torch.optim.Muon"  # which takes only matrices, so configs have named it in rules
     return _class_path(value) if names_class and isinstance(value, str) else value
 
 

@@ -17,6 +17,7 @@ from tests.modules import trainer
 from tests.optimizer_cases import assert_same
 from tests.recipes.method_cases import METHODS, build
 from tests.toolkit.test_micro_batching import Peak
+from toolkit.optim import Muon
 
 
 class Watch(Callback):
@@ -89,6 +90,12 @@ def test_the_command_says_that_in_one_line(images, capsys, no_report):
         main(["fit", *tiny(images, *backbone, "--data.views=[{copies: 2}]")])
     error = capsys.readouterr().err
     assert re.search("error: .*out of memory. Set model.micro_batch_size to", error)
+
+
+def test_muon_by_its_short_name_is_ours_and_stays_torchs_in_a_rule(images, no_report):
+    rules = "--model.optimization.rules=[{match: projector.0.weight, optimizer: Muon}]"
+    cli = run(tiny(images, "--model.optimization.optimizer=Muon", rules, "--trainer.max_steps=1"))
+    assert [type(part) for part in cli.trainer.optimizers[0].parts] == [Muon, torch.optim.Muon]
 
 
 @pytest.mark.parametrize("loss", [simclr.nt_xent_loss, mocov3.contrastive_loss])

@@ -80,6 +80,11 @@ def test_a_gradient_of_rank_one_and_any_size_gives_a_bounded_step(device, precis
     assert 0.6 < largest < 1.3 if scale else largest == 0
 
 
+@on_each_device
+def test_a_nan_gradient_reaches_the_weights(device):
+    assert np.isnan(update_of(Muon, torch.tensor([[1, torch.nan], [1, 1]], device=device))).all()
+
+
 def test_equals_torchs_on_matrices_and_adamw_on_the_rest():
     ours, theirs = (parameters((30, 80), (40, 40), (9,), (4, 4)) for _ in range(2))
     settings = {"lr": 0.01, "weight_decay": 0.3}

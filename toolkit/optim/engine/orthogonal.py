@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from toolkit.optim.engine.foreach import sum_dtype
 
@@ -12,6 +13,8 @@ Precision = Literal["auto", "bfloat16", "float16", "float32"]
 
 _A, _B, _C = 3.4445, -4.775, 2.0315
 _MIN_NORM = 1e-7
+# A dead unit's momentum fades into denormal numbers, which slow a CPU's products many times over.
+_NEGLIGIBLE = 1e-11
 # An iteration magnifies the rounding in the Gram matrix twelvefold, so after this many it is
 # computed afresh.
 _GRAM_STEPS = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 5, torch.float64: 5}
@@ -64,7 +67,10 @@ def empty_stack(like: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
 def orthogonalise_(stack: Tensor, steps: int, dtype: torch.dtype) -> None:
     """Move the singular values of each matrix close to 1."""
     norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True, dtype=sum_dtype(stack.device))
-    x = stack.mul_(norms.clamp_(min=_MIN_NORM).reciprocal_().to(stack.dtype)).to(dtype)
+    x = stack.mul_(norms.clamp_(min=_MIN_NORM).reciprocal_().to(stack.dtype))
+    if x.is_cpu and dtype is not torch.float64:
+        x = hardshrink(x, _NEGLIGIBLE)
+    x = x.to(dtype)
     short, long = sorted(x.shape[1:])
     # From this ratio on, products of small matrices save more than they cost.
     together = _GRAM_STEPS[dtype] if long > 1.5 * short else 1
