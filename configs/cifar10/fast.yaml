@@ -1,0 +1,27 @@
+# SimCLR with Muon on a five-layer ResNet: the most accuracy for each minute of a CPU. Our own settings.
+model:
+  class_path: SimCLR
+  init_args:
+    # The usual stem, then two basic blocks. A CPU spends more on wide maps than they give back.
+    backbone: timm/resnet18
+    backbone_args: {layers: [1, 1, 0, 0], channels: [64, 128, 128, 128], zero_init_last: false}
+    channels_last: true
+    hidden_dim: 512
+    output_dim: 128
+    temperature: 0.1
+    optimization:
+      optimizer:
+        class_path: Muon
+        init_args: {lr: 0.01, weight_decay: 0.1, momentum: 0.9}
+      schedule:
+        class_path: WarmupLinear
+        init_args: {warmup_epochs: 0.3}
+data:
+  root: cifar10
+  image_size: 32
+  global_batch_size: 128
+  views:
+    - {copies: 2, size: 24, crop_scale: [0.25, 1.0], jitter: [0.4, 0.4, 0.2, 0.05], grey: 0.1}
+trainer:
+  max_epochs: 11
+  check_val_every_n_epoch: 11
