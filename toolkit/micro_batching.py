@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def micro_batched(
     owner = _owner(module)
     arguments = inputs if isinstance(inputs, tuple) else (inputs,)
     rows = _count_rows(arguments)
-    if size is not None and (type(size) is not int or size < 1):
+    if size is not None and (not isinstance(size, Integral) or size < 1):
         raise BadValue(f"the size of a piece must be a positive whole number, got {size!r}")
     if size is None or rows <= size:
         return module(*arguments)

@@ -1,8 +1,8 @@
-# SimCLR with Muon on a five-layer ResNet: the most accuracy for each minute of a CPU. Our own settings.
+# SimCLR with Muon on a shallow ResNet: the most accuracy for a CPU's minutes. Our own settings.
 model:
   class_path: SimCLR
   init_args:
-    # The usual stem, then two basic blocks. A CPU spends more on wide maps than they give back.
+    # The usual stem, then two basic blocks: on a CPU, large feature maps cost more than they give.
     backbone: timm/resnet18
     backbone_args: {layers: [1, 1, 0, 0], channels: [64, 128, 128, 128], zero_init_last: false}
     channels_last: true
@@ -23,5 +23,5 @@ data:
   views:
     - {copies: 2, size: 24, crop_scale: [0.25, 1.0], jitter: [0.4, 0.4, 0.2, 0.05], grey: 0.1}
 trainer:
-  max_epochs: 11
-  check_val_every_n_epoch: 11
+  max_epochs: 10
+  check_val_every_n_epoch: 10

@@ -35,8 +35,8 @@ class Watch(Callback):
         self.grads = [param.grad.clone() for param in module.parameters() if param.grad is not None]
 
 
-def fit(model, images, **settings):
-    views = [Augment(copies=model.view_count or 2), *[Augment(8)] * (model.view_count is None)]
+def fit(model, images, views=None, **settings):
+    views = views or [Augment(copies=model.view_count or 3)]
     settings = {"max_steps": 1, "limit_val_batches": 0, "callbacks": [watch := Watch()]} | settings
     trainer(**settings).fit(model, ImageData(str(images), None, 16, views, batch_size=8))
     return watch
@@ -49,6 +49,16 @@ def test_gradients_with_pieces_equal_those_of_the_whole_batch(name, images):
     )
     assert_same(pieces.grads, whole.grads, 1e-10)
     assert pieces.pieces == {3, 2} and pieces.heads == {8}
+
+
+def test_so_do_those_of_local_crops(images):
+    views = [Augment(copies=2), Augment(8)]
+    whole, pieces = (
+        fit(build("DINO", micro_batch_size=size), images, views, precision="64-true").grads
+        for size in (None, 3)
+    )
+    assert_same([pieces.pop(1)], [whole.pop(1)], 1e-7)  # timm resizes the positions in float32
+    assert_same(pieces, whole, 1e-10)
 
 
 def test_batch_norm_moves_once_for_each_piece_and_the_run_says_so(images, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 
 from recipes.export import export
 from tests.images import folder_of, run
-from tests.optimizer_cases import KERNEL_CASES, parameters, take_steps
+from tests.optimizer_cases import KERNEL_CASES, MUON, parameters, take_steps
 from toolkit.support.stored_files import FORMAT
 
 # With fewer channels, torch 2.14 can hang in a channels-last convolution on CPU.
@@ -37,10 +37,10 @@ def store_quickstart(folder):
     export(folder / "last.ckpt", folder / "encoder")
 
 
-def store_optimizers(folder):
+def store_optimizers(path, cases):
     """Each after three steps, with a fourth gradient and the weights that it leads to."""
     samples = {}
-    for case in KERNEL_CASES:
+    for case in cases:
         for dtype in (torch.float32, torch.bfloat16):
             optimizer = case(params := parameters(dtype=dtype))
             take_steps(optimizer, params, range(3))
@@ -51,11 +51,12 @@ def store_optimizers(folder):
             sample["gradients"] = [param.grad.clone() for param in params]
             optimizer.step()
             samples[f"{case} {dtype}"] = sample | {"next": [param.detach() for param in params]}
-    torch.save(samples, folder / "optimizers.pt")
+    torch.save(samples, path)
 
 
 if __name__ == "__main__":
     (target := Path(__file__).resolve().with_name(f"format-{FORMAT}")).mkdir()
     store_quickstart(target)
     if "--optimizers" in sys.argv:  # when their state has changed too
-        store_optimizers(target)
+        store_optimizers(target / "optimizers.pt", KERNEL_CASES)
+        store_optimizers(target / "muon.pt", [MUON])

@@ -11,7 +11,7 @@ from recipes.encoder import Encoder
 from recipes.methods import SimCLR
 from tests.documents import examples
 from tests.images import run
-from tests.optimizer_cases import KERNEL_CASES, assert_same
+from tests.optimizer_cases import KERNEL_CASES, MUON, assert_same
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -61,7 +61,17 @@ def test_the_checkpoint_and_the_export_hold_one_encoder(release):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("case", KERNEL_CASES, ids=str)
 def test_optimizers_resume(release, case, dtype, backend):
-    sample = torch.load(release / "optimizers.pt", weights_only=True)[f"{case} {dtype}"]
+    assert_resumes(release / "optimizers.pt", case, dtype, backend)
+
+
+@releases_with("muon.pt")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_muon_resumes(release, dtype):
+    assert_resumes(release / "muon.pt", MUON, dtype, "auto")
+
+
+def assert_resumes(path, case, dtype, backend):
+    sample = torch.load(path, weights_only=True)[f"{case} {dtype}"]
     params = list(map(torch.nn.Parameter, sample["weights"]))
     optimizer = case(params, lr=123.0, backend=backend)
     optimizer.load_state_dict(sample["state_dict"])

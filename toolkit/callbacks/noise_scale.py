@@ -11,12 +11,17 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from toolkit.errors import BadValue
 from toolkit.optim.engine.foreach import sum_dtype
-from toolkit.support.lightning_internals import also_for_pytorch_lightning, is_lightnings
+from toolkit.support.lightning_internals import (
+    also_for_pytorch_lightning,
+    is_lightnings,
+    lightnings_callbacks,
+)
 
 _SHARDING = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
 
@@ -52,7 +57,8 @@ class NoiseScaleMonitor(Callback):
         self._obstacle: str | None = None
         self._hooks: list[RemovableHandle] = []
         self._norms: dict[Tensor, list[Tensor]] = {}  # of each batch's own gradients
-        self._sizes: list[int] = []
+        self._size = 0  # of the present batch
+        self._sizes: list[int] = []  # of those that have had a backward pass
         self._pending: Tensor | None = None
 
     @property
@@ -93,7 +99,8 @@ class NoiseScaleMonitor(Callback):
             return
         if batch_idx % trainer.accumulate_grad_batches == 0:
             self._forget_step()
-            self._norms = {p: [] for p in self.parameters(pl_module) if p.requires_grad}
+            params = self.parameters(pl_module)
+            self._norms = {p: [] for p in params if p.requires_grad and not is_lazy(p)}
             # A tensor's hook sees each gradient before it is accumulated or averaged.
             self._hooks = [p.register_hook(partial(_note, kept)) for p, kept in self._norms.items()]
         self._size = self.batch_size or extract_batch_size(batch)
@@ -122,13 +129,14 @@ class NoiseScaleMonitor(Callback):
         known = sum(1 / size for size in sizes) / count, count, sum(sizes)
         means = parts * (factor / count), whole * (factor / count**2)
         self._pending = torch.stack([*means, *(parts.new_full((), value) for value in known)])
+        if trainer.world_size > 1:
+            dist.all_reduce(self._pending)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """Only now is the device waited for, so that the optimizer's work is queued first."""
         if self._pending is None:
             return
         totals, self._pending, ranks = self._pending, None, trainer.world_size
-        if ranks > 1:
-            dist.all_reduce(totals)
         small, big, per_sample, parts, samples = totals.tolist()
         small, big, per_sample = small / ranks, big / ranks, per_sample / ranks
         if not math.isfinite(small + big):  # an overflow, which a GradScaler skips
@@ -136,7 +144,8 @@ class NoiseScaleMonitor(Callback):
         signal = (parts * big - small) / (parts - 1)
         self._signal = self.smoothing * self._signal + signal
         self._noise = self.smoothing * self._noise + (small - signal) / per_sample
-        self._global_batch = max(self._global_batch, round(samples))
+        if parts == ranks * trainer.accumulate_grad_batches or not self._global_batch:
+            self._global_batch = round(samples)
         self._log(trainer)
 
     def _log(self, trainer: Trainer) -> None:
@@ -177,10 +186,8 @@ def _obstacle(trainer: Trainer, module: LightningModule) -> str | None:
         return "needs automatic optimization, where each batch has one backward pass"
     if is_lightnings(trainer.strategy, *_SHARDING):
         return "needs whole gradients, which a sharding strategy does not keep"
-    if trainer.accumulate_grad_batches * trainer.world_size < 2 and not any(
-        is_lightnings(callback, "GradientAccumulationScheduler")
-        for callback in trainer.callbacks  # type: ignore[attr-defined]
-    ):
+    may_grow = lightnings_callbacks(trainer, "GradientAccumulationScheduler")
+    if trainer.accumulate_grad_batches * trainer.world_size < 2 and not may_grow:
         return (
             "needs each step's gradient in parts: set accumulate_grad_batches to 2 or more, or "
             "use several devices"

@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
@@ -58,6 +59,14 @@ def test_a_resume_goes_on_with_the_running_means():
     fit(data, callbacks=[SaveAt(2)])
     unbroken = fit(data, max_epochs=2)
     assert fit(data, ckpt_path="2.ckpt", max_epochs=2).noise_scale == unbroken.noise_scale
+
+
+def test_with_a_lazy_layer_and_accumulation_that_starts_late():
+    model = Regression()
+    model.unused = torch.nn.LazyLinear(2)
+    data, late = batches([64] * 4), GradientAccumulationScheduler({1: 4})
+    monitor = fit(data, model=model, callbacks=[late], accumulate_grad_batches=1, max_epochs=2)
+    assert monitor.noise_scale == pytest.approx(scale_of_one_step(data), rel=1e-4)
 
 
 def test_says_so_when_noise_hides_the_signal():

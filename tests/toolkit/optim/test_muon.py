@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from tests.modules import Regressor, SaveAt, loader, trainer
@@ -112,6 +113,20 @@ def test_torchs_state_loads_only_under_the_same_scaling():
         else:
             with pytest.raises(ValueError, match="adjust_lr_fn=None"):
                 Muon(params).load_state_dict(theirs.state_dict())
+
+
+def test_the_mixin_takes_over_from_torchs_in_the_middle_of_a_run():
+    class Plain(LightningModule):
+        training_step, forward = Regressor.training_step, Regressor.forward
+
+        def configure_optimizers(self):
+            return torch.optim.Muon(self.parameters(), lr=0.01, adjust_lr_fn="match_rms_adamw")
+
+    plain, ours = Plain(), Regressor(Optimization(partial(Muon, lr=0.01, weight_decay=0.1)))
+    plain.net, ours.net = nn.Linear(6, 6, bias=False), nn.Linear(6, 6, bias=False)
+    trainer(max_epochs=2, callbacks=[SaveAt(4)]).fit(plain, loader())
+    trainer(max_epochs=2).fit(ours, loader(), ckpt_path="4.ckpt")
+    assert_same(ours.parameters(), plain.parameters(), 1e-3)
 
 
 def test_autocast_does_not_reach_the_iteration():

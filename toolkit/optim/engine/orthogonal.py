@@ -1,6 +1,7 @@
 """Muon's Newton-Schulz iteration, on stacks of matrices."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Literal
 
 import torch
@@ -74,7 +75,7 @@ def orthogonalise_(stack: Tensor, steps: int, dtype: torch.dtype) -> None:
     short, long = sorted(x.shape[1:])
     # From this ratio on, products of small matrices save more than they cost.
     together = _GRAM_STEPS[dtype] if long > 1.5 * short else 1
-    with torch.autocast(stack.device.type, enabled=False):
+    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
         for done in range(0, steps, together):
             x = _iterate(x, min(together, steps - done))
     stack.copy_(x)
