@@ -1,9 +1,15 @@
-"""One step of Muon beside torch's, timm's and pytorch_optimizer's, on all of a model's tensors."""
+"""One step of Muon beside torch's, timm's and pytorch_optimizer's, on all of a model's tensors.
+
+The peers always iterate in 16 bits. A CPU without such instructions takes minutes for their step,
+so there they are changed to float32, which leaves out torch's. `--unchanged` runs them as they are.
+"""
 
 import argparse
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import pytorch_optimizer
 import timm.optim
@@ -12,9 +18,15 @@ import torch
 from benchmarks.common import against, median_seconds, print_machine, print_table
 from recipes.run.allocator import keep_freed_memory
 from toolkit.optim import Muon
+from toolkit.optim.engine.orthogonal import iteration_dtype
 
 SETTINGS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.1, "nesterov": True}
 MODELS = {"ResNet-50": ("resnet50", 1.5), "ViT-S": ("vit_small_patch16_224", 1.0)}
+PEERS_ITERATIONS = (
+    "timm.optim.muon.zeropower_via_newtonschulz",
+    "pytorch_optimizer.optimizer.muon.base.zero_power_via_newton_schulz_5",
+    "pytorch_optimizer.optimizer.muon.base.zero_power_via_gram_newton_schulz",
+)
 Params = list[torch.nn.Parameter]
 
 
@@ -70,17 +82,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--unchanged", action="store_true")
     args = parser.parse_args()
     keep_freed_memory()
     print_machine(args.device)
+    ours, peers = dict(OURS), PEERS
+    if iteration_dtype("auto", torch.empty(0, device=args.device)) is torch.float32:
+        del ours["ours, float32"]
+        if not args.unchanged:
+            peers = {f"{name}, float32": peer for name, peer in peers.items() if name != "torch"}
+            for path in PEERS_ITERATIONS:
+                mock.patch(path, partial(pkgutil.resolve_name(path), dtype=torch.float32)).start()
     rows = []
     for title, (model, target) in MODELS.items():
-        jobs = {name: stepper(build, model, args.device) for name, build in (OURS | PEERS).items()}
+        jobs = {name: stepper(build, model, args.device) for name, build in (ours | peers).items()}
         seconds = median_seconds(jobs, args.rounds)
-        speed_up = min(seconds[name] for name in PEERS) / seconds["ours"]
+        speed_up = min(seconds[name] for name in peers) / seconds["ours"]
         times = [f"{1e3 * value:,.1f}" for value in seconds.values()]
         rows.append([title, *times, against(speed_up, at_least=target)])
-    print_table(["A step, ms", *OURS, *PEERS, "Speed-up"], rows)
+    print_table(["A step, ms", *ours, *peers, "Speed-up"], rows)
 
 
 if __name__ == "__main__":
