@@ -21,8 +21,9 @@ from toolkit.errors import BadValue
 
 _SHORT_NAMES = ("optimizer", "schedule")
 _OPTIMIZATION_FLAGS = ("--model.optimization", "--model.init_args.optimization")
+_YAML = (".yaml", ".yml")
 _PER_PROCESS, _GLOBAL = "data.batch_size", "data.global_batch_size"
-_READ_HERE = ("ckpt_path", "run_dir", "model", "data", _PER_PROCESS, _GLOBAL)
+_READ_HERE = ("ckpt_path", "run_dir", "model", "model.init_args", "data", _PER_PROCESS, _GLOBAL)
 
 Settings = dict[str, Any]
 
@@ -92,15 +93,20 @@ def _as_the_run_began(name: str, stored: StoredRun | None) -> Path:
 
 
 def _as_arguments(configs: Sequence[Settings]) -> list[str]:
-    texts = (json.dumps(_spell_out(c), ensure_ascii=False, default=str) for c in configs if c)
-    return [word for text in texts for word in ("--config", text)]
+    return [word for config in configs if config for word in ("--config", _as_text(config))]
+
+
+def _as_text(settings: Settings) -> str:
+    return json.dumps(_spell_out(settings), ensure_ascii=False, default=str)
 
 
 def _spelt_out(words: list[str]) -> list[str]:
     prepared: list[str] = []
     for flag, word in pairwise(["", *words]):
-        if flag.startswith(_OPTIMIZATION_FLAGS) and _needs_nesting(flag, word):
-            prepared[-1], word = "--model", json.dumps(_spell_out(_nested(flag, word)))
+        if flag == "--model" and word.endswith(_YAML):
+            word = _as_text(read_config(find_config(word)))
+        elif _needs_nesting(flag, word):
+            prepared[-1], word = "--model", _as_text(_nested(flag, word))
         prepared.append(word)
     return prepared
 
@@ -142,9 +148,7 @@ def _batch_sizes(prepared: list[str]) -> Iterator[tuple[str, bool]]:
         if flag.removeprefix("--") in (_PER_PROCESS, _GLOBAL) and word != "null":
             yield flag.removeprefix("--"), True
         elif flag in ("--config", "--data"):
-            given = (
-                read_config(Path(word)) if word.endswith((".yaml", ".yml")) else _nested(flag, word)
-            )
+            given = read_config(Path(word)) if word.endswith(_YAML) else _nested(flag, word)
             data = given.get("data") if flag != "--data" else given
             data = data if isinstance(data, dict) else {}
             if data.get("global_batch_size") is None:
@@ -167,6 +171,8 @@ def _unset_the_earlier_batch_size(prepared: list[str]) -> list[str]:
 
 
 def _needs_nesting(flag: str, text: str) -> bool:
+    if not flag.startswith(_OPTIMIZATION_FLAGS):
+        return flag in ("--model", "--model.init_args") and "{" in text
     # In a dotted option this deep, jsonargparse turns null into the text "None".
     short = flag.removesuffix(".class_path").endswith(".optimizer") or text in lr_scheduler.__all__
     return "null" in text or "{" in text or short

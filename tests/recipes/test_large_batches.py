@@ -1,5 +1,6 @@
 """Pieces, the blockwise loss and the noise scale, as the recipes use them."""
 
+import json
 import re
 
 import pytest
@@ -17,7 +18,7 @@ from tests.modules import trainer
 from tests.optimizer_cases import assert_same
 from tests.recipes.method_cases import METHODS, build
 from tests.toolkit.test_micro_batching import Peak
-from toolkit.optim import Muon
+from toolkit.optim import Adamax, Muon
 
 
 class Watch(Callback):
@@ -106,6 +107,19 @@ def test_muon_by_its_short_name_is_ours_and_stays_torchs_in_a_rule(images, no_re
     rules = "--model.optimization.rules=[{match: projector.0.weight, optimizer: Muon}]"
     cli = run(tiny(images, "--model.optimization.optimizer=Muon", rules, "--trainer.max_steps=1"))
     assert [type(part) for part in cli.trainer.optimizers[0].parts] == [Muon, torch.optim.Muon]
+
+
+@pytest.mark.parametrize("kind", [Muon, Adamax])
+@pytest.mark.parametrize("option", ["--model=WHOLE", "--model=FILE", "--model.init_args=ARGS"])
+def test_a_short_name_holds_inside_a_whole_model_section(kind, option, images, no_report, tmp_path):
+    optimizer = {"class_path": kind.__name__, "init_args": {"lr": 0.0123}}
+    arguments = {"optimization": {"optimizer": optimizer}}
+    whole = json.dumps({"class_path": "SimCLR", "init_args": arguments})
+    (file := tmp_path / "model.yaml").write_text(whole)
+    flag, form = option.split("=")
+    value = {"WHOLE": whole, "FILE": file, "ARGS": json.dumps(arguments)}[form]
+    (built,) = run(tiny(images, f"{flag}={value}", "--trainer.max_steps=1")).trainer.optimizers
+    assert type(built) is kind and built.defaults["lr"] == 0.0123
 
 
 @pytest.mark.parametrize("loss", [simclr.nt_xent_loss, mocov3.contrastive_loss])
