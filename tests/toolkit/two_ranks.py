@@ -127,7 +127,7 @@ results["uneven validation"] = failure(
 fsdp2(callbacks=[SafeCheckpoint("sharded")], enable_checkpointing=True, max_epochs=2)
 
 for accumulated in (1, 2):
-    noise = NoiseScaleMonitor()
+    noise = NoiseScaleMonitor(every_n_steps=1)
     parts = DataLoader(regression.batches([64] * accumulated, seed=RANK), batch_size=None)
     settings = {"accumulate_grad_batches": accumulated, "use_distributed_sampler": False}
     runner = trainer(devices=2, strategy="ddp", max_epochs=1, callbacks=[noise], **settings)

@@ -42,7 +42,7 @@ class NoiseScaleMonitor(Callback):
     """
 
     def __init__(
-        self, every_n_steps: int = 1, smoothing: float = 0.99, batch_size: int | None = None
+        self, every_n_steps: int = 5, smoothing: float = 0.99, batch_size: int | None = None
     ) -> None:
         if every_n_steps < 1:
             raise BadValue(f"every_n_steps must be at least 1, got {every_n_steps}")

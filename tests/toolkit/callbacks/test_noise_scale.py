@@ -14,7 +14,7 @@ from toolkit.callbacks import NoiseScaleMonitor
 
 
 def fit(data, monitor=None, model=None, callbacks=(), ckpt_path=None, **settings):
-    monitor = monitor or NoiseScaleMonitor()
+    monitor = monitor or NoiseScaleMonitor(every_n_steps=1)
     settings = {"max_epochs": 1, "accumulate_grad_batches": 4} | settings
     runner = trainer(callbacks=[monitor, *callbacks], **settings)
     runner.fit(model or Regression(), DataLoader(data, batch_size=None), ckpt_path=ckpt_path)
@@ -24,9 +24,9 @@ def fit(data, monitor=None, model=None, callbacks=(), ckpt_path=None, **settings
 @pytest.mark.parametrize("sizes", [[16] * 4, [4, 40, 16, 30]], ids=["equal", "unequal"])
 def test_finds_the_true_value(sizes):
     logger = CSVLogger(".", name="", version="")
-    monitor = fit(batches(sizes * 250), logger=logger)
+    monitor = fit(batches(sizes * 1000), NoiseScaleMonitor(), logger=logger)
     steps, values = read_metrics([(".", None)])["noise_scale"]
-    assert steps == [49, 99, 149, 199, 249]
+    assert steps == list(range(49, 1000, 50))
     assert values[-1] == pytest.approx(monitor.noise_scale) == pytest.approx(TRUE_SCALE, rel=0.15)
     assert f"batch of about 64, against this run's {sum(sizes)}" in monitor.advice()
 

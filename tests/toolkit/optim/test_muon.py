@@ -72,6 +72,16 @@ def test_the_error_of_each_precision(device, shape, spectrum, precision, bound):
     assert reference.norm(update - exact) < bound * reference.norm(exact)
 
 
+@pytest.mark.parametrize("shape", [(300, 700), (600, 256), (400, 400)])
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-3), (torch.float64, 1e-10)])
+def test_matrices_large_enough_to_be_multiplied_in_bands(shape, dtype, bound):
+    gradient = with_spectrum(shape, torch.logspace(0, -6, min(shape))).to(dtype)
+    exact = reference.orthogonalised(gradient.double().numpy())
+    precision = "auto" if dtype is torch.float64 else "float32"
+    update = update_of(partial(Muon, precision=precision), gradient)
+    assert reference.norm(update - exact) < bound * reference.norm(exact)
+
+
 @on_each_device
 @pytest.mark.parametrize("precision", ["auto", "float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("scale", [0, 1e-4, 1e30])

@@ -19,8 +19,9 @@ _NEGLIGIBLE = 1e-11
 # An iteration magnifies the rounding in the Gram matrix twelvefold, so after this many it is
 # computed afresh.
 _GRAM_STEPS = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 5, torch.float64: 5}
-# Elements in one stack: a CPU's should stay in its cache, and a card's must fill it.
-_CPU_STACK, _CARD_STACK = 1 << 21, 1 << 26
+# Elements in one stack, which must keep all the threads or the whole card busy.
+_CPU_STACK, _CARD_STACK = 1 << 23, 1 << 26
+_BAND = 128  # rows; thinner products lose more speed than their triangle saves
 
 
 def iteration_dtype(precision: Precision, like: Tensor) -> torch.dtype:
@@ -87,13 +88,34 @@ def _iterate(x: Tensor, steps: int) -> Tensor:
     Since the next A is ZAZ, the Zs can be multiplied up without touching X.
     """
     tall = x.shape[1] > x.shape[2]
-    gram = x.mT @ x if tall else x @ x.mT
+    gram = _symmetric_product(x.mT, x) if tall else _symmetric_product(x, x.mT)
     product = None
     for left in reversed(range(steps)):
-        factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+        factor = _symmetric_product(gram, gram, polynomial=True)
         factor.diagonal(dim1=1, dim2=2).add_(_A)
+        # This one is symmetric too, but mirroring its rounding would triple the error.
         product = factor if product is None else factor @ product
         if left:
-            gram = factor @ gram @ factor
+            gram = _symmetric_product(_symmetric_product(factor, gram), factor)
     assert product is not None
     return x @ product.mT if tall else product @ x
+
+
+def _symmetric_product(left: Tensor, right: Tensor, polynomial: bool = False) -> Tensor:
+    """LR, or with `polynomial` bL + cLR. A CPU computes one triangle of it, in bands of rows."""
+
+    def block(rows: slice, columns: slice) -> Tensor:
+        sides = left[:, rows], right[:, :, columns]
+        if polynomial:
+            return torch.baddbmm(left[:, rows, columns], *sides, beta=_B, alpha=_C)
+        return torch.bmm(*sides)
+
+    side = left.shape[1]
+    if not left.is_cpu or left.itemsize < 4 or side < 2 * _BAND:
+        return block(slice(None), slice(None))
+    result = left.new_empty(len(left), side, side)
+    for start in range(0, side, _BAND):
+        rows, end = slice(start, start + _BAND), start + _BAND
+        result[:, rows, start:] = band = block(rows, slice(start, None))
+        result[:, end:, rows] = band[:, :, _BAND:].mT
+    return result
