@@ -24,7 +24,7 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.optimizer_step
-	$(BIN)/python -m benchmarks.muon_step
+	$(BIN)/python -m benchmarks.muon_step --float32-only
 	$(BIN)/python -m benchmarks.augmentation
 	$(BIN)/python -m benchmarks.monitor_cost
 	$(BIN)/python -m benchmarks.embed_memory

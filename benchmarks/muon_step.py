@@ -1,7 +1,7 @@
 """One step of Muon beside torch's, timm's and pytorch_optimizer's, on all of a model's tensors.
 
-The peers always iterate in 16 bits. A CPU without such instructions takes minutes for their step,
-so there they are changed to float32, which leaves out torch's. `--unchanged` runs them as they are.
+The peers always iterate in 16 bits, which is slow on a CPU without such instructions. There they
+race twice: as they are, and then changed to float32, which torch's cannot be.
 """
 
 import argparse
@@ -28,6 +28,7 @@ PEERS_ITERATIONS = (
     "pytorch_optimizer.optimizer.muon.base.zero_power_via_gram_newton_schulz",
 )
 Params = list[torch.nn.Parameter]
+Contenders = dict[str, Callable[[Params], list[Any]]]
 
 
 def torchs(params: Params) -> list[Any]:
@@ -47,11 +48,11 @@ def pytorch_optimizers(params: Params, **more: Any) -> list[Any]:
     return [pytorch_optimizer.Muon(groups, **SETTINGS, **more)]
 
 
-OURS: dict[str, Callable[[Params], list[Any]]] = {
+OURS: Contenders = {
     "ours": lambda params: [Muon(params, **SETTINGS)],
     "ours, float32": lambda params: [Muon(params, precision="float32", **SETTINGS)],
 }
-PEERS: dict[str, Callable[[Params], list[Any]]] = {
+PEERS: Contenders = {
     "torch": torchs,
     "timm": lambda params: [timm.optim.Muon(params, **SETTINGS)],
     "pytorch_optimizer": pytorch_optimizers,
@@ -78,29 +79,37 @@ def stepper(build: Callable[[Params], list[Any]], model: str, device: str) -> Ca
     return step
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--unchanged", action="store_true")
-    args = parser.parse_args()
-    keep_freed_memory()
-    print_machine(args.device)
-    ours, peers = dict(OURS), PEERS
-    if iteration_dtype("auto", torch.empty(0, device=args.device)) is torch.float32:
-        del ours["ours, float32"]
-        if not args.unchanged:
-            peers = {f"{name}, float32": peer for name, peer in peers.items() if name != "torch"}
-            for path in PEERS_ITERATIONS:
-                mock.patch(path, partial(pkgutil.resolve_name(path), dtype=torch.float32)).start()
+def race(ours: Contenders, peers: Contenders, device: str, rounds: int) -> None:
     rows = []
     for title, (model, target) in MODELS.items():
-        jobs = {name: stepper(build, model, args.device) for name, build in (ours | peers).items()}
-        seconds = median_seconds(jobs, args.rounds)
+        jobs = {name: stepper(build, model, device) for name, build in (ours | peers).items()}
+        seconds = median_seconds(jobs, rounds)
         speed_up = min(seconds[name] for name in peers) / seconds["ours"]
         times = [f"{1e3 * value:,.1f}" for value in seconds.values()]
         rows.append([title, *times, against(speed_up, at_least=target)])
     print_table(["A step, ms", *ours, *peers, "Speed-up"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--float32-only", action="store_true", help="skip the slow first race")
+    args = parser.parse_args()
+    keep_freed_memory()
+    print_machine(args.device)
+    if iteration_dtype("auto", torch.empty(0, device=args.device)) is not torch.float32:
+        race(OURS, PEERS, args.device, args.rounds)
+        return
+    ours = {"ours": OURS["ours"]}
+    if not args.float32_only:
+        # The Gram iteration is in float16, for which these processors are slower still.
+        peers = {name: peer for name, peer in PEERS.items() if "Gram" not in name}
+        race(ours, peers, args.device, args.rounds)
+    for path in PEERS_ITERATIONS:
+        mock.patch(path, partial(pkgutil.resolve_name(path), dtype=torch.float32)).start()
+    peers = {f"{name}, float32": peer for name, peer in PEERS.items() if name != "torch"}
+    race(ours, peers, args.device, args.rounds)
 
 
 if __name__ == "__main__":
