@@ -2,7 +2,8 @@
 model:
   class_path: SimCLR
   init_args:
-    # The usual stem, then two basic blocks: on a CPU, large feature maps cost more than they give.
+    # The usual stem, then two basic blocks that are narrow inside. On a CPU, large feature maps
+    # cost more than they give; in so short a run, so does a third block.
     backbone: timm/resnet18
     backbone_args:
       layers: [1, 1, 0, 0]
@@ -12,14 +13,14 @@ model:
       global_pool: max
       zero_init_last: false
     channels_last: true
-    hidden_dim: 512
+    hidden_dim: 256
     output_dim: 128
-    temperature: 0.065
+    temperature: 0.13
     probe: false
     optimization:
       optimizer:
         class_path: Muon
-        init_args: {lr: 0.018, weight_decay: 0.1, momentum: 0.8}
+        init_args: {lr: 0.01, weight_decay: 0.1, momentum: 0.9}
       schedule:
         class_path: WarmupLinear
         init_args: {warmup_epochs: 0.3}
@@ -28,7 +29,7 @@ data:
   image_size: 32
   global_batch_size: 128
   views:
-    - {copies: 2, size: 20, crop_scale: [0.25, 1.0], jitter: [0.4, 0.4, 0.2, 0.05], grey: 0.1}
+    - {copies: 2, size: 24, crop_scale: [0.25, 1.0], jitter: [0.4, 0.4, 0.2, 0.05], grey: 0.1}
 trainer:
   max_epochs: 10
   check_val_every_n_epoch: 10
