@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
-from toolkit.optim.engine.foreach import sum_dtype
-
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 
 _A, _B, _C = 3.4445, -4.775, 2.0315
@@ -68,9 +66,8 @@ def empty_stack(like: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 def orthogonalise_(stack: Tensor, steps: int, dtype: torch.dtype) -> None:
     """Move the singular values of each matrix close to 1."""
-    norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True, dtype=sum_dtype(stack.device))
-    x = stack.mul_(norms.clamp_(min=_MIN_NORM).reciprocal_().to(stack.dtype))
-    if x.is_cpu and dtype is not torch.float64:
+    x = _normalise_(stack)
+    if x.is_cpu and dtype is torch.float32:  # 16-bit products treat denormal numbers as zero
         x = hardshrink(x, _NEGLIGIBLE)
     x = x.to(dtype)
     short, long = sorted(x.shape[1:])
@@ -80,6 +77,14 @@ def orthogonalise_(stack: Tensor, steps: int, dtype: torch.dtype) -> None:
         for done in range(0, steps, together):
             x = _iterate(x, min(together, steps - done))
     stack.copy_(x)
+
+
+def _normalise_(stack: Tensor) -> Tensor:
+    """Give each matrix a norm of 1. Summing in float64 would cost a copy of the stack."""
+    peaks = torch.maximum(stack.amax((1, 2), keepdim=True), -stack.amin((1, 2), keepdim=True))
+    stack.div_(peaks.clamp_(min=1))  # so that no square overflows
+    rows = torch.linalg.vector_norm(stack, dim=2, keepdim=True)  # one long sum would drift
+    return stack.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=_MIN_NORM))
 
 
 def _iterate(x: Tensor, steps: int) -> Tensor:
