@@ -94,7 +94,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--float32-only", action="store_true", help="skip the slow first race")
+    parser.add_argument(
+        "--float32-only", action="store_true", help="where there are two races, skip the slow first"
+    )
     args = parser.parse_args()
     keep_freed_memory()
     print_machine(args.device)
