@@ -1,19 +1,26 @@
-"""`layerwise embed`: features for a folder of images."""
+"""`layerwise embed`: features for images."""
 
 import shutil
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.utils.data import Dataset
 
 from recipes.augment import normalise
-from recipes.data.folders import FolderListing
+from recipes.data.choosing import Given, Hold, choose_inputs
 from recipes.data.images import Images
 from recipes.data.resident import CentreCropReader
+from recipes.data.sample import Sample
+from recipes.data.sources import Origin, as_root
+from recipes.data.sources.part import Columns
 from recipes.data.unreadable import UnreadableFiles
 from recipes.encoder import Encoder
+from recipes.inputs import Ranges
 from recipes.limits import MAX_PROCESSES, check_settings
 from recipes.run.hardware import cuda_problem
 from toolkit.errors import ExistingFile, FileProblem
@@ -23,17 +30,19 @@ from toolkit.support.files import whole_file
 
 def embed(
     checkpoint: str | Path,
-    images: str | Path,
+    images: str | Path | Dataset,
     output: str | Path,
     batch_size: int = 128,
     num_workers: int = 0,
     max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
+    intensity: Ranges | None = None,
+    image_column: str | None = None,
 ) -> None:
     """Write an .npz with `features` and `paths`, one row for each readable image.
 
     `checkpoint` may also be an export's folder. `backbone` is for one of your own: a module to put
-    the weights in, or its class path.
+    the weights in, or its class path. `intensity` takes the place of the encoder's range.
     """
     output = Path(output).expanduser()
     check_settings(
@@ -44,13 +53,28 @@ def embed(
     if output.exists():
         raise ExistingFile(f"{output} exists already: remove it or choose another name")
     encoder = Encoder.load(checkpoint, backbone)
-    found = FolderListing(Path(images).expanduser()).images([])
+    origin = Origin(as_root(images), columns=Columns(image_column, labelled=False))
+    given, found = Given(intensity=intensity, prefix=""), origin.everything()
     output.parent.mkdir(parents=True, exist_ok=True)
     with whole_file(output) as file:  # first, so that a target that cannot be written costs no work
+        found = _as_it_takes_them(encoder, found, given)
         unreadable = UnreadableFiles(len(found), max_bad_share)
         features, kept = _features(encoder, found, batch_size, num_workers, unreadable, output)
         np.savez(file, features=features, paths=np.array([found.name(index) for index in kept]))
     print(f"Wrote {len(kept):,} rows of {features.shape[1]} features to {output}")
+
+
+def _as_it_takes_them(encoder: Encoder, images: Images, given: Given) -> Images:
+    sample = Sample.of(images, 2 * encoder.image_size)
+    inputs, note, doubt = choose_inputs(given, sample, encoder.inputs, Hold.IN_USE)
+    if given.is_empty and inputs.intensity != encoder.inputs.intensity and "measured" in note:
+        doubt = (
+            f"the encoder has no intensity range for such images, so they are read with {note}. "
+            "To read other images alike, give that range as --intensity"
+        )
+    if doubt:
+        warnings.warn(doubt, stacklevel=1)
+    return replace(images, inputs=inputs)
 
 
 def _features(
@@ -70,7 +94,7 @@ def _features(
     for batch in reader.batches(batch_size, workers, unreadable, "Embedding"):
         if count := len(batch.indices):
             with torch.no_grad():
-                batch_features = model(normalise(upload(batch.pixels[0], device)))
+                batch_features = model(normalise(upload(batch.pixels[0], device), images.inputs))
             if not rows:
                 features = torch.empty(len(images), batch_features.shape[1])
                 _check_room(output, features.nbytes)

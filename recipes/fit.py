@@ -40,8 +40,8 @@ def fit(
         config: A packaged config's name, a YAML file, its content as a dict, or a list of the
             command's words. A run that is resumed needs none.
         sections: Settings on top of it, such as `data={"root": folder}` or `run_dir="runs/mine"`.
-            The model's `backbone` may be a module, and the trainer's callbacks, logger, plugins,
-            profiler, strategy and accelerator may be objects.
+            The data's `root` may be a Dataset and the model's `backbone` a module. The trainer's
+            callbacks, logger, plugins, profiler, strategy and accelerator may be objects.
     """
     if config is None:
         config = sections.pop("arguments", [])  # its name in 0.1.0

@@ -13,6 +13,9 @@ from toolkit.errors import BadValue
 
 MAX_SIDE = 4096  # of an input or a view
 MAX_VIEWS = 256  # of each image
+MAX_CHANNELS = 32
+MAX_PIXELS, MAX_PHOTO_PIXELS = 80_000_000, 256_000_000  # of a file; of a JPEG, HEIC or AVIF
+MAX_FILE_VALUES = 1 << 29  # in all bands of a TIFF
 MAX_BATCH_VALUES = 1 << 33  # in all views of one process's batch
 MAX_PROCESSES = 256  # on one machine: devices, or each one's workers
 MAX_WIDTH, MAX_DEPTH, MAX_PROTOTYPES = 32_768, 256, 1 << 20  # of a method's heads

@@ -1,6 +1,7 @@
 """Augmentation of whole batches on any device, with separate draws for every image."""
 
-from recipes.augment.colour import MEAN, STD, normalise, to_pixels
+from recipes.augment.colour import normalise, to_pixels
 from recipes.augment.view import Augment
+from recipes.inputs import MEAN, STD
 
 __all__ = ["MEAN", "STD", "Augment", "normalise", "to_pixels"]

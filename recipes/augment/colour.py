@@ -1,21 +1,23 @@
-"""Colour operations on float N x 3 x H x W batches in [0, 1], with one factor for each image.
+"""Colour operations on float N x C x H x W batches in [0, 1], with one factor for each image.
 
-They work in place, and follow torchvision's definitions.
+They work in place. Three channels are RGB, and follow torchvision's definitions. With another
+count, grey is the mean of the bands, each band has its own contrast, and hue moves along the bands.
 """
 
 import torch
 from torch import Tensor
 
+from recipes.inputs import Inputs
 from toolkit.support.devices import constant
-
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def _per_channel(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return constant(values, torch.float32, device).view(3, 1, 1)
+    return constant(values, torch.float32, device).view(-1, 1, 1)
 
 
 def luma(images: Tensor) -> Tensor:
+    if images.shape[1] != 3:
+        return images.mean(dim=1, keepdim=True)
     red, green, blue = images.split(1, dim=1)
     return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
@@ -33,13 +35,16 @@ def blend_(images: Tensor, weights: Tensor) -> Tensor:
     """
     of_image, of_mean, of_greys = weights.T[..., None, None, None]
     grey = luma(images)
-    mean = grey.mean(dim=(2, 3), keepdim=True).mul_(of_mean)
-    other = grey.mul_(of_greys).add_(mean)
+    is_rgb = images.shape[1] == 3
+    mean = (grey if is_rgb else images).mean(dim=(2, 3), keepdim=True).mul_(of_mean)
+    other = grey.mul_(of_greys).add_(mean) if is_rgb else torch.addcmul(mean, grey, of_greys)
     return torch.addcmul(other, images, of_image, out=images).clamp_(0, 1)
 
 
 def rotate_hue_(images: Tensor, turns: Tensor) -> Tensor:
     """Rotate the HSV hue, which leaves each pixel's highest and lowest channel values alone."""
+    if images.shape[1] != 3:
+        return _shift_bands_(images, turns)
     red, green, blue = images.split(1, dim=1)
     low = torch.minimum(red, green).clamp_(max=blue)
     chroma = torch.maximum(red, green).clamp_(min=blue).sub_(low)
@@ -53,6 +58,17 @@ def rotate_hue_(images: Tensor, turns: Tensor) -> Tensor:
     return torch.addcmul(low, level, chroma, out=images)
 
 
+def _shift_bands_(images: Tensor, turns: Tensor) -> Tensor:
+    """Round a circle, by one band for each third of a turn, as red then becomes green."""
+    count = images.shape[1]
+    if count == 1:
+        return images
+    bands = torch.arange(count, device=images.device)
+    away = (bands[:, None] - bands - 3 * turns.view(-1, 1, 1)).remainder_(count)
+    weights = torch.minimum(away, count - away).neg_().add_(1).clamp_(min=0)
+    return images.copy_((weights @ images.flatten(2)).view_as(images))
+
+
 def greyscale_(images: Tensor) -> Tensor:
     return images.copy_(luma(images))
 
@@ -62,15 +78,20 @@ def solarize_(images: Tensor) -> Tensor:
     return images.clamp_(max=1 - images)
 
 
-def normalise(images: Tensor) -> Tensor:
-    """uint8, or floats in [0, 1], to the network's input."""
-    top = 255 if images.dtype == torch.uint8 else 1
-    scale = _per_channel(tuple(1 / (top * std) for std in STD), images.device)
-    shift = _per_channel(tuple(-m / std for m, std in zip(MEAN, STD, strict=True)), images.device)
+def normalise(images: Tensor, settings: Inputs | None = None) -> Tensor:
+    """uint8, or floats in [0, 1], to the network's input: by default with ImageNet's numbers."""
+    settings = settings or Inputs()
+    top, pairs = (
+        255 if images.dtype == torch.uint8 else 1,
+        zip(settings.mean, settings.std, strict=True),
+    )
+    scale = _per_channel(tuple(1 / (top * std) for std in settings.std), images.device)
+    shift = _per_channel(tuple(-mean / std for mean, std in pairs), images.device)
     return torch.addcmul(shift, images.float(), scale)
 
 
-def to_pixels(inputs: Tensor) -> Tensor:
+def to_pixels(inputs: Tensor, settings: Inputs | None = None) -> Tensor:
     """The network's input back to [0, 1]."""
-    pixels = inputs * _per_channel(STD, inputs.device) + _per_channel(MEAN, inputs.device)
-    return pixels.clamp(0, 1)
+    settings = settings or Inputs()
+    mean, std = (_per_channel(values, inputs.device) for values in (settings.mean, settings.std))
+    return (inputs * std + mean).clamp(0, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recipes.augment import colour, spatial
+from recipes.inputs import Inputs
 from toolkit.support.devices import upload_together
 
 HUE = 3  # its place among brightness, contrast, saturation and hue
@@ -26,6 +27,9 @@ class Draws(NamedTuple):
     blur: Tensor
     sigma: Tensor
     solarize: Tensor
+    vertical_flip: Tensor
+    quarters: Tensor  # 0 to 3
+    degrees: Tensor
 
 
 class _Plan(NamedTuple):
@@ -41,6 +45,10 @@ class _Plan(NamedTuple):
     blurred: Tensor
     kernels: Tensor
     solarized: Tensor
+    upturned: Tensor
+    quartered: Tensor  # sorted by how many quarter turns they take
+    rotated: Tensor
+    rotations: Tensor
 
 
 def render(
@@ -49,31 +57,44 @@ def render(
     boxes: Tensor | None,
     size: int,
     interpolation: spatial.Interpolation,
+    inputs: Inputs,
 ) -> Tensor:
-    """uint8 images to normalised views. Without `boxes`, they have been cropped already."""
-    count, _, height, width = images.shape
-    values = 3 * max(height * width, size * size)
+    """Images to normalised views. Without `boxes`, they have been cropped already."""
+    count, channels, height, width = images.shape
+    values = channels * max(height * width, size * size)
     step = max(_CPU_PIECE // values if images.is_cpu else count, 1)
-    view = torch.empty(count, 3, size, size, device=images.device)
+    view = torch.empty(count, channels, size, size, device=images.device)
     with torch.autocast(images.device.type, enabled=False):
         for start in range(0, count, step):
             rows = slice(start, start + step)
             piece = Draws(*(choice[rows] for choice in draws))
             on_host, hue_counts = _plan(piece, None if boxes is None else boxes[rows], size)
             plan = _Plan(*upload_together(on_host, images.device))
-            pixels = images[rows].contiguous().float().div_(255)
+            pixels = _as_floats(images[rows], copy=boxes is None)
             if boxes is None:
                 _on_rows(pixels, plan.flipped, lambda some: some.flip(-1))
             else:
                 pixels = spatial.resized_crop(pixels, plan.boxes, plan.flips, size, interpolation)
+            _on_rows(pixels, plan.upturned, lambda some: some.flip(-2))
+            if len(plan.quartered):
+                by_turns = plan.quartered.split(piece.quarters.bincount(minlength=4)[1:].tolist())
+                for turns, some in enumerate(by_turns, start=1):
+                    _on_rows(pixels, some, torch.rot90, turns, (2, 3))
+            _on_rows(pixels, plan.rotated, spatial.rotate, plan.rotations, interpolation)
             _on_rows(pixels, plan.jittered, _jitter_, plan, on_host, hue_counts)
             _on_rows(pixels, plan.grey, colour.greyscale_)
             _on_rows(pixels, plan.blurred, spatial.gaussian_blur, plan.kernels)
             _on_rows(pixels, plan.solarized, colour.solarize_)
             if step >= count:
-                return colour.normalise(pixels)
-            view[rows] = colour.normalise(pixels)
+                return colour.normalise(pixels, inputs)
+            view[rows] = colour.normalise(pixels, inputs)
     return view
+
+
+def _as_floats(images: Tensor, copy: bool) -> Tensor:
+    if images.dtype == torch.uint8:
+        return images.contiguous().float().div_(255)
+    return images.to(torch.float32, memory_format=torch.contiguous_format, copy=copy).contiguous()
 
 
 def _plan(draws: Draws, boxes: Tensor | None, size: int) -> tuple[_Plan, list[int]]:
@@ -84,6 +105,7 @@ def _plan(draws: Draws, boxes: Tensor | None, size: int) -> tuple[_Plan, list[in
     jittered = jittered[by_turn]
     order, factors = draws.order[jittered], draws.factors[jittered]
     is_due = order[order != HUE].view(-1, 3, 1) == torch.arange(3)  # image, turn, kind
+    rotated, turned = (amounts.nonzero()[:, 0] for amounts in (draws.degrees, draws.quarters))
     plan = _Plan(
         boxes=torch.empty(0) if boxes is None else boxes,
         flips=draws.flip.float(),
@@ -95,6 +117,10 @@ def _plan(draws: Draws, boxes: Tensor | None, size: int) -> tuple[_Plan, list[in
         blurred=blurred,
         kernels=spatial.blur_kernels(draws.sigma[blurred], size),
         solarized=solarized,
+        upturned=draws.vertical_flip.nonzero()[:, 0],
+        quartered=turned[draws.quarters[turned].argsort()],
+        rotated=rotated,
+        rotations=spatial.rotations(draws.degrees[rotated]) if len(rotated) else torch.empty(0),
     )
     return plan, hue_turn.bincount(minlength=4).tolist()
 

@@ -1,13 +1,13 @@
-"""Crop, resize, flip and blur, with other parameters for each image of a batch."""
+"""Crop, resize, flip, rotate and blur, with other parameters for each image of a batch."""
 
 import math
 from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d, pad
+from torch.nn.functional import affine_grid, conv2d, grid_sample, pad
 
-Interpolation = Literal["bilinear", "bicubic"]
+Interpolation = Literal["bilinear", "bicubic", "nearest"]
 
 ASPECT_RATIOS = (3 / 4, 4 / 3)
 BLUR_RADIUS = 6  # three times the largest sigma
@@ -56,6 +56,8 @@ def _resampling(
 ) -> Tensor:
     """N x size x length weights: a filter at each place, widened to the step between them."""
     pixels = torch.arange(0.5, length, device=start.device) - start
+    if interpolation == "nearest":
+        return (pixels.floor() == (places * extent).floor()).float()
     steepness = (places.shape[1] / extent).clamp(max=1)
     distances = (pixels - places * extent).abs_()
     if interpolation == "bilinear":
@@ -74,6 +76,20 @@ def _cubic(distances: Tensor) -> Tensor:
     inner = 1 - distances
     outer = (inner + 1).clamp_(min=0).square_().mul_(inner)
     return outer.addcmul_(inner.clamp_(min=0).square_(), distances.sub_(0.5), value=4)
+
+
+def rotations(degrees: Tensor) -> Tensor:
+    """An affine map for each angle, anticlockwise."""
+    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
+    zero = torch.zeros_like(cos)
+    return torch.stack([cos, -sin, zero, sin, cos, zero], dim=1).view(-1, 2, 3)
+
+
+def rotate(images: Tensor, maps: Tensor, interpolation: Interpolation) -> Tensor:
+    """Corners are filled with the mirrored image: blank ones would give the angle away."""
+    grid = affine_grid(maps, list(images.shape), align_corners=False)
+    turned = grid_sample(images, grid, interpolation, "reflection", align_corners=False)
+    return turned.clamp_(0, 1) if interpolation == "bicubic" else turned
 
 
 def blur_kernels(sigmas: Tensor, side: int) -> Tensor:

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from recipes.augment.rendering import HUE, Draws, render
 from recipes.augment.spatial import Interpolation, draw_boxes
+from recipes.inputs import Inputs
 from recipes.limits import MAX_SIDE, MAX_VIEWS, check_sizes
 from toolkit.errors import BadValue
 
 BLUR_SIGMAS = (0.1, 2.0)
+_PROBABILITIES = ["flip", "vertical_flip", "quarter_turns", "jitter_probability"]
+_PROBABILITIES += ["grey", "blur", "solarize"]
 
 
 class PendingView(NamedTuple):
@@ -23,14 +26,15 @@ class PendingView(NamedTuple):
     boxes: Tensor | None
     size: int
     interpolation: Interpolation
+    inputs: Inputs
 
 
 @dataclass(frozen=True)
 class Augment:
-    """Maps a uint8 N x 3 x H x W batch to one normalised float view.
+    """Maps an N x C x H x W batch, of uint8 or of floats in [0, 1], to one normalised view.
 
-    In order: random resized crop, flip, colour jitter, greyscale, blur, solarise. Draws come from
-    torch's global CPU generator.
+    In order: random resized crop, flips, quarter turns, rotation, colour jitter, greyscale, blur,
+    solarise. Draws come from torch's global CPU generator.
 
     Args:
         size: The side of the view. In a config, null means `data.image_size`.
@@ -42,7 +46,11 @@ class Augment:
         blur: The probability of a Gaussian blur, with sigma between 0.1 and 2 pixels.
         solarize: The probability of inverting the values above one half.
         copies: How many such views a data module makes of each image, as for multi-crop.
-        interpolation: How the crop is resized. Both kinds are antialiased.
+        interpolation: How the crop is resized and rotated. Resizing is antialiased, unless it is
+            "nearest".
+        vertical_flip: The probability of a vertical flip.
+        quarter_turns: The probability of a turn by 0, 90, 180 or 270 degrees, each as likely.
+        rotation: Rotate by up to this many degrees either way; 180 for any angle.
     """
 
     size: int | None = None
@@ -56,9 +64,12 @@ class Augment:
     solarize: float = 0.0
     copies: int = 1
     interpolation: Interpolation = "bilinear"
+    vertical_flip: float = 0.0
+    quarter_turns: float = 0.0
+    rotation: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("flip", "jitter_probability", "grey", "blur", "solarize"):
+        for name in _PROBABILITIES:
             if not 0 <= getattr(self, name) <= 1:
                 raise BadValue(f"{name} is a probability, got {getattr(self, name)}")
         if not 0 < self.crop_scale[0] <= self.crop_scale[1] <= 1:
@@ -69,20 +80,36 @@ class Augment:
         if self.size is not None:
             check_sizes(MAX_SIDE, **{"a view's size": self.size})
         if self.interpolation not in get_args(Interpolation):
-            raise BadValue(f"interpolation is bilinear or bicubic, got {self.interpolation!r}")
+            raise BadValue(
+                f"interpolation is bilinear, bicubic or nearest, got {self.interpolation!r}"
+            )
+        if not 0 <= self.rotation <= 180:
+            raise BadValue(f"rotation is 0 to 180 degrees either way, got {self.rotation}")
 
-    def __call__(self, images: Tensor, *, cropped: bool = False) -> Tensor:
-        """With `cropped`, a loader's workers have done the random resized crop already."""
-        return render(*self.prepare(images, cropped=cropped))
+    def __call__(
+        self, images: Tensor, *, cropped: bool = False, inputs: Inputs | None = None
+    ) -> Tensor:
+        """With `cropped`, a loader's workers have done the random resized crop already.
 
-    def prepare(self, images: Tensor, *, cropped: bool = False) -> PendingView:
-        if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
-            raise BadValue(f"expected uint8 N x 3 x H x W, got {images.dtype} {list(images.shape)}")
+        `inputs` gives the mean and std. By default they are ImageNet's, which are for RGB.
+        """
+        is_float = images.is_floating_point()
+        channels = (inputs or Inputs()).channels
+        if not (is_float or images.dtype == torch.uint8) or images.shape[1:-2] != (channels,):
+            raise BadValue(
+                f"expected uint8 or float N x {channels} x H x W, got {images.dtype} "
+                f"{list(images.shape)}. For other channels, give inputs"
+            )
+        if is_float and images.is_cpu and ((images < 0) | (images > 1)).any():  # a card would wait
+            raise BadValue("float images must lie within 0 to 1")
+        return render(*self.prepare(images, cropped, inputs or Inputs()))
+
+    def prepare(self, images: Tensor, cropped: bool, inputs: Inputs) -> PendingView:
         count, _, height, width = images.shape
         draws = self.draw(count)
         boxes = None if cropped else draw_boxes(count, height, width, self.crop_scale)
         return PendingView(
-            images, draws, boxes, self.size or min(height, width), self.interpolation
+            images, draws, boxes, self.size or min(height, width), self.interpolation, inputs
         )
 
     def draw(self, count: int) -> Draws:
@@ -98,7 +125,16 @@ class Augment:
             blur=torch.rand(count) < self.blur,
             sigma=torch.empty(count).uniform_(*BLUR_SIGMAS),
             solarize=torch.rand(count) < self.solarize,
+            vertical_flip=_lots(count, self.vertical_flip) < self.vertical_flip,
+            quarters=(_lots(count, self.quarter_turns) * 4).long()
+            * (_lots(count, self.quarter_turns) < self.quarter_turns),
+            degrees=(_lots(count, self.rotation) * 2 - 1) * self.rotation,
         )
+
+
+def _lots(count: int, setting: float) -> Tensor:
+    """None are drawn for a setting that is off, so runs from before it existed draw the same."""
+    return torch.rand(count) if setting else torch.zeros(count)
 
 
 def render_together(pending: Sequence[PendingView]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -23,14 +24,16 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write an encoder for stock timm or torchvision")
     export.add_argument("checkpoint")
     export.add_argument("folder")
-    embed = commands.add_parser("embed", help="write the features of a folder of images")
+    embed = commands.add_parser("embed", help="write the features of images")
     embed.add_argument("checkpoint", help="a checkpoint, or an export's folder")
-    embed.add_argument("images")
+    embed.add_argument("images", help="a folder, a CSV, parquet files or tar shards")
     embed.add_argument("output", help="an .npz file, with the arrays `features` and `paths`")
     embed.add_argument("--batch_size", type=int, default=128)
     embed.add_argument("--num_workers", type=int, default=0)
     embed.add_argument("--max_bad_share", type=float, default=0.1)
     embed.add_argument("--backbone", help="the class path of a backbone of your own")
+    embed.add_argument("--intensity", type=json.loads, help="[LOW,HIGH], in place of the encoder's")
+    embed.add_argument("--image_column", help="the table's column with the images or their paths")
     doctor = commands.add_parser("doctor", help="check the install, the devices and the kernels")
     doctor.add_argument("--require", choices=["cuda"], help="fail unless this device can be used")
     return parser

@@ -1,7 +1,7 @@
 """Unaugmented images, for validation and the monitors."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch.utils.data import Dataset
 from recipes.augment import normalise
 from recipes.data.images import UNLABELLED, Images, Indices
 from recipes.data.reading import centre_square
-from recipes.data.resident import CentreCropReader
+from recipes.data.resident import CentreCropReader, blank
+from recipes.data.unreadable import UnreadableFiles
 
 PADDING = -1
 
@@ -24,6 +25,9 @@ class PlainImages(Dataset):
     size: int
     fraction: float
     blank_with_nan: bool = False  # where no label shows which images could not be read
+    unreadable: UnreadableFiles | None = None  # without it, any number may be
+    readers: int = 1  # processes that share the rows, each with a copy of this
+    _errors: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -38,15 +42,28 @@ class PlainImages(Dataset):
         if self.images.pixels is not None:
             pixels = centre_square(self.images.pixels[rows], self.size, self.fraction)
         else:
-            decoded = CentreCropReader(self.images, self.size, self.fraction).read(
-                rows[usable].tolist()
-            )
-            for error in decoded.errors:
-                warnings.warn(f"skipped an image: {error}", stacklevel=1)
+            decoded = self._reader.read(rows[usable].tolist())
+            self._report(decoded.errors)
             usable = torch.isin(rows, decoded.indices)
-            pixels = torch.zeros(len(rows), 3, self.size, self.size, dtype=torch.uint8)
+            pixels = blank(self.images, len(rows), self.size)
             pixels[usable] = decoded.pixels[0]
-        inputs = normalise(pixels)
+        inputs = normalise(pixels, self.images.inputs)
         if self.blank_with_nan:
             inputs[~usable] = torch.nan
         return inputs, self.images.labels[rows].where(usable, UNLABELLED)
+
+    @property
+    def _reader(self) -> CentreCropReader:
+        return CentreCropReader(self.images, self.size, self.fraction)
+
+    def _report(self, errors: list[str]) -> None:
+        for error in errors:
+            warnings.warn(f"skipped an image: {error}", stacklevel=1)
+        self._errors.update(errors)
+        # If too many are bad, some reader meets more than its share. That one then counts them
+        # all, so the verdict is the same with any number of workers and ranks.
+        limit = self.unreadable
+        if limit and len(self._errors) * self.readers > limit.max_share * limit.total:
+            self.unreadable = None
+            for row in self.rows[self.rows != PADDING].tolist():
+                limit.record(1, self._reader.read([row]).errors)

@@ -1,19 +1,39 @@
-"""Sets of images with labels, on disk or in memory."""
+"""Sets of images with labels, whatever they come from."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from recipes.data.reading import read_image
+from recipes.data.formats import File, decode
+from recipes.data.formats.picture import Picture
+from recipes.data.reading import as_unreadable
+from recipes.inputs import Inputs
 
 UNLABELLED = -1
 Indices = NDArray[np.int64]
+
+
+class Source(Protocol):
+    """Images by number. Batching, caching and resuming know nothing else about them."""
+
+    def name(self, number: int) -> str:
+        """For messages and results."""
+
+    def key(self, number: int) -> str:
+        """Its name within the set, which stays when the set is moved."""
+
+    def stamp(self, number: int) -> str | None:
+        """Changes whenever the image does. None if nobody can tell."""
+
+    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
+        """It may be reduced as far as `min_side`. Any random choice follows from `seed`."""
 
 
 class Paths:
@@ -29,38 +49,155 @@ class Paths:
 
 
 @dataclass(frozen=True)
+class Files:
+    paths: Paths
+    prefix: str = ""  # the folder that holds them, as their paths begin
+    decoder: Callable[[File, int | None], Picture] = decode
+
+    def name(self, number: int) -> str:
+        return self.paths[number]
+
+    def key(self, number: int) -> str:
+        return self.paths[number].removeprefix(self.prefix)
+
+    def stamp(self, number: int) -> str:
+        return stamp_of(self.paths[number])
+
+    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
+        return self.decoder(self.paths[number], min_side)
+
+
+def stamp_of(path: str) -> str:
+    """With the time of any change to the file: a copy may keep its size and modification time."""
+    status = os.stat(path)  # noqa: PTH116  (a Path takes several times as long)
+    absolute = os.path.abspath(path)  # noqa: PTH100
+    return f"{absolute} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def prefix_of(folder: os.PathLike[str] | str) -> str:
+    return os.path.join(folder, "")  # noqa: PTH118  (a Path drops the last separator)
+
+
+@dataclass(frozen=True)
+class InMemory:
+    pixels: Tensor  # uint8, on the CPU
+
+    def name(self, number: int) -> str:
+        return f"image {number}"
+
+    key = name
+
+    def stamp(self, number: int) -> None:
+        return None
+
+    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
+        return Picture(self.pixels[number].permute(1, 2, 0).numpy())
+
+
+class Cache(Protocol):
+    def read(self, images: "Images", index: int) -> Tensor: ...
+
+
+@dataclass(frozen=True)
 class Images:
-    """Image i has `labels[i]`, the path `paths[files[i]]` if any, and `pixels[i]` if in memory."""
+    """Image i has `labels[i]`, is `numbers[i]` of its source, and is `pixels[i]` if in memory."""
 
     labels: Tensor
-    files: Indices
-    paths: Paths | None = None
+    numbers: Indices
+    source: Source
     pixels: Tensor | None = None
+    inputs: Inputs = field(default_factory=Inputs)
+    cache: Cache | None = None
 
     @classmethod
-    def from_files(cls, paths: Sequence[str], labels: Any = None) -> Self:
-        labels = np.full(len(paths), UNLABELLED) if labels is None else np.asarray(labels)
-        return cls(torch.from_numpy(labels).long(), np.arange(len(paths)), Paths(paths))
+    def of(cls, source: Source, labels: Any) -> Self:
+        return cls(torch.as_tensor(np.asarray(labels)).long(), np.arange(len(labels)), source)
+
+    @classmethod
+    def from_files(cls, paths: Sequence[str], labels: Any = None, prefix: str = "") -> Self:
+        labels = np.full(len(paths), UNLABELLED) if labels is None else labels
+        return cls.of(Files(Paths(paths), prefix), labels)
 
     @classmethod
     def from_array(cls, pixels: Tensor, labels: Any) -> Self:
-        return cls(torch.as_tensor(labels).long(), np.arange(len(pixels)), pixels=pixels)
+        return replace(cls.of(InMemory(pixels), labels), pixels=pixels)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def name(self, index: int) -> str:
-        file = self.files[index]
-        return f"image {file}" if self.paths is None else self.paths[file]
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.inputs.intensity else torch.uint8
 
-    def read(self, index: int, min_side: int | None = None) -> Tensor:
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.numbers[index]))
+
+    def every_key(self) -> Iterable[str]:
+        return map(self.source.key, self.numbers.tolist())
+
+    def picture(self, index: int, min_side: int | None = None, seed: int = 0) -> Picture:
+        with as_unreadable(self.name(index)):
+            return self.source.read(int(self.numbers[index]), min_side, seed)
+
+    def decode(self, index: int, min_side: int | None = None, seed: int = 0) -> Tensor:
+        picture = self.picture(index, min_side, seed)
+        with as_unreadable(self.name(index)):
+            pixels = picture.pixels(self.inputs)
+        is_rounded = picture.is_deep and pixels.dtype == torch.uint8
+        if is_rounded and pixels.max() < 16 and picture.values.max() > 16:
+            # One text for all such files, which Python then shows once.
+            warnings.warn(
+                "a file of more than 8 bits uses few of them, and comes out near black: give "
+                "the range of its values as the intensity",
+                stacklevel=1,
+            )
+        return pixels
+
+    def read(self, index: int, min_side: int | None = None, seed: int = 0) -> Tensor:
+        """Channels x height x width, of `dtype`, from wherever it is quickest to get."""
         if self.pixels is not None:
             return self.pixels[index]
-        return read_image(self.name(index), min_side=min_side)
+        return self.cache.read(self, index) if self.cache else self.decode(index, min_side, seed)
+
+    def on(self, device: torch.device | str) -> Self:
+        return self if self.pixels is None else replace(self, pixels=self.pixels.to(device))
 
     def take(self, indices: Indices) -> Self:
         pixels = None if self.pixels is None else self.pixels[indices]
-        return replace(self, labels=self.labels[indices], files=self.files[indices], pixels=pixels)
+        numbers = self.numbers[indices]
+        return replace(self, labels=self.labels[indices], numbers=numbers, pixels=pixels)
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """One set after another."""
+
+    sets: Sequence[Images]
+
+    def _find(self, number: int) -> tuple[Source, int]:
+        for images in self.sets:
+            if number < len(images):
+                break
+            number -= len(images)
+        return images.source, int(images.numbers[number])
+
+    def name(self, number: int) -> str:
+        source, number = self._find(number)
+        return source.name(number)
+
+    key = name
+
+    def stamp(self, number: int) -> None:
+        return None
+
+    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
+        source, number = self._find(number)
+        return source.read(number, min_side, seed)
+
+
+def joined(sets: Sequence[Images]) -> Images:
+    """Without their labels."""
+    return Images.of(_Chain(sets), np.full(sum(map(len, sets)), UNLABELLED))
 
 
 @dataclass(frozen=True)
@@ -70,6 +207,12 @@ class Splits:
     classes: Sequence[str] = ()
     ignored: int = 0
     note: str = ""
+    test: Images | None = None
+
+    def changed(self, change: Callable[[Images], Images]) -> Self:
+        """With that change to the training and the validation images."""
+        train = change(self.train)
+        return replace(self, train=train, val=(self.val and change(self.val)) or None)
 
     def __str__(self) -> str:
         found = f"{len(self.train):,} training images"
@@ -77,3 +220,9 @@ class Splits:
             found += f", {len(self.val):,} validation images"
         labels = f"{len(self.classes):,} classes" if self.classes else "no labels"
         return f"{found}, {labels}, {self.ignored:,} files ignored{self.note}"
+
+
+def some_of(names: Sequence[object], count: int | None = None, shown: int = 5) -> str:
+    """The first few, for a message."""
+    more = (count or len(names)) - min(len(names), shown)
+    return ", ".join(map(str, names[:shown])) + f" and {more:,} more" * (more > 0)

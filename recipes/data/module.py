@@ -7,23 +7,26 @@ from typing import Any, Literal
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from recipes.augment import Augment
-from recipes.data import resident
+from recipes.data.choosing import Given, Hold
 from recipes.data.evaluation import PADDING, PlainImages
-from recipes.data.folders import open_folder, open_test_folder
 from recipes.data.images import Images, Indices, Splits
+from recipes.data.loading import Loading
 from recipes.data.named import NAMES, open_named
 from recipes.data.seeding import BatchSeed
+from recipes.data.sources import Origin, as_root, describe
+from recipes.data.sources.part import Columns
+from recipes.data.storage import Storage, read_with
 from recipes.data.training import TrainingBatches
-from recipes.data.unreadable import UnreadableFiles
 from recipes.data.workers import worker_loader
+from recipes.inputs import Inputs
 from recipes.limits import MAX_BATCH_VALUES, MAX_PROCESSES, MAX_SIDE, MAX_VIEWS, check_settings
-from toolkit.errors import BadValue, MissingFile
+from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import datamodule_of
 
-DEFAULT_BATCH_SIZE = 256
+DEFAULT_BATCH_SIZE, _DEFAULT_CACHE_GB = 256, 50.0
 BOTH_BATCH_SIZES = (
     "give data.batch_size or data.global_batch_size, not both. To take a global batch in smaller "
     "parts, raise trainer.accumulate_grad_batches"
@@ -31,18 +34,19 @@ BOTH_BATCH_SIZES = (
 
 
 class ImageData(LightningDataModule):
-    """Augmented views of a folder of images, or of a named data set.
+    """Augmented views of images from a folder, a table, a Dataset, shards or a named set.
 
     Args:
-        root: A folder, or one of fashion-mnist-10k, cifar10, cifar100, stl10 and imagenette.
-        val_root: A separate folder of validation images.
+        root: A folder, a CSV, parquet files or tar shards, a map-style Dataset, or one of
+            fashion-mnist-10k, cifar10, cifar100, stl10 and imagenette.
+        val_root: Separate validation images, of any of those kinds but a named set.
         image_size: The side of the network's input.
         views: The views of each training image. By default two of the same kind.
         batch_size: Images for each process, unless `global_batch_size` is given.
         num_workers: Processes that decode files, for each training process.
         storage: "device" decodes once and keeps the images on the training device; "stream" reads
             files as it goes. "auto" takes "device" up to 96 pixels and 4 GiB.
-        labelled: Whether the top-level folders are classes. By default judged by the layout.
+        labelled: Whether to use labels. By default a folder is judged by its layout.
         holdout: The share of each class kept for validation when there is no such split.
         eval_crop: The central share of the shorter side that evaluation looks at.
         bank_size: At most this many training images vote in the kNN.
@@ -50,12 +54,22 @@ class ImageData(LightningDataModule):
         download_dir: Where torchvision keeps the named sets.
         global_batch_size: Images for each optimizer step, shared among the processes and the
             accumulated batches. Give it in place of `batch_size`.
+        labels: A CSV with labels for the images in `root`.
+        image_column: The column, or the key of an item, with the image or its path.
+        label_column: That with the label. Both are needed only where the names leave doubt.
+        channels: How many the network takes. This and the next three are by default those of the
+            pretrained model, or the usual ones for 8-bit pictures, or measured on a sample.
+        intensity: The values that become 0 and 1: one pair, or one for each channel.
+        mean: Subtracted after that: one number, or one for each channel.
+        std: Then divides.
+        cache_dir: Keep each image there, decoded and reduced to what the views need.
+        cache_gb: The most that the cache may take.
     """
 
     def __init__(
         self,
-        root: str,
-        val_root: str | None = None,
+        root: str | Dataset,
+        val_root: str | Dataset | None = None,
         image_size: int = 224,
         views: list[Augment] | None = None,
         batch_size: int = DEFAULT_BATCH_SIZE,
@@ -68,6 +82,15 @@ class ImageData(LightningDataModule):
         max_bad_share: float = 0.1,
         download_dir: str = "data",
         global_batch_size: int | None = None,
+        labels: str | None = None,
+        image_column: str | None = None,
+        label_column: str | None = None,
+        channels: int | None = None,
+        intensity: list[float] | list[list[float]] | None = None,
+        mean: float | list[float] | None = None,
+        std: float | list[float] | None = None,
+        cache_dir: str | None = None,
+        cache_gb: float = _DEFAULT_CACHE_GB,
     ) -> None:
         super().__init__()
         whole = self.global_batch_size = global_batch_size
@@ -90,18 +113,22 @@ class ImageData(LightningDataModule):
             ("eval_crop", eval_crop, 0 < eval_crop <= 1, "in (0, 1]"),
             ("bank_size", bank_size, bank_size >= 1, "positive"),
             ("max_bad_share", max_bad_share, 0 <= max_bad_share < 1, "in [0, 1)"),
+            ("cache_gb", cache_gb, 0 < cache_gb < 1e9, "positive"),
+            (
+                "cache_gb",
+                cache_gb,
+                bool(cache_dir) or cache_gb == _DEFAULT_CACHE_GB,
+                "unset without a cache_dir",
+            ),
             prefix="data.",
         )
-        self.root = Path(root).expanduser()
-        self.val_root = None if val_root is None else Path(val_root).expanduser()
-        self.named = root in NAMES and not self.root.is_dir()
-        if self.named and (val_root or labelled is False or storage == "stream"):
-            raise BadValue(f"data.val_root, labelled and storage are for folders, not for {root}")
-        for folder in () if self.named else (self.root, self.val_root):
-            if folder is not None and not folder.is_dir():
-                raise MissingFile(
-                    f"there is no folder {folder}, and the named data sets are {', '.join(NAMES)}"
-                )
+        self.named = isinstance(root, str) and root in NAMES and not Path(root).is_dir()
+        for_files = val_root, labels, image_column, label_column, labelled is False or None
+        if self.named and (storage == "stream" or any(given is not None for given in for_files)):
+            raise BadValue(f"data.val_root, labels, labelled and storage are not for {root}")
+        self.root = Path(str(root)) if self.named else as_root(root)
+        self.val_root = None if val_root is None else as_root(val_root)
+        self.name = describe(self.root)
         self.views = [
             replace(view, size=view.size or image_size)
             for view in views or [Augment(copies=2)]
@@ -111,9 +138,22 @@ class ImageData(LightningDataModule):
         self.batch_size, self.num_workers, self.storage = batch_size, num_workers, storage
         self.labelled, self.holdout, self.bank_size = labelled, holdout, bank_size
         self.max_bad_share, self.download_dir = max_bad_share, Path(download_dir).expanduser()
+        table, cache = (Path(path).expanduser() if path else None for path in (labels, cache_dir))
+        self._loading = Loading(
+            Origin(self.root, self.val_root, table, Columns(image_column, label_column, labelled)),
+            self.download_dir if self.named else None,
+            holdout,
+            Given(channels, intensity, mean, std),
+            Storage(storage, self.views, image_size, eval_crop, cache, cache_gb, max_bad_share),
+        )
         self.splits: Splits
         self.test_images: Images
         self._seed = BatchSeed()
+
+    @property
+    def inputs(self) -> Inputs:
+        """The input settings, once the data is set up."""
+        return self.splits.train.inputs
 
     def prepare_data(self) -> None:
         if self.named and not hasattr(self, "splits"):
@@ -121,8 +161,7 @@ class ImageData(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
-        processes = trainer.world_size if trainer else 1
-        accumulation = trainer.accumulate_grad_batches if trainer else 1
+        processes, accumulation = self._parts_of_a_step
         if self.global_batch_size is not None:
             self.batch_size, rest = divmod(self.global_batch_size, processes * accumulation)
             if rest:
@@ -130,23 +169,40 @@ class ImageData(LightningDataModule):
                     f"data.global_batch_size {self.global_batch_size} cannot be shared evenly "
                     f"among {processes} processes x {accumulation} accumulated batches"
                 )
-        if not hasattr(self, "splits"):
-            self.splits = self._load()
-        device = trainer.strategy.root_device if trainer else "cpu"
-        train, val = (
-            replace(images, pixels=images.pixels.to(device))
-            if images is not None and images.pixels is not None
-            else images
-            for images in (self.splits.train, self.splits.val)
+        self.load(stage)
+        if stage == "fit" and trainer:
+            self._seed.begin(trainer)
+
+    def go_on_from(self, inputs: Inputs, state: dict[str, Any]) -> None:
+        """Keep a checkpoint's input settings and hold-out. `state` is its part for the data.
+
+        Lightning reads a checkpoint after `setup`, so a method then calls this and `load`.
+        """
+        self._loading.go_on_from(inputs, state)
+
+    def load(self, stage: str) -> None:
+        """The images, as the Trainer's model takes them. What is loaded already stays."""
+        trainer = self.trainer
+        model: Any = trainer and trainer.lightning_module
+        hold = Hold.PRETRAINED if stage == "fit" else Hold.IN_USE
+        self.splits = self._loading.splits(
+            getattr(model, "inputs", Inputs()),
+            hold if getattr(model, "knows_its_inputs", False) else Hold.UNTRAINED,
+            getattr(self, "splits", None),
+            self.num_workers,
+            trainer,
         )
-        assert train is not None
-        self.splits = replace(self.splits, train=train, val=val)
+        device = trainer.strategy.root_device if trainer else "cpu"
+        self.splits = self.splits.changed(lambda images: images.on(device))
         if stage == "fit":
-            self._check_batch(processes, accumulation)
-            if trainer:
-                self._seed.begin(trainer)
+            self._check_batch(*self._parts_of_a_step)
         elif stage in ("test", "predict"):
             self._find_test_images(needs_labels=stage == "test")
+
+    @property
+    def _parts_of_a_step(self) -> tuple[int, int]:
+        trainer = self.trainer
+        return (trainer.world_size, trainer.accumulate_grad_batches) if trainer else (1, 1)
 
     def _check_batch(self, processes: int, accumulation: int) -> None:
         setting = "batch_size" if self.global_batch_size is None else "global_batch_size"
@@ -154,11 +210,13 @@ class ImageData(LightningDataModule):
             needed := self.batch_size * processes * accumulation
         ):
             raise BadValue(
-                f"{self.root} has {found} training images, fewer than one global batch of "
+                f"{self.name} has {found} training images, fewer than one global batch of "
                 f"{needed} ({self.batch_size} x {processes} processes x {accumulation} "
                 f"accumulated): lower data.{setting}"
             )
-        values = self.batch_size * sum(3 * (view.size or 0) ** 2 for view in self.views)
+        values = (
+            self.batch_size * self.inputs.channels * sum((v.size or 0) ** 2 for v in self.views)
+        )
         if values > MAX_BATCH_VALUES:
             raise BadValue(
                 f"the views of one batch hold {values:,} values, past the limit of "
@@ -167,47 +225,22 @@ class ImageData(LightningDataModule):
 
     def _find_test_images(self, needs_labels: bool) -> None:
         splits = self.splits
-        test = None if self.named else open_test_folder(self.root, self.val_root, splits.classes)
+        test = None if self.named else self._loading.origin.test_images(splits)
+        test = test and read_with(test, self.inputs)
         self.test_images = test or splits.val or splits.train
         if needs_labels and not ((test or splits.val) and (self.test_images.labels >= 0).any()):
-            raise BadValue(
-                f"a test needs labels, and {self.root} has no test images in class folders"
-            )
+            raise BadValue(f"a test needs labels, and {self.name} has no labelled test images")
         which = "test" if test else "validation" if splits.val else "training"
-        rank_zero_info(f"{self.root}: using the {len(self.test_images):,} {which} images")
-
-    def _load(self) -> Splits:
-        if self.named:
-            splits = open_named(str(self.root), self.download_dir)
-        else:
-            splits = open_folder(self.root, self.val_root, self.labelled, self.holdout)
-        rank_zero_info(f"{self.root}: {splits}")
-        total = len(splits.train) + len(splits.val or ())
-        small = self.image_size <= resident.MAX_IMAGE_SIZE and self.storage == "auto"
-        if splits.train.pixels is not None or not (small or self.storage == "device"):
-            return splits
-        side = resident.stored_side(splits.train, self.image_size)
-        if small and total * 3 * side**2 > resident.MAX_BYTES:
-            return splits
-        unreadable = UnreadableFiles(total, self.max_bad_share)
-        trainer = self.trainer
-        progress = trainer is None or (
-            trainer.is_global_zero and bool(trainer.progress_bar_callback)
-        )
-
-        def decode(images: Images) -> Images:
-            return resident.decode_all(images, side, self.num_workers, unreadable, progress)
-
-        train, val = decode(splits.train), splits.val and decode(splits.val)
-        return replace(splits, train=train, val=val or None)
+        rank_zero_info(f"{self.name}: using the {len(self.test_images):,} {which} images")
 
     def teardown(self, stage: str) -> None:
         if self.trainer and isinstance(self.trainer.train_dataloader, TrainingBatches):
             self.trainer.train_dataloader.close()
         self._seed.end()
+        self._loading.end()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._seed.state_dict()
+        return self._seed.state_dict() | self._loading.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seed.load_state_dict(state_dict)
@@ -233,7 +266,7 @@ class ImageData(LightningDataModule):
             self.batch_size,
             self.num_workers,
             seed=self._seed.for_training(self.trainer),
-            unreadable=UnreadableFiles(len(self.splits.train), self.max_bad_share),
+            unreadable=self._loading.storage.unreadable(self.splits.train, self.splits),
             trainer=self.trainer,
         )
 
@@ -250,7 +283,7 @@ class ImageData(LightningDataModule):
     def predict_dataloader(self) -> DataLoader:
         """`test_images`, in order. One that cannot be read comes as NaN."""
         rows = np.arange(len(self.test_images))
-        return self.plain_loader(self.test_images, rows, blank_with_nan=True)
+        return self.plain_loader(self.test_images, rows, blank_with_nan=True, strict=False)
 
     def _padded_loader(self, images: Images, rows: Indices) -> DataLoader:
         # Or Lightning's sampler would pad with duplicates, which would be counted.
@@ -262,13 +295,20 @@ class ImageData(LightningDataModule):
         return self.plain_loader(self.splits.train, _evenly(labelled, self.bank_size))
 
     def plain_loader(
-        self, images: Images, rows: Indices, workers: bool = True, blank_with_nan: bool = False
+        self,
+        images: Images,
+        rows: Indices,
+        workers: bool = True,
+        blank_with_nan: bool = False,
+        strict: bool = True,
     ) -> DataLoader:
-        return worker_loader(
-            PlainImages(images, rows, self.image_size, self.eval_crop, blank_with_nan),
-            self.num_workers if workers and images.pixels is None else 0,
-            batch_size=self.batch_size,
-        )
+        """With `strict`, too many bad files are an error."""
+        count = self.num_workers if workers and images.pixels is None else 0
+        plain = PlainImages(images, rows, self.image_size, self.eval_crop, blank_with_nan)
+        if strict:
+            plain.unreadable = self._loading.storage.unreadable(images, self.splits)
+            plain.readers = max(count, 1) * self._parts_of_a_step[0]
+        return worker_loader(plain, count, batch_size=self.batch_size)
 
 
 def data_of(trainer: Trainer) -> ImageData:

@@ -18,6 +18,10 @@ MAX_IMAGE_SIZE = 96
 MAX_BYTES = 4 << 30
 
 
+def blank(images: Images, count: int, side: int) -> torch.Tensor:
+    return torch.zeros(count, images.inputs.channels, side, side, dtype=images.dtype)
+
+
 @dataclass
 class CentreCropReader(BatchReader):
     """Bad files are left out."""
@@ -27,7 +31,7 @@ class CentreCropReader(BatchReader):
     fraction: float = 1.0
 
     def read(self, task: range | list[int]) -> Decoded:
-        squares = torch.empty(len(task), 3, self.size, self.size, dtype=torch.uint8)
+        squares = blank(self.images, len(task), self.size)
         indices: list[int] = []
         errors = []
         for index in task:
@@ -65,7 +69,7 @@ def stored_side(images: Images, image_size: int) -> int:
 def decode_all(
     images: Images, side: int, workers: int, unreadable: UnreadableFiles, progress: bool
 ) -> Images:
-    pixels = torch.empty(len(images), 3, side, side, dtype=torch.uint8)
+    pixels = blank(images, len(images), side)
     kept: list[int] = []
     for batch in CentreCropReader(images, side).batches(
         256, workers, unreadable, "Decoding" if progress else None

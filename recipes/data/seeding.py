@@ -45,4 +45,4 @@ class BatchSeed:
         return {"seed": self._seed, "seed_everything": os.environ.get(_VARIABLE)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._stored = state
+        self._stored = {key: state[key] for key in ("seed", "seed_everything")}

@@ -65,7 +65,8 @@ class TrainingBatches:
 
     @property
     def _batches_together(self) -> int:
-        values = self.batch_size * sum(3 * (view.size or 1) ** 2 for view in self.views)
+        pixels = self.batch_size * sum((view.size or 1) ** 2 for view in self.views)
+        values = pixels * self.images.inputs.channels
         return 1 if self._device.type == "cpu" else min(_MAX_VALUES // values or 1, _MAX_TOGETHER)
 
     def _augmented(
@@ -83,7 +84,7 @@ class TrainingBatches:
                 sources = [resident.index_select(0, rows)] * len(self.views)
             torch.default_generator.manual_seed(seed := self._seed(epoch, number, _AUGMENTING))
             for view, images in zip(self.views, sources, strict=True):
-                pending.append(view.prepare(images, cropped=resident is None))
+                pending.append(view.prepare(images, resident is None, self.images.inputs))
             random_states.append((seed, torch.get_rng_state()))
 
         views = iter(render_together(pending))

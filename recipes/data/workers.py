@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from recipes.data.reading import ImageTooLarge
 from recipes.data.unreadable import UnreadableFiles
 from toolkit.support.loaders import stop_workers
 
@@ -26,7 +25,7 @@ _shared_memory_is_full = False  # as this worker has found
 
 
 class Decoded(NamedTuple):
-    pixels: list[Tensor]  # uint8 batches, one for each view
+    pixels: list[Tensor]  # a batch for each view
     indices: Tensor  # of the images in them
     errors: list[str]
 
@@ -35,11 +34,8 @@ class BatchReader(Dataset):
     def read(self, task: Any) -> Decoded:
         raise NotImplementedError
 
-    def __getitem__(self, task: Any) -> Decoded | str:
-        try:
-            return self.read(task)
-        except ImageTooLarge as error:  # raised in a worker, it would arrive as a traceback
-            return str(error)
+    def __getitem__(self, task: Any) -> Decoded:
+        return self.read(task)
 
 
 class ReaderPool:
@@ -62,8 +58,6 @@ class ReaderPool:
     def read(self, tasks: Iterable[Any], unreadable: UnreadableFiles) -> Iterator[Decoded]:
         self._tasks[:] = tasks
         for batch in self._loader:
-            if isinstance(batch, str):
-                raise ImageTooLarge(batch)
             unreadable.record(len(batch.indices) + len(batch.errors), batch.errors)
             yield batch
 

@@ -1,11 +1,12 @@
 """The encoder that a recipe trains: backbones, and their weights from a checkpoint or an export."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import nn
 
 from recipes.encoder.backbones import Architecture
+from recipes.encoder.stem import change_channels, channels_of
 from recipes.encoder.stored import (
     KEY,
     StoredEncoder,
@@ -14,10 +15,11 @@ from recipes.encoder.stored import (
     read_checkpoint,
     vetted_arguments,
 )
+from recipes.inputs import Inputs
 from recipes.limits import ModelBudget, within
 from toolkit.errors import BadValue
 
-__all__ = ["KEY", "Encoder", "read_checkpoint"]
+__all__ = ["KEY", "Encoder", "Inputs", "read_checkpoint"]
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Encoder:
     image_size: int
     eval_crop: float
     model: nn.Module
+    inputs: Inputs = field(default_factory=Inputs)
 
     @classmethod
     def load(cls, path: str | Path, backbone: nn.Module | str | None = None) -> "Encoder":
@@ -44,9 +47,14 @@ class Encoder:
         architecture = _chosen(stored, backbone)
         with within(ModelBudget.of_weights(stored.weights, stored.name)):
             model = backbone if isinstance(backbone, nn.Module) else architecture.build()
+        size, wanted = stored.image_size, stored.inputs.channels
+        if wanted != 3 or not architecture.is_own:
+            built = channels_of(model, size) if architecture.is_own else architecture.channels
+            if built != wanted:
+                change_channels(model, size, built, wanted, is_trained=False)
         check_fit(model, stored.weights, stored.name)
         model.load_state_dict(stored.weights)
-        return cls(architecture, stored.image_size, stored.eval_crop, model.eval())
+        return cls(architecture, size, stored.eval_crop, model.eval(), stored.inputs)
 
 
 def _chosen(stored: StoredEncoder, backbone: nn.Module | str | None) -> Architecture:

@@ -13,14 +13,10 @@ from typing import Any
 import timm
 import torch
 import torchvision
-from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor, nn
+from torch import nn
 
-from recipes.augment import MEAN, STD
 from recipes.limits import MAX_SIDE, check_sizes, within
 from toolkit.errors import BadType, BadValue, FileProblem, Refusal
-from toolkit.support.modes import evaluating
-from toolkit.support.stored_settings import is_own
 
 # Stock timm models too, so that their exports need nothing of ours.
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -101,6 +97,17 @@ class Architecture:
     def is_own(self) -> bool:
         return self.library == OWN
 
+    @property
+    def channels(self) -> int:
+        """Those for which a stock model is built. torchvision's are adapted afterwards."""
+        return self.args.get("in_chans", 3) if self.library == "timm" else 3
+
+    def with_channels(self, channels: int) -> "Architecture":
+        if self.library != "timm" or channels == self.channels:
+            return self
+        others = {key: value for key, value in self.args.items() if key != "in_chans"}
+        return replace(self, args=others | ({} if channels == 3 else {"in_chans": channels}))
+
     def as_settings(self) -> dict[str, Any]:
         """A method's arguments that build it, with no need for the weights that it started from."""
         return {
@@ -122,9 +129,22 @@ class Architecture:
         if self.small_stem:
             if not all(hasattr(model, part) for part in ("conv1", "bn1", "maxpool")):
                 raise BadValue(f"small_stem needs a ResNet, not {self.name}")
-            model.conv1 = nn.Conv2d(3, model.bn1.num_features, 3, padding=1, bias=False)
+            model.conv1 = nn.Conv2d(self.channels, model.bn1.num_features, 3, padding=1, bias=False)
             model.maxpool = nn.Identity()
         return model
+
+    def check_builds(self, model: nn.Module) -> None:
+        """For one whose stem has been changed: a few of timm's differ in more than that."""
+        if self.library != "timm":
+            return
+        with torch.random.fork_rng(devices=[]):
+            built = replace(self, args=without_sources(self.args)).build()
+        ours, theirs = ({k: w.shape for k, w in m.state_dict().items()} for m in (model, built))
+        if ours != theirs:
+            raise BadValue(
+                f"{self.name} cannot be adapted to {self.channels} channels: build it for them, "
+                f"with backbone_args {{in_chans: {self.channels}}}"
+            )
 
     def _own_model(self) -> nn.Module:
         if is_placeholder(self.name):
@@ -178,18 +198,11 @@ class Architecture:
             model = torchvision.models.get_model(self.name, weights=weights, **self.args)
             setattr(model, "heads" if hasattr(model, "heads") else "fc", nn.Identity())
             return model
-        model = timm.create_model(self.name, pretrained=pretrained, num_classes=0, **self.args)
-        trained_with: Any = model.pretrained_cfg
-        if pretrained and (tuple(trained_with["mean"]), tuple(trained_with["std"])) != (MEAN, STD):
-            rank_zero_warn(
-                f"{self.name} was trained on inputs with mean {trained_with['mean']} and std "
-                f"{trained_with['std']}; the recipes normalise with ImageNet's"
-            )
-        return model
+        return timm.create_model(self.name, pretrained=pretrained, num_classes=0, **self.args)
 
 
-def placeholder(module: nn.Module) -> str:
-    return f"<{type(module).__module__}.{type(module).__qualname__} object>"
+def placeholder(given: object) -> str:
+    return f"<{type(given).__module__}.{type(given).__qualname__} object>"
 
 
 def is_placeholder(name: str) -> bool:
@@ -241,27 +254,3 @@ def _find(name: str) -> tuple[str, str]:
         f"unknown backbone {name!r}: it must be one of torchvision's ResNets and ViTs, a timm "
         f"model, or a class path on PYTHONPATH. Near names: {', '.join(near) or 'none'}"
     )
-
-
-@torch.no_grad()
-def feature_width(
-    backbone: nn.Module, size: int, layout: torch.memory_format = torch.contiguous_format
-) -> int:
-    """Tries the backbone on an image of this size, and leaves each layer's mode as it was."""
-    like = next((p for p in backbone.parameters() if p.is_floating_point()), torch.zeros(()))
-    image = torch.zeros(1, 3, size, size, dtype=like.dtype, device=like.device)
-    try:
-        with evaluating(backbone):
-            features = backbone(image.contiguous(memory_format=layout))
-    except (AssertionError, RuntimeError, ValueError) as error:
-        if is_own(type(backbone)):  # it may be a bug, which needs its traceback
-            error.add_note(f"The backbone was given a 1 x 3 x {size} x {size} image, in {layout}")
-            raise
-        raise BadValue(f"the backbone cannot take {size}-pixel RGB images: {error}") from error
-    if not isinstance(features, Tensor) or features.ndim != 2:
-        gave = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise BadValue(
-            f"the backbone must give one row of features for each image, but for one it gave "
-            f"{gave}: end it with pooling and nn.Flatten()"
-        )
-    return features.shape[1]

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from recipes.augment import MEAN, STD
 from recipes.encoder.backbones import OWN, Architecture, find_stock, is_placeholder, without_sources
+from recipes.inputs import Inputs
 from recipes.limits import MAX_SIDE, check_sizes
 from toolkit.errors import BadValue, MismatchedWeights, MissingFile, Refusal
 from toolkit.support.stored_files import FORMAT, check_format, load_as_data
@@ -37,6 +37,7 @@ class StoredEncoder:
     image_size: int
     eval_crop: float
     weights: Weights
+    inputs: Inputs
 
     def __post_init__(self) -> None:
         check_sizes(MAX_SIDE, **{f"the image size in {self.name}": self.image_size})
@@ -64,7 +65,8 @@ class StoredEncoder:
                 if key.startswith(_PREFIX)
             }
             architecture = _architecture(about["architecture"], name)
-            return cls(name, architecture, about["image_size"], about["eval_crop"], weights)
+            inputs = Inputs.from_stored(about, name)
+            return cls(name, architecture, about["image_size"], about["eval_crop"], weights, inputs)
 
     @classmethod
     def from_whole_checkpoint(cls, checkpoint: dict[str, Any], name: str) -> Self:
@@ -90,10 +92,14 @@ class StoredEncoder:
                 raise BadValue(
                     f"{folder / EXPORT_WEIGHTS} is damaged or changed: it fails its checksum"
                 )
-            if (tuple(config["mean"]), tuple(config["std"])) != (MEAN, STD):
-                raise BadValue(f"{folder} has a mean and std other than the recipes' own")
-            inputs = config["input_size"], config["eval_crop"]
-            return cls(name, _architecture(config, name), *inputs, safetensors.torch.load(content))
+            return cls(
+                name,
+                _architecture(config, name),
+                config["input_size"],
+                config["eval_crop"],
+                safetensors.torch.load(content),
+                Inputs.from_stored(config, name),
+            )
 
     def as_export(self) -> dict[str, bytes]:
         """The content of each file."""
@@ -105,8 +111,7 @@ class StoredEncoder:
         config = asdict(self.architecture) | {
             "input_size": self.image_size,
             "eval_crop": self.eval_crop,
-            "mean": MEAN,
-            "std": STD,
+            **self.inputs.as_stored(),
             "format": FORMAT,
             "sha256": hashlib.sha256(content).hexdigest(),
         }

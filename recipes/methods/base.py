@@ -5,18 +5,17 @@ from dataclasses import asdict, replace
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from recipes.data import ImageData
 from recipes.distributed import among
-from recipes.encoder.backbones import feature_width
 from recipes.encoder.starting import starting_backbone
 from recipes.encoder.stored import KEY, StoredEncoder, check_fit
 from recipes.limits import MAX_SIDE, check_sizes
-from recipes.methods.classifying import Classifying
 from recipes.methods.clipping import clip_each_
+from recipes.methods.encoding import Encoding
 from recipes.methods.matching import check_batch_norms, check_view_count
 from recipes.methods.memory import check_pieces, naming_the_way_out
 from recipes.methods.opening import load_untrusted
@@ -29,7 +28,7 @@ from toolkit.support import lightning_arguments
 from toolkit.support import lightning_internals as internals
 
 
-class Method(OptimizerMixin, Classifying):
+class Method(OptimizerMixin, Encoding):
     """A way to train a backbone. A subclass builds its heads and defines `loss`.
 
     Args:
@@ -86,14 +85,14 @@ class Method(OptimizerMixin, Classifying):
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.run_settings: dict[str, Any] | None = None  # for the loggers, in place of `hparams`
 
-        self.architecture, self.backbone = starting_backbone(
+        self.architecture, self.backbone, self.inputs, self.knows_its_inputs = starting_backbone(
             backbone, pretrained, image_size, small_stem, patch_size, backbone_args
         )
         # Nobody can tell whether a user's own weights are trained, so they are never started anew.
         self.pretrained = bool(pretrained) or self.architecture.is_own
         if not self.backbone.training:  # as loaders leave it; single frozen layers stay frozen
             self.backbone.train()
-        self.width = feature_width(self.backbone, image_size, self.layout)
+        self.width = self._width_at(image_size)
         self.backbone.to(memory_format=self.layout)  # now that any lazy layers have their weights
 
     def forward(self, images: Tensor) -> Tensor:
@@ -127,12 +126,14 @@ class Method(OptimizerMixin, Classifying):
 
     def setup(self, stage: str) -> None:
         if stage != "predict":  # which takes any loader
-            self._adopt_the_datas_inputs()
+            self._adopt_the_datas_inputs(stage)
             self._set_up_classifier(stage)
+        elif isinstance(data := internals.datamodule_of(self.trainer), ImageData):
+            self._adopt_the_channels(data.inputs, stage)
         if stage == "fit":
             check_view_count(type(self).__name__, self.view_count, self._data)
             for size in {view.size for view in self._data.views} - {self.image_size}:
-                feature_width(self.backbone, size or self.image_size, self.layout)
+                self._width_at(size or self.image_size)
             check_batch_norms(self, self._data)
             check_pieces(self.backbone, self.micro_batch_size, self._data.batch_size)
             for logger in self.trainer.loggers:
@@ -140,24 +141,12 @@ class Method(OptimizerMixin, Classifying):
         if self.compiled:
             self.backbone.compile()  # in place, so the names in checkpoints stay
 
-    def _adopt_the_datas_inputs(self) -> None:
-        size, self.eval_crop = self._data.image_size, self._data.eval_crop
-        if size == self.image_size:
-            return
-        feature_width(self.backbone, size, self.layout)
-        if "img_size" in self.architecture.args:
-            rank_zero_warn(
-                f"this ViT was built for {self.image_size} pixels and the data has {size}, so its "
-                f"positions are interpolated: give the method image_size={size}"
-            )
-        self.image_size = size
-
     def _plain_settings(self) -> dict[str, Any]:
         settings = lightning_arguments.without_parser_marks(dict(self.hparams))
         if isinstance(settings.get("optimization"), Optimization):
             settings["optimization"] = to_plain(settings["optimization"])
         data = {key: getattr(self._data, key) for key in ("image_size", "batch_size", "eval_crop")}
-        return {"model": settings, "data": data | {"root": str(self._data.root)}}
+        return {"model": settings, "data": data | {"root": self._data.name}}
 
     @property
     def probe_parameters(self) -> set[Tensor]:
@@ -201,6 +190,7 @@ class Method(OptimizerMixin, Classifying):
             "image_size": self.image_size,
             "eval_crop": self.eval_crop,
             "classes": self.classes,
+            **self.inputs.as_stored(),
         }
         if self.pretrained:  # loading this checkpoint must not need the one that it started from
             checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].update(self.architecture.as_settings())
@@ -212,7 +202,7 @@ class Method(OptimizerMixin, Classifying):
             stored = StoredEncoder.from_checkpoint(checkpoint, name)
             self.image_size, self.eval_crop = stored.image_size, stored.eval_crop
         else:
-            StoredEncoder.from_whole_checkpoint(checkpoint, name)
+            stored = StoredEncoder.from_whole_checkpoint(checkpoint, name)
             fixed: dict[str, Any] = {"method": type(self).__name__}
             fixed |= {"classes": self.classes} if trainer.state.fn == "fit" else {}
             for key, value in fixed.items():
@@ -221,6 +211,8 @@ class Method(OptimizerMixin, Classifying):
                         f"cannot resume with {key} {value}: the checkpoint has {had}. "
                         "To start a new run from its encoder, give it as model.pretrained"
                     )
+        data = trainer and internals.datamodule_of(trainer)
+        self._go_on_with(stored.inputs, data, checkpoint)
         self._set_classes(list(checkpoint[KEY]["classes"]))
         self._classifier_is_untrained = False
 
@@ -230,6 +222,8 @@ class Method(OptimizerMixin, Classifying):
         try:
             return super().load_state_dict(state_dict, strict, assign)
         except RuntimeError:
+            if not strict and self._take_the_channels_of(state_dict):
+                return self.load_state_dict(state_dict, strict, assign)
             check_fit(self, state_dict, "the checkpoint", strict)
             raise
 

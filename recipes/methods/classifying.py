@@ -60,9 +60,7 @@ class Classifying(LightningModule):
     def _set_up_classifier(self, stage: str) -> None:
         data, classes = self._data, list(self._data.splits.classes)
         if self.supervised and not classes:
-            raise BadValue(
-                f"{type(self).__name__} needs labels, and {data.root} has no class folders"
-            )
+            raise BadValue(f"{type(self).__name__} needs labels, and {data.name} has no classes")
         wanted = self.supervised or (self.probe and (data.can_evaluate or stage == "test"))
         if stage != "fit":
             if wanted and self.classifier is None:

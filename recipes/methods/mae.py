@@ -69,7 +69,7 @@ class MAE(Method):
         self.visible = int(patches * (1 - mask_ratio))
         if not 0 < self.visible < patches:
             raise BadValue(f"mask_ratio {mask_ratio} leaves {self.visible} of {patches} patches")
-        self.normalise_pixels = normalise_pixels
+        self.normalise_pixels, self.xavier = normalise_pixels, xavier
 
         self.to_decoder = nn.Linear(self.width, decoder_dim)
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, decoder_dim))
@@ -77,13 +77,19 @@ class MAE(Method):
         self.register_buffer("decoder_positions", positions, persistent=False)
         blocks = (Block(decoder_dim, decoder_heads, qkv_bias=True) for _ in range(decoder_depth))
         self.decoder = nn.Sequential(*blocks, nn.LayerNorm(decoder_dim))
-        self.to_pixels = nn.Linear(decoder_dim, 3 * self.patch_size**2)
+        self.to_pixels = nn.Linear(decoder_dim, self.inputs.channels * self.patch_size**2)
         if xavier:
             xavier_(nn.ModuleList([self.to_decoder, self.decoder, self.to_pixels]))
         if xavier and not self.pretrained:
             xavier_(vit)
             if vit.cls_token is not None:
                 nn.init.normal_(vit.cls_token, std=0.02)
+
+    def adapt_to_channels(self) -> None:
+        values = self.inputs.channels * self.patch_size**2
+        self.to_pixels = nn.Linear(self.to_pixels.in_features, values).to(self.to_pixels.weight)
+        if self.xavier:
+            xavier_(self.to_pixels)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -33,7 +33,7 @@ def matched_by_name(labels: Tensor, data: ImageData, classes: list[str]) -> Tens
         return labels
     if unknown := sorted(set(theirs) - set(classes)):
         raise BadValue(
-            f"{data.root} has classes that the classifier was not trained on: "
+            f"{data.name} has classes that the classifier was not trained on: "
             f"{', '.join(unknown[:10])}"
         )
     places = {name: place for place, name in enumerate(classes)}

@@ -33,6 +33,9 @@ class TeacherMethod(Method):
         student = nn.Sequential(self.backbone, self.projector)
         self.teacher = copy.deepcopy(student).requires_grad_(False)
 
+    def adapt_to_channels(self) -> None:
+        self.teacher[0] = copy.deepcopy(self.backbone).requires_grad_(False)
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if self.compiled:

@@ -12,9 +12,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import lr_scheduler
 
 from recipes.data.module import BOTH_BATCH_SIZES, DEFAULT_BATCH_SIZE
+from recipes.data.sources.shards import shard_files
 from recipes.run.catalogue import EDITION, find_config
 from recipes.run.run_dir import CHECKPOINT, CONFIG
-from recipes.run.stored_run import DATA_FOLDERS, StoredRun, vetted
+from recipes.run.stored_run import DATA_PLACES, StoredRun, vetted
 from recipes.run.yaml_text import parse, read_config
 from toolkit import optim
 from toolkit.errors import BadValue
@@ -121,9 +122,10 @@ def _own_config(stored: StoredRun) -> Settings:
     else:
         raise BadValue(f"{stored.path} was not written by `layerwise fit`: give its --config")
     data, started_in = settings.get("data") or {}, stored.working_dir.resolve()
-    for key in DATA_FOLDERS if started_in != Path.cwd() else ():
-        if isinstance(data.get(key), str) and (started_in / data[key]).is_dir():
-            data[key] = str(started_in / data[key])
+    for key in DATA_PLACES if started_in != Path.cwd() else ():
+        if isinstance(data.get(key), str):
+            place = started_in / data[key]
+            data[key] = str(place) if place.exists() or shard_files(place) else data[key]
     return settings
 
 

@@ -98,7 +98,7 @@ class RecipeCLI(LightningCLI):
             building.take_stored_backbone(model, self._stored)
 
     def instantiate_classes(self) -> None:
-        parts = self.config_init = building.instantiate(self.parser, self.config)
+        parts = self.config_init = building.instantiate(self.parser, self.config, self._objects)
         for key, value in self._objects.items():
             if key.startswith("trainer."):
                 parts[key] = list(value) if isinstance(value, tuple) else value
@@ -161,6 +161,11 @@ class RecipeCLI(LightningCLI):
             if changes := self._record.changes:
                 print(f"These changed settings had no effect: {', '.join(changes)}")
 
+    def _tell_the_data(self) -> None:
+        """Or it would be loaded as for a new run first."""
+        if self._stored:
+            self.datamodule.go_on_from(self._stored.inputs, self._stored.data_state)
+
     def _train(self) -> None:
         trainer, strategy = self.trainer, self.trainer.strategy
         if not (strategy.launcher and strategy.launcher.is_interactive_compatible):
@@ -179,10 +184,12 @@ class RecipeCLI(LightningCLI):
             warnings.filterwarnings("ignore", ".*does not have many workers|.*in eval mode at")
             warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch
             warnings.filterwarnings("ignore", "Using DistributedSampler")  # our data is padded
+            self._tell_the_data()
             trainer.fit(self.model, self.datamodule, **start)
             if self._stored and not self.config.trainer.fast_dev_run:
                 finished = strategy.broadcast(run_dir.has_finished(self._folder))
                 if not finished:  # it had been stopped between its last step and its report
                     supervision.enter("nothing to save")
+                    self._tell_the_data()
                     trainer.validate(self.model, self.datamodule, verbose=False, **start)
                 strategy.barrier()

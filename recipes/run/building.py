@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
+from recipes.data import ImageData
 from recipes.methods import Method
 from recipes.methods.opening import backbone_settings
 from recipes.run.failures import as_refusal
@@ -15,9 +16,9 @@ from recipes.run.stored_run import StoredRun
 from toolkit.support.lightning_arguments import as_parsed_arguments
 
 
-def instantiate(parser: ArgumentParser, config: Namespace) -> Namespace:
-    """`model` comes back as a function that builds the method."""
-    builder = _Builder()
+def instantiate(parser: ArgumentParser, config: Namespace, objects: dict[str, Any]) -> Namespace:
+    """`model` comes back as a function that builds the method. `objects` were given in Python."""
+    builder = _Builder(objects)
     try:
         return parser.instantiate(config, instantiators=[(builder, object, True)])
     except Exception as error:
@@ -28,12 +29,19 @@ def instantiate(parser: ArgumentParser, config: Namespace) -> Namespace:
 class _Builder:
     """The parser would bury a constructor's error in one of its own, so this keeps the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, objects: dict[str, Any]) -> None:
+        self.datasets = {
+            key.removeprefix("data."): value
+            for key, value in objects.items()
+            if key.startswith("data.")
+        }
         self.failure: Exception | None = None
 
     def __call__(self, kind: type, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(kind, type) and issubclass(kind, Method):
             return partial(kind, *args, **kwargs)
+        if kind is ImageData:
+            kwargs |= self.datasets
         try:
             return kind(*args, **kwargs)
         except Exception as error:

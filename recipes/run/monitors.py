@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -41,7 +42,7 @@ class RecipeKNN(KNNMonitor):
 
     def on_raw_pixels(self, trainer: Trainer, module: LightningModule) -> float | None:
         baseline = copy.copy(self)
-        baseline.features = to_pixels
+        baseline.features = partial(to_pixels, settings=data_of(trainer).inputs)
         return baseline.measure(trainer, module).get("val/knn_top1")
 
 

@@ -11,10 +11,13 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, LayerSync, Precision
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
+from torch.utils.data import Dataset
 
 from recipes.augment import Augment
+from recipes.data import ImageData
 from recipes.encoder.backbones import Architecture
 from recipes.encoder.stored import StoredEncoder, check_weights, read_checkpoint, reading
+from recipes.inputs import Inputs
 from recipes.limits import ModelBudget
 from recipes.methods import Method
 from recipes.methods.opening import BACKBONE_SETTINGS, backbone_settings
@@ -26,7 +29,8 @@ from toolkit.support.lightning_internals import epochs_done
 from toolkit.support.stored_settings import Slot, vet
 
 STATE_KEY = "RunFolder"  # among the checkpoint's callbacks
-DATA_FOLDERS = ("root", "val_root", "download_dir")
+DATA_PLACES = ("root", "val_root", "download_dir", "labels", "cache_dir")
+_COLUMNS = ("image_column", "label_column")
 
 _LIGHTNING = ("lightning.",)
 _PLUGINS = (CheckpointIO, ClusterEnvironment, LayerSync, Precision)
@@ -34,6 +38,7 @@ _LOCAL_LOGGERS = ("lightning.pytorch.loggers.csv_logs", "lightning.pytorch.logge
 _SLOTS = SLOTS | {
     "model": Slot((Method,)),
     "views": Slot((Augment,)),
+    **dict.fromkeys(("root", "val_root"), Slot((Dataset,), packages=())),
     "callbacks": Slot((Callback,), (*_LIGHTNING, "toolkit.callbacks.")),
     "logger": Slot((Logger,), _LOCAL_LOGGERS),
     "strategy": Slot((Strategy,), _LIGHTNING),
@@ -49,6 +54,8 @@ class StoredRun:
     step: int
     epochs: int  # that are done
     architecture: Architecture
+    inputs: Inputs
+    data_state: dict[str, Any]
     budget: ModelBudget
     state: dict[str, Any]  # of RunRecord; empty if the run had a Trainer of the user's own
     settings: dict[str, Any]  # as stored: to compare with, and to use only once they are vetted
@@ -58,7 +65,7 @@ class StoredRun:
         checkpoint, name = read_checkpoint(path), str(path)
         if "optimizer_states" not in checkpoint:
             raise BadValue(f"{path} holds only weights: start from them with model.pretrained")
-        architecture = StoredEncoder.from_whole_checkpoint(checkpoint, name).architecture
+        encoder = StoredEncoder.from_whole_checkpoint(checkpoint, name)
         with reading(name):
             for state in checkpoint["optimizer_states"][0]["state"].values():
                 check_weights(state, name)
@@ -67,7 +74,9 @@ class StoredRun:
                 path,
                 int(checkpoint["global_step"]),
                 int(epochs_done(checkpoint)),
-                architecture,
+                encoder.architecture,
+                encoder.inputs,
+                copy.deepcopy(dict(checkpoint.get(ImageData.__qualname__, {}))),  # not mapped
                 ModelBudget.of_weights(checkpoint["state_dict"], name),
                 state,
                 parse_config(state.get("config", "{}"), f"the config in {path}"),
@@ -94,13 +103,14 @@ class StoredRun:
 def vetted(settings: dict[str, Any], source: Path, resumes: bool) -> dict[str, Any]:
     """A run's settings that the user has not named with --config, and which so are only data.
 
-    The only places that they may name are the images' folders and the folder for new runs.
+    The only places that they may name are those of the images, their labels and their cache, and
+    the folder for new runs.
     """
     settings = copy.deepcopy(settings) | {"ckpt_path": None, "run_dir": None}
     rest, name = copy.deepcopy(settings), str(source)
     advice = "if you trust them, give the run's config.yaml with --config"
     with reading(name):
-        for section, keys in (("data", DATA_FOLDERS), ("trainer", ["default_root_dir"])):
+        for section, keys in (("data", DATA_PLACES + _COLUMNS), ("trainer", ["default_root_dir"])):
             for key in keys:
                 if isinstance(rest.get(section, {}).get(key), str):
                     del rest[section][key]

@@ -30,13 +30,14 @@ def write_report(
     page = jinja2.Template(source, autoescape=True).render(
         title=path.parent.name,
         summary=summary,
-        found=f"{data.root}: {data.splits}",
+        found=f"{data.name}: {data.splits}",
         accuracies=accuracies,
         curves=plots.curves(metrics, baselines),
         advice=advice,
         noise_scale=plots.noise_scale(metrics),
         heat_map=plots.heat_map(metrics),
         views=pictures.augmented_views(data),
+        channels=data.inputs.channels,
         neighbours=pictures.nearest_neighbours(model, data),
         config=config,
     )

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.nn.functional import normalize
-from torchvision.transforms.v2.functional import resize, to_pil_image
+from torch.nn.functional import adaptive_avg_pool1d, normalize
+from torchvision.transforms.v2.functional import resize, to_dtype, to_pil_image
 
 from recipes.augment import to_pixels
 from recipes.data import ImageData
@@ -28,6 +28,9 @@ class Picture(NamedTuple):
 
 
 def _url(pixels: Tensor) -> str:
+    if len(pixels) not in (1, 3):
+        thirds = adaptive_avg_pool1d(to_dtype(pixels, scale=True).flatten(1).T, 3)
+        pixels = thirds.T.unflatten(1, pixels.shape[1:])
     if pixels.shape[-1] > _THUMBNAIL:
         pixels = resize(pixels, [_THUMBNAIL, _THUMBNAIL])
     to_pil_image(pixels.cpu()).save(png := io.BytesIO(), "png")
@@ -45,7 +48,9 @@ def augmented_views(data: ImageData) -> list[list[Picture]]:
         CentreCropReader(train, 2 * data.image_size).read(_sample(train, _COLUMNS)).pixels
     )
     with torch.random.fork_rng(devices=[]):
-        rows = [originals, *(to_pixels(view(originals)) for view in data.views[:4])]
+        originals = to_dtype(originals, scale=True).clamp(0, 1)
+        views = (view(originals, inputs=data.inputs) for view in data.views[:4])
+        rows = [originals, *(to_pixels(view, data.inputs) for view in views)]
     return [[Picture(_url(image)) for image in row] for row in rows]
 
 
@@ -54,7 +59,8 @@ def nearest_neighbours(model: LightningModule, data: ImageData) -> list[list[Pic
     """Rows of an image and those nearest to it, among a sample."""
     images, classes = data.splits.val or data.splits.train, data.splits.classes
     rows = np.array(_sample(images, 2000 if data.image_size <= 64 else 256))
-    loader = data.plain_loader(images, rows, workers=False)  # they may be why the run ended
+    # Workers or bad files may be why the run ended.
+    loader = data.plain_loader(images, rows, workers=False, strict=False)
     with evaluating(model):
         # Copies: a ViT's features are a view that would keep all its tokens alive.
         features = torch.cat([model(x.to(model.device, model.dtype)).clone() for x, _ in loader])
@@ -64,7 +70,9 @@ def nearest_neighbours(model: LightningModule, data: ImageData) -> list[list[Pic
     def picture(position: int) -> Picture:
         inputs, label = loader.dataset[position]
         name = Path(images.name(rows[position])).name
-        return Picture(_url(to_pixels(inputs)), classes[label] if label >= 0 else "", name)
+        return Picture(
+            _url(to_pixels(inputs, data.inputs)), classes[label] if label >= 0 else "", name
+        )
 
     nearest = similarity.topk(min(_COLUMNS, len(rows))).indices.tolist()
     return [[picture(position) for position in row] for row in nearest]

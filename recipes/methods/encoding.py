@@ -1,0 +1,92 @@
+"""A method's backbone, and the inputs that it takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+
+from recipes.data import ImageData
+from recipes.encoder.backbones import Architecture
+from recipes.encoder.stem import change_channels, feature_width, find_stem
+from recipes.inputs import Inputs
+from recipes.methods.classifying import Classifying
+from toolkit.errors import BadValue
+
+
+class Encoding(Classifying):
+    """The data settles the input settings, starting from those that the backbone knows."""
+
+    architecture: Architecture
+    backbone: nn.Module
+    inputs: Inputs
+    knows_its_inputs: bool
+    pretrained: bool
+    image_size: int
+    eval_crop: float
+    layout: torch.memory_format
+
+    def adapt_to_channels(self) -> None:
+        """For heads that depend on `inputs.channels`: called when that has changed."""
+
+    def _width_at(self, size: int) -> int:
+        return feature_width(self.backbone, size, self.layout, self.inputs.channels)
+
+    def _adopt_the_datas_inputs(self, stage: str) -> None:
+        data = self._data
+        self._adopt_the_channels(data.inputs, stage)
+        size, self.eval_crop = data.image_size, data.eval_crop
+        if size == self.image_size:
+            return
+        self._width_at(size)
+        if "img_size" in self.architecture.args:
+            rank_zero_warn(
+                f"this ViT was built for {self.image_size} pixels and the data has {size}, so its "
+                f"positions are interpolated: give the method image_size={size}"
+            )
+        self.image_size = size
+
+    def _adopt_the_channels(self, inputs: Inputs, stage: str) -> None:
+        if stage == "fit" or not self.knows_its_inputs:
+            self._set_inputs(inputs, keeps_weights=self.pretrained or self.knows_its_inputs)
+            self.knows_its_inputs |= stage == "fit"
+        else:
+            self._check_channels(inputs, self.inputs, "this model")
+
+    def _go_on_with(self, stored: Inputs, data: object, checkpoint: Mapping[str, Any]) -> None:
+        """A checkpoint's settings, before its weights come."""
+        inputs = stored
+        if isinstance(data, ImageData):
+            data.go_on_from(stored, checkpoint.get(type(data).__qualname__, {}))
+            data.load(stage := self.trainer.state.fn or "fit")
+            self._check_channels(data.inputs, stored, "the checkpoint")
+            inputs = data.inputs if stage == "fit" else stored
+        self._set_inputs(inputs, keeps_weights=False)
+        self.knows_its_inputs = True
+
+    @staticmethod
+    def _check_channels(given: Inputs, needed: Inputs, by: str) -> None:
+        if given.channels != needed.channels:
+            raise BadValue(f"data.channels is {given.channels}, and {by} takes {needed.channels}")
+
+    def _set_inputs(self, inputs: Inputs, keeps_weights: bool) -> None:
+        old, new = self.inputs.channels, inputs.channels
+        if new != old:
+            change_channels(self.backbone, self.image_size, old, new, keeps_weights)
+            self.backbone.to(memory_format=self.layout)
+            self.architecture = self.architecture.with_channels(new)
+            self.architecture.check_builds(self.backbone)
+        self.inputs = inputs
+        if new != old:
+            self.adapt_to_channels()
+
+    def _take_the_channels_of(self, weights: Mapping[str, Any]) -> bool:
+        """Under ddp_spawn, this process's model gets weights from one that has met the data."""
+        stem = find_stem(self.backbone, self.image_size, self.inputs.channels)
+        weight = weights.get(f"backbone.{stem}.weight")
+        if weight is None or weight.ndim != 4 or weight.shape[1] == self.inputs.channels:
+            return False
+        self._set_inputs(Inputs.for_channels(weight.shape[1]), keeps_weights=False)
+        self.knows_its_inputs = False
+        return True
