@@ -29,18 +29,20 @@ def write_clothes(root: Path) -> None:
             tifffile.imwrite(deep / f"{index}.tif", np.rint(grey * (4095 / 255)).astype(np.uint16))
 
 
-def write_bands(root: Path) -> None:
-    """A garment in one band. Each other band shows one of any class, in a range of its own."""
+def write_bands(root: Path, others: str) -> None:
+    """A garment in one band. Each other band has noise or any garment, in a range of its own."""
     splits, random = open_named("fashion-mnist-10k", root), np.random.default_rng(0)
     floors, gains = random.uniform(0, 2000, (BANDS, 1, 1)), random.uniform(4, 40, (BANDS, 1, 1))
     for split, images in (("train", splits.train), ("val", splits.val)):
         assert images is not None and images.pixels is not None
         greys = images.pixels[:, 0].numpy()
         for index, label in enumerate(images.labels.tolist()):
-            shown = random.integers(len(greys), size=BANDS)
-            shown[TELLING_BAND] = index
+            shown = greys[random.integers(len(greys), size=BANDS)]
+            if others == "noise":
+                shown = random.integers(256, size=shown.shape)
+            shown[TELLING_BAND] = greys[index]
             (folder := root / split / str(label)).mkdir(parents=True, exist_ok=True)
-            bands = (floors + gains * greys[shown]).astype(np.uint16)
+            bands = (floors + gains * shown).astype(np.uint16)
             tifffile.imwrite(
                 folder / f"{index}.tif", bands, photometric="minisblack", planarconfig="separate"
             )
@@ -70,17 +72,14 @@ def main() -> None:
                 )
             print_table(["Seed", "kNN, 8 bits", "kNN, 12 bits", "Difference"], rows)
         if args.only != "depth":
-            write_bands(root / "bands")
-            view = "--data.views=[{crop_scale: [0.8, 1.0], flip: 0.0}]"
-            runs_by_name = {
-                "SimCLR": train("bands"),
-                "Supervised": train("bands", "--model=Supervised", view),
-            }
-            knn = {name: run["val/knn_top1"] for name, run in runs_by_name.items()}
-            print_table(
-                ["13 bands", "kNN at the start", "At the end"],
-                [[name, f"{100 * v[0]:.2f}", f"{100 * v[-1]:.2f}"] for name, v in knn.items()],
-            )
+            one_view = "--data.views=[{copies: 1, crop_scale: [0.8, 1.0]}]"
+            rows = []
+            for others in ("noise", "garments"):
+                write_bands(root / others, others)
+                for method, more in (("SimCLR", []), ("Supervised", [one_view])):
+                    knn = train(others, f"--model={method}", *more)["val/knn_top1"]
+                    rows.append([others, method, f"{100 * knn[0]:.2f}", f"{100 * knn[-1]:.2f}"])
+            print_table(["In the other 12 bands", "Method", "kNN at the start", "At the end"], rows)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,15 @@ def _isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def hugging_face(monkeypatch, tmp_path):
+    """The library `datasets`, with its cache in the scratch folder."""
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hugging-face")
+    return datasets
+
+
+@pytest.fixture
 def changes():
     """The lines that report a changed setting."""
     lines, handler = [], logging.Handler()

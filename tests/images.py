@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+import tifffile
+from lightning.pytorch import Callback
 from PIL import Image
 
 from recipes.fit import RecipeCLI
@@ -50,3 +52,30 @@ def run(arguments, *callbacks):
 
 def folder_of(cli):
     return Path(cli.trainer.loggers[0].log_dir)
+
+
+def write_bands(root, count=8, bands=5, top=4000, dtype="uint16", side=20):
+    """Two classes, which differ only in the last band. Returns each file's values."""
+    written = {}
+    for number in range(2 * count):
+        values = np.random.default_rng(number).uniform(0.25, 0.75, (bands, side, side))
+        values[-1] += 0.25 if number % 2 else -0.25
+        path = Path(root, "ab"[number % 2], f"{number}.tif")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        written[str(path)] = (values * top).astype(dtype)
+        tifffile.imwrite(path, written[str(path)].squeeze(), photometric="minisblack")
+    return written
+
+
+class Batches(Callback):
+    """Each step's views and labels."""
+
+    def __init__(self):
+        self.seen = {}
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.seen[trainer.global_step] = batch
+
+
+def names(images):
+    return [images.name(index) for index in range(len(images))]

@@ -9,7 +9,7 @@ from torch import nn
 from recipes.encoder import Encoder
 from recipes.encoder.backbones import DEFAULT_BACKBONE, Architecture
 from recipes.encoder.stem import channels_of
-from recipes.inputs import Inputs
+from recipes.inputs import Inputs, checked_channels
 from toolkit.errors import BadValue
 
 
@@ -45,7 +45,7 @@ def starting_backbone(
         source = Encoder.load(path, backbone)
         return Start(architecture, source.model, source.inputs, True)
     channels = channels_of(backbone, image_size) if architecture.is_own else architecture.channels
-    inputs = Inputs.for_channels(channels)
+    inputs = Inputs.for_channels(checked_channels(channels, "the backbone's "))
     knows = channels == 3 and (published or architecture.is_own)
     # timm's models say what they were trained with. torchvision's all have ImageNet's numbers.
     trained_with = getattr(backbone, "pretrained_cfg", None) or {}

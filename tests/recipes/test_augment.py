@@ -6,6 +6,7 @@ from torchvision.transforms import ColorJitter, InterpolationMode, RandomResized
 from torchvision.transforms.v2 import functional as tv
 
 from recipes.augment import MEAN, STD, Augment, spatial, view
+from recipes.encoder import Inputs
 
 TOLERANCE = 1e-4  # of the range from 0 to 1
 ADJUST = (tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue)
@@ -19,10 +20,16 @@ def pictures(count, height=32, width=32):
 
 
 def by_torchvision(image, box, draws, size, interpolation):
-    box, mode = box.long().tolist(), InterpolationMode(interpolation)
+    box, mode = box.long().tolist(), InterpolationMode(interpolation.replace("nearest", "nearest-exact"))
     image = tv.resized_crop(image / 255, *box, [size, size], mode, antialias=True).clamp(0, 1)
     if draws.flip:
         image = tv.horizontal_flip(image)
+    if draws.vertical_flip:
+        image = tv.vertical_flip(image)
+    image = tv.rotate(image, 90 * draws.quarters.item())
+    if draws.degrees:
+        mirrored = tv.pad(image, [size // 2], padding_mode="symmetric")
+        image = tv.center_crop(tv.rotate(mirrored, draws.degrees.item(), mode), [size, size])
     for step in draws.order.tolist() if draws.jitter else ():
         image = ADJUST[step](image.clamp(0, 1), draws.factors[step].item())
     if draws.grey:
@@ -46,6 +53,8 @@ OFF = {"flip": 0, "jitter_probability": 0, "grey": 0}
             OFF | {"jitter_probability": 1, "jitter": tuple(0.5 * torch.eye(4)[i].numpy())}
             for i in range(4)
         ),
+        OFF | {"flip": 0.5, "vertical_flip": 0.5, "quarter_turns": 0.7},
+        OFF | {"rotation": 180},
         OFF | {"grey": 1},
         OFF | {"blur": 1},
         OFF | {"solarize": 1},
@@ -63,6 +72,57 @@ def test_matches_torchvision_for_the_same_draws(shape, settings):
         own = view.Draws(*(choice[index] for choice in draws))
         expected = by_torchvision(image, boxes[index], own, size, augment.interpolation)
         torch.testing.assert_close(ours[index], expected, atol=TOLERANCE, rtol=0)
+
+
+def unnormalised(channels):
+    return Inputs(channels, None, (0.0,) * channels, (1.0,) * channels)
+
+
+@pytest.mark.parametrize("cropped", [False, True])
+def test_nearest_invents_no_values(cropped):
+    images = torch.randint(3, (16, 2, 41, 41)) / 2
+    before, augment = images.clone(), Augment(41, interpolation="nearest", rotation=30, **OFF)
+    assert augment(images, cropped=cropped, inputs=unnormalised(2)).unique().tolist() == [0, 0.5, 1]
+    whole = Augment(15, crop_scale=(1, 1), interpolation="nearest", **OFF)
+    expected = tv.resize(images, [15, 15], InterpolationMode.NEAREST_EXACT)
+    assert torch.equal(whole(images, inputs=unnormalised(2)), expected) and images.equal(before)
+
+
+def on_bands(image, draws):
+    """As docs/data.md states it."""
+    for step in draws.order.tolist() if draws.jitter else ():
+        factor = draws.factors[step].item()
+        if step == 3:
+            whole, part = divmod(3 * factor, 1)
+            image = torch.lerp(image.roll(int(whole), 0), image.roll(int(whole) + 1, 0), part)
+        else:
+            other = (0, image.mean(dim=(1, 2), keepdim=True), image.mean(dim=0))[step]
+            image = (factor * image + (1 - factor) * other).clamp(0, 1)
+    image = image.mean(dim=0).expand_as(image) if draws.grey else image
+    return image.where(image < 0.5, 1 - image) if draws.solarize else image
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4, 13, 32])
+def test_colour_operations_on_other_channels(channels):
+    images = torch.rand(24, channels, 8, 8) * torch.rand(24, channels, 1, 1)
+    augment = Augment(flip=0, jitter=(0.5, 0.5, 0.5, 0.5), solarize=0.3)
+    torch.manual_seed(1)
+    ours = augment(images, cropped=True, inputs=unnormalised(channels))
+    torch.manual_seed(1)
+    draws = map(view.Draws._make, zip(*augment.draw(24), strict=True))
+    torch.testing.assert_close(ours, torch.stack(list(map(on_bands, images, draws))))
+
+
+def test_turns_are_evenly_drawn():
+    draws = Augment(vertical_flip=0.3, quarter_turns=0.8, rotation=40).draw(3000)
+    assert (draws.quarters.bincount() / 3000).tolist() == pytest.approx([0.4, 0.2, 0.2, 0.2], abs=0.03)
+    assert draws.vertical_flip.float().mean() == pytest.approx(0.3, abs=0.03)
+    assert_same_distribution(draws.degrees[:, None], torch.linspace(-40, 40, 3000)[:, None])
+
+
+def test_floats_of_another_scale_are_refused():
+    with pytest.raises(ValueError, match="within 0 to 1"):
+        Augment()(pictures(2).float())
 
 
 def assert_same_distribution(ours, theirs):
@@ -111,7 +171,7 @@ def test_nothing_waits_for_the_device(monkeypatch):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"blur": 2}, {"crop_scale": (0.9, 0.1)}, {"jitter": (0, 0, 0, 1)}, {"interpolation": "cubic"}],
+    [{"rotation": 181}, {"quarter_turns": 2}, {"blur": 2}, {"crop_scale": (0.9, 0.1)}, {"jitter": (0, 0, 0, 1)}, {"interpolation": "cubic"}],
 )
 def test_bad_settings(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):

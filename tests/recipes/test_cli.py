@@ -120,7 +120,8 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--epochs=3"], "Did you mean --trainer.max_epochs?"),
         (["--model.optimization.optimizer=AdamW", "--model.optimization.optimizer.lr=-1"], "AdamW"),
         (["--model.optimization.schedule.warmup_epochs=-1"], "warmup_epochs must be"),
-        (["--model.backbone=resnet10t", "--model.backbone_args={in_chans: 1}"], "24-pixel RGB"),
+        (["--model.backbone=resnet10t", "--model.backbone_args={in_chans: 33}"], "channels must"),
+        (["--data.intensity=[4095,0]"], "from low to high"),
         (
             ["--model.backbone=vit_mini", "--data.views=[{size: 24}, {size: 12}]"],
             "cannot take 12-pixel",

@@ -12,7 +12,7 @@ from torchvision import datasets
 
 from recipes.data.folders import open_folder
 from recipes.data.named import open_named
-from tests.images import run, tiny, write_classes, write_image, write_splits
+from tests.images import names, run, tiny, write_classes, write_image, write_splits
 
 pytestmark = pytest.mark.usefixtures("no_report")
 storages = pytest.mark.parametrize("storage", ["device", "stream"])
@@ -20,10 +20,6 @@ storages = pytest.mark.parametrize("storage", ["device", "stream"])
 
 def found(root="d", val_root=None, labelled=None):
     return open_folder(Path(root), val_root and Path(val_root), labelled, holdout=0.25)
-
-
-def names(images):
-    return [images.name(index) for index in range(len(images))]
 
 
 @pytest.mark.parametrize(
@@ -50,12 +46,42 @@ def test_a_class_may_be_called_train():
     assert found().classes == ["bus", "car", "train"]
 
 
-def test_the_hold_out_is_seeded_and_stratified():
-    write_classes("d", 8)
+def touch(paths):
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+@pytest.mark.parametrize("pattern", ["{}.png", "IMG_{:05}.jpg", "patient {}/scan.tif"])
+def test_a_files_side_follows_from_its_own_name(pattern):
+    def held(root="d"):
+        val = found(root, labelled=True).val
+        return {Path(name).relative_to(root) for name in names(val)}, val.labels.bincount()
+
+    touch(f"d/{name}/{pattern.format(n)}" for name in "ab" for n in range(0, 2000, 2))
+    before, counts = held()
+    assert counts.tolist() == pytest.approx([250, 250], abs=45)
+    touch(added := {f"d/{name}/{pattern.format(n)}" for name in "ac" for n in range(1, 999, 2)})
+    Path("d", gone := min(before)).unlink()
+    Path("d").rename("moved")
+    assert held("moved")[0] - {Path(path).relative_to("d") for path in added} == before - {gone}
+
+
+def test_a_class_of_two_is_on_both_sides_and_one_of_one_trains():
+    touch([*(f"d/{n // 2}/{n}.png" for n in range(81))])
     splits = found()
-    assert splits.val.labels.tolist() == [0, 0, 1, 1, 2, 2] and len(splits.train) == 18
-    assert names(splits.val) == names(found().val)
-    assert not set(names(splits.val)) & set(names(splits.train))
+    assert splits.val.labels.tolist() == sorted(set(range(41)) - {splits.classes.index("40")})
+    assert splits.train.labels.tolist() == list(range(41))
+
+
+def test_when_most_files_are_ignored_their_extensions_and_the_way_in_are_named():
+    touch([*(f"d/{n}.DCM" for n in range(5)), "d/labels.csv"])
+    cause = r"5 \.dcm, 1 \.csv\. .*data\.labels.*DICOM.*Dataset"
+    with pytest.raises(ValueError, match=f"found 0 images.*{cause}"):
+        found()
+    touch(["d/preview.png"])
+    with pytest.warns(UserWarning, match=cause):
+        found()
 
 
 def test_clutter_is_ignored_and_links_are_followed():
@@ -135,10 +161,23 @@ def test_too_many_bad_files_are_an_error(storage):
 
 
 @storages
-def test_a_huge_image_is_refused_by_name(storage):
-    (write_splits("d") / "train/red/huge.ppm").write_bytes(b"P6 9000 9000 255\n")
-    with pytest.raises(ValueError, match=r"huge\.ppm"):
-        run(tiny("d", f"--data.storage={storage}"))
+def test_a_huge_image_is_skipped_by_name(storage):
+    (write_splits("d", 5) / "train/red/huge.ppm").write_bytes(b"P6 9000 9000 255\n")
+    with pytest.warns(UserWarning, match=r"huge\.ppm.*80,000,000"):
+        assert run(tiny("d", f"--data.storage={storage}")).trainer.global_step >= 1
+
+
+@pytest.mark.parametrize(("storage", "workers"), [("device", 0), ("stream", 0), ("stream", 2)])
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_too_many_bad_validation_files_are_an_error(storage, workers):
+    paths = sorted(write_splits("d", 3, 20).glob("val/*/*"))
+    arguments = tiny("d", f"--data.storage={storage}", f"--data.num_workers={workers}")
+    for path in paths[:6]:  # a tenth, and all in one batch
+        path.write_bytes(b"")
+    assert run(arguments).trainer.callback_metrics["val/knn_top1"] == 1
+    paths[8].write_bytes(b"")
+    with pytest.raises(ValueError, match=r"7 of 60 images cannot be read.*max_bad_share"):
+        run(arguments)
 
 
 def test_too_few_images_are_an_error_with_the_numbers():
