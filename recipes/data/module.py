@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
@@ -25,6 +25,11 @@ from recipes.inputs import Inputs
 from recipes.limits import MAX_BATCH_VALUES, MAX_PROCESSES, MAX_SIDE, MAX_VIEWS, check_settings
 from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import datamodule_of
+
+if TYPE_CHECKING:
+    Root = str | Path | Dataset
+else:  # where a class may stand, the parser of configs would read a file's name as more config
+    Root = str
 
 DEFAULT_BATCH_SIZE, _DEFAULT_CACHE_GB = 256, 50.0
 BOTH_BATCH_SIZES = (
@@ -68,8 +73,8 @@ class ImageData(LightningDataModule):
 
     def __init__(
         self,
-        root: str | Dataset,
-        val_root: str | Dataset | None = None,
+        root: Root,
+        val_root: Root | None = None,
         image_size: int = 224,
         views: list[Augment] | None = None,
         batch_size: int = DEFAULT_BATCH_SIZE,
@@ -272,9 +277,16 @@ class ImageData(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader:
         """The validation images, or some training images if there are none."""
+        return self._padded_loader(*self._validation_rows())
+
+    def monitor_dataloader(self) -> DataLoader:
+        """The same without padding, for monitors, which share it among the ranks themselves."""
+        return self.plain_loader(*self._validation_rows())
+
+    def _validation_rows(self) -> tuple[Images, Indices]:
         images = self.splits.val or self.splits.train
         rows = np.arange(len(images))
-        return self._padded_loader(images, rows if self.splits.val else _evenly(rows, 2048))
+        return images, rows if self.splits.val else _evenly(rows, 2048)
 
     def test_dataloader(self) -> DataLoader:
         """`test_images`: the split named test, or else the validation images, or else all."""

@@ -33,7 +33,7 @@ class RecipeKNN(KNNMonitor):
         if not data.can_evaluate:
             return {}
         if self.bank is None:  # the same loaders every time, and with them the same workers
-            self.bank, self.queries = data.bank_dataloader(), data.val_dataloader()
+            self.bank, self.queries = data.bank_dataloader(), data.monitor_dataloader()
         return super().measure(trainer, module)
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -48,7 +48,7 @@ class RecipeKNN(KNNMonitor):
 
 class RecipeCollapseMonitor(CollapseMonitor):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.data = data_of(trainer).val_dataloader()
+        self.data = data_of(trainer).monitor_dataloader()
 
     def teardown(self, *_: Any, **__: Any) -> None:
         super().teardown()

@@ -40,7 +40,8 @@ def split(sections: Mapping[str, Any]) -> Sections:
         named = {"class_path": model["class_path"]} if "class_path" in model else {}
         settings["model"] = named | {"init_args": arguments}
     if isinstance(data := settings.get("data"), Mapping):
-        given = {k: data[k] for k in ("root", "val_root") if _is_a_dataset(data.get(k))}
+        roots = {key: data.get(key) for key in ("root", "val_root")}
+        given = {k: v for k, v in roots.items() if not isinstance(v, str | os.PathLike | None)}
         objects |= {f"data.{key}": value for key, value in given.items()}
         settings["data"] = {**data, **{key: placeholder(value) for key, value in given.items()}}
     if isinstance(trainer := settings.get("trainer"), Mapping):
@@ -48,11 +49,6 @@ def split(sections: Mapping[str, Any]) -> Sections:
         objects |= {f"trainer.{key}": value for key, value in given.items()}
         settings["trainer"] = {**trainer, **{key: _TRAINER_OBJECTS[key] for key in given}}
     return Sections({key: _as_setting(value, key) for key, value in settings.items()}, objects)
-
-
-def _is_a_dataset(value: Any) -> bool:
-    names_a_class = isinstance(value, Mapping) and "class_path" in value
-    return not (names_a_class or isinstance(value, str | os.PathLike | None))
 
 
 def _holds_an_object(value: Any) -> bool:

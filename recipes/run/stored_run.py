@@ -11,7 +11,6 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, LayerSync, Precision
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
-from torch.utils.data import Dataset
 
 from recipes.augment import Augment
 from recipes.data import ImageData
@@ -38,7 +37,6 @@ _LOCAL_LOGGERS = ("lightning.pytorch.loggers.csv_logs", "lightning.pytorch.logge
 _SLOTS = SLOTS | {
     "model": Slot((Method,)),
     "views": Slot((Augment,)),
-    **dict.fromkeys(("root", "val_root"), Slot((Dataset,), packages=())),
     "callbacks": Slot((Callback,), (*_LIGHTNING, "toolkit.callbacks.")),
     "logger": Slot((Logger,), _LOCAL_LOGGERS),
     "strategy": Slot((Strategy,), _LIGHTNING),

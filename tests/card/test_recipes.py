@@ -8,7 +8,7 @@ import torch
 
 from recipes.augment import Augment
 from recipes.run.report import read_metrics
-from tests.images import tiny
+from tests.images import tiny, write_bands
 from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL
 from tests.released import runs
 from tests.released.test_stored_runs import RELEASES, assert_reaches_the_stored_weights
@@ -90,6 +90,18 @@ def test_augmentation_never_waits_and_equals_the_cpus(card, side):
     torch.manual_seed(1)
     torch.testing.assert_close(view, Augment(**settings)(images))
     assert not waits
+
+
+@pytest.mark.parametrize("storage", ["device", "stream"])
+def test_deep_bands_with_turns_end_as_on_the_cpu(card, storage):
+    write_bands("d", count=16)
+    turns = {"vertical_flip": 0.5, "quarter_turns": 1.0, "rotation": 30.0}
+    views = f"--data.views={json.dumps([turns | {'jitter': [0.4, 0.4, 0.2, 0.1]}])}"
+    arguments = tiny("d", views, f"--data.storage={storage}", *UNLOGGED)
+    on_card, on_cpu = (card("fit", arguments, on_the_card=there) for there in (True, False))
+    assert_keeps_the_card_busy(on_card)
+    torch.testing.assert_close(on_card["inputs"], on_cpu["inputs"], atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(on_card["weights"], on_cpu["weights"], atol=1e-3, rtol=1e-3)
 
 
 def test_muon_pieces_and_the_noise_scale_end_as_on_the_cpu(card, images):

@@ -20,7 +20,10 @@ def pictures(count, height=32, width=32):
 
 
 def by_torchvision(image, box, draws, size, interpolation):
-    box, mode = box.long().tolist(), InterpolationMode(interpolation.replace("nearest", "nearest-exact"))
+    box, mode = (
+        box.long().tolist(),
+        InterpolationMode(interpolation.replace("nearest", "nearest-exact")),
+    )
     image = tv.resized_crop(image / 255, *box, [size, size], mode, antialias=True).clamp(0, 1)
     if draws.flip:
         image = tv.horizontal_flip(image)
@@ -115,7 +118,9 @@ def test_colour_operations_on_other_channels(channels):
 
 def test_turns_are_evenly_drawn():
     draws = Augment(vertical_flip=0.3, quarter_turns=0.8, rotation=40).draw(3000)
-    assert (draws.quarters.bincount() / 3000).tolist() == pytest.approx([0.4, 0.2, 0.2, 0.2], abs=0.03)
+    assert (draws.quarters.bincount() / 3000).tolist() == pytest.approx(
+        [0.4, 0.2, 0.2, 0.2], abs=0.03
+    )
     assert draws.vertical_flip.float().mean() == pytest.approx(0.3, abs=0.03)
     assert_same_distribution(draws.degrees[:, None], torch.linspace(-40, 40, 3000)[:, None])
 
@@ -171,7 +176,14 @@ def test_nothing_waits_for_the_device(monkeypatch):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"rotation": 181}, {"quarter_turns": 2}, {"blur": 2}, {"crop_scale": (0.9, 0.1)}, {"jitter": (0, 0, 0, 1)}, {"interpolation": "cubic"}],
+    [
+        {"rotation": 181},
+        {"quarter_turns": 2},
+        {"blur": 2},
+        {"crop_scale": (0.9, 0.1)},
+        {"jitter": (0, 0, 0, 1)},
+        {"interpolation": "cubic"},
+    ],
 )
 def test_bad_settings(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):

@@ -54,7 +54,7 @@ class Finder:
         # The end of a file's path, or else a longer path that ends in the whole of one.
         found = self._index(len(parts)).get("/".join(parts)) if len(parts) <= self._depth else None
         for start in range(1, len(parts)):
-            found = found or self._index(None).get("/".join(parts[start:]))
+            found = found or self._index(None).get(_folded("/".join(parts[start:])))
         candidates = [found] if isinstance(found, str) else found or []
         if len(parts) > 1 and exists(meant := join(self._beside_table, written)):
             same = abspath(meant)

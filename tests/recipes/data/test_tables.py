@@ -1,0 +1,155 @@
+"""A CSV as people really save it gives the same as a clean one, or says why not."""
+
+from pathlib import Path
+
+import pytest
+
+from recipes.data import ImageData
+from tests.images import names, write_image
+
+LABELS = {"007": "cat", "010": "café", "011": "cat", "012": "", "013": "café", "014": "cat"}
+
+
+@pytest.fixture(autouse=True)
+def _images():
+    for name in LABELS:
+        write_image(f"d/images/{name}.png")
+
+
+def opened(text, root="d/images", encoding="utf-8", **settings):
+    Path("d/labels.csv").write_text(text, encoding, newline="")
+    settings |= {} if root == "d/labels.csv" else {"labels": "d/labels.csv"}
+    (data := ImageData(root, image_size=16, batch_size=1, **settings)).setup("fit")
+    return data
+
+
+def labels_of(data, *sides):
+    splits, classes = data.splits, [*data.splits.classes, ""]
+    sides = sides or filter(None, (splits.train, splits.val))
+    pairs = (pair for side in sides for pair in zip(names(side), side.labels, strict=True))
+    return {Path(name).stem: classes[label] for name, label in pairs}
+
+
+def table(header="path,label", row="{id}.png,{label}", end="\n", rows=LABELS):
+    lines = (
+        row.format(id=name, number=int(name), label=label, n=n, cwd=Path.cwd(), empty=label or "NA")
+        for n, (name, label) in enumerate(rows.items(), start=10)
+    )
+    return end.join([header, *lines, ""])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"header": "id,breed", "row": "{id},{label}"},
+        {"header": "\ufeffImage ID;Class", "row": "{id}.png;{label}", "end": "\r\n"},
+        {"header": "sep=;\nDatei;Tierart", "row": "{id}.PNG;{label}"},
+        {"header": "Survey of 2025,\nExported on,Monday\n,\nfile,label", "end": "\n,\n"},
+        {"header": "My animals", "row": "{id}.png\t{label}"},
+        {"header": "", "end": "\r"},
+        {"header": ",id,width,target", "row": "{n},{number},20,{label}"},
+        {"header": "label, file name, ", "row": ' {label} , "{id}.jpg", '},
+        {"row": "images\\{id}.png,{empty}"},
+        {"row": "./{id}.png,{label}"},
+        {"row": "{cwd}/d/images/{id}.png,{label}"},
+        {"row": "/kaggle/input/animals/{id}.png,{label}"},
+        {"row": "{number}.0,{label}"},
+        {"rows": dict(reversed(LABELS.items())) | {"010": "cafe\u0301"}},
+    ],
+    ids=str,
+)
+def test_forms_of_one_table(form):
+    data, clean = opened(table(**form)), opened(table())
+    assert labels_of(data) == LABELS and "no row" not in data.splits.note
+    assert names(data.splits.train) == names(clean.splits.train)
+
+
+@pytest.mark.parametrize("row", ["images/{id}.png", "{cwd}/d/images/{id}.png", "{id}"])
+def test_the_table_as_the_root_lists_the_images(row):
+    write_image("d/images/unlisted.png")
+    assert labels_of(opened(table(row=row + ",{label}"), "d/labels.csv")) == LABELS
+
+
+def test_numbers_as_labels_however_they_are_written():
+    written = dict(zip(LABELS, ["0", "1.0", "0.0", "-1", " 1", "0"], strict=True))
+    assert list(opened(table(rows=written)).splits.classes) == ["0", "1"]
+
+
+def test_missing_and_repeated_rows_are_counted_and_named():
+    write_image("d/images/unlisted.png")
+    text = table(header="path,label\ngone.png,dog") + "007.png,cat\n010,\nlost,cat\n"
+    cause = (
+        r"2 rows whose image is missing \(gone.png in line 2, lost in line 11\); "
+        r"2 repeated rows \(007.png in line 9, 010 in line 10\)"
+    )
+    with pytest.warns(UserWarning, match=cause):
+        data = opened(text)
+    assert labels_of(data) == LABELS | {"unlisted": ""}
+    assert "1 images without a row have no label (d/images/unlisted.png)" in str(data.splits)
+
+
+@pytest.mark.filterwarnings("ignore:.*is missing")
+def test_a_missing_file_is_not_taken_for_its_namesake():
+    write_image("d/images/a/1.png")
+    write_image("d/other/012.png")
+    data = opened(table() + "b/1.png,cat\nother/012.png,cat\n")
+    assert labels_of(data) == LABELS | {"1": ""}
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "cause"),
+    [
+        (table() + "007,café\n", {}, "007 is cat, and café in line 8"),
+        (table() + "012.png,cat, big\n", {}, "line 8 .* more cells than its 2 columns"),
+        (table().replace("007.png,", '007.png,"'), {}, "unclosed quote"),
+        (table("id,kind,site", "{id},{label},A"), {}, "data.label_column to one of kind, site"),
+        (table("id,class,species", "{id},{label},A"), {}, "label_column to one of class, species"),
+        (table("a,b,label", "{id},{id},{label}"), {}, "data.image_column to one of a, b"),
+        (table("id,label,label", "{id},{label},A"), {}, "2 columns named label"),
+        (table(), {"label_column": "kind"}, "columns of d/labels.csv are label"),
+        (table(row="x{id},{label}"), {}, "no column .* names an image.*'x007,cat'"),
+        ("", {}, "it is empty"),
+        (table(), {"encoding": "cp1252"}, "save it as CSV UTF-8"),
+        (table(), {"encoding": "utf-16"}, "save it as CSV UTF-8"),
+        (table(), {"labelled": False}, "unset data.labels"),
+    ],
+    ids=lambda value: value[-20:] if isinstance(value, str) else "",
+)
+def test_what_is_unclear_is_named(text, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        opened(text, **settings)
+
+
+def test_columns_can_be_named():
+    text = table("a,b,kind,label", "{id},007,{label},A")
+    assert labels_of(opened(text, image_column="a", label_column="Kind")) == LABELS
+
+
+def test_a_competitions_test_images_neither_train_nor_take_labels():
+    Path("d/images").rename("d/train")
+    write_image("d/test/007.png")
+    data = opened(table("id,label", "{id},{label}"), "d")
+    assert labels_of(data) == LABELS and len(data.splits.train) + len(data.splits.val) == 6
+    data.setup("predict")
+    assert names(data.test_images) == ["d/test/007.png"]
+
+
+def test_an_id_in_two_folders_is_refused():
+    write_image("d/more/007.png")
+    with pytest.raises(ValueError, match=r"line 2 .* 007 could be d/images/007.png, d/more/007"):
+        opened(table("id,label", "{id},{label}"), "d")
+
+
+def test_splits_from_a_column_or_from_a_second_folder():
+    splits = ["train", "train", "Valid", "train", "valid", "test"]
+    rows = {name: f"{LABELS[name]},{split}" for name, split in zip(LABELS, splits, strict=True)}
+    data = opened(table("path,label,split", rows=rows))
+    assert labels_of(data, data.splits.val) == {"011": "cat", "013": "café"}
+    assert labels_of(data, data.splits.test) == {"014": "cat"} and len(data.splits.train) == 3
+
+    Path("v").mkdir()
+    Path("d/images/011.png").rename("v/011.png")
+    data = opened(table(), val_root="v")
+    assert labels_of(data) == LABELS and names(data.splits.val) == ["v/011.png"]
