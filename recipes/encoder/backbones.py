@@ -137,8 +137,7 @@ class Architecture:
         """For one whose stem has been changed: a few of timm's differ in more than that."""
         if self.library != "timm":
             return
-        with torch.random.fork_rng(devices=[]):
-            built = replace(self, args=without_sources(self.args)).build()
+        built = replace(self, args=without_sources(self.args)).build()
         ours, theirs = ({k: w.shape for k, w in m.state_dict().items()} for m in (model, built))
         if ours != theirs:
             raise BadValue(

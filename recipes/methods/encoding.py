@@ -72,13 +72,16 @@ class Encoding(Classifying):
 
     def _set_inputs(self, inputs: Inputs, keeps_weights: bool) -> None:
         old, new = self.inputs.channels, inputs.channels
-        if new != old:
+        if new == old:
+            self.inputs = inputs
+            return
+        with torch.random.fork_rng(devices=[]):
+            # DDP has seeded torch again by now and one device has not, yet both must start alike.
+            torch.default_generator.manual_seed(torch.initial_seed())
             change_channels(self.backbone, self.image_size, old, new, keeps_weights)
             self.backbone.to(memory_format=self.layout)
-            self.architecture = self.architecture.with_channels(new)
+            self.inputs, self.architecture = inputs, self.architecture.with_channels(new)
             self.architecture.check_builds(self.backbone)
-        self.inputs = inputs
-        if new != old:
             self.adapt_to_channels()
 
     def _take_the_channels_of(self, weights: Mapping[str, Any]) -> bool:

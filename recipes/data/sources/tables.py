@@ -1,6 +1,7 @@
 """Images whose labels are in a table."""
 
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -120,6 +121,6 @@ def _sides(files: list[str], splits: dict[str, str], prefixes: list[str]) -> lis
 def _warn_of_like_classes(classes: list[str], path: Path) -> None:
     spellings = defaultdict(list)
     for name in classes:
-        spellings[name.casefold()].append(name)
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        rank_zero_warn(f"{path} has classes that differ only in letter case: {some_of(alike)}")
+        rank_zero_warn(f"{path} has classes that are spelt nearly alike: {some_of(alike)}")

@@ -122,6 +122,12 @@ def test_what_is_unclear_is_named(text, settings, cause):
         opened(text, **settings)
 
 
+@pytest.mark.parametrize("slip", ["Cat", "cat.", "ｃａｔ"])
+def test_classes_that_look_alike_are_pointed_out(slip):
+    with pytest.warns(UserWarning, match=f"spelt nearly alike: .*{slip}"):
+        opened(table(rows=LABELS | {"014": slip}))
+
+
 def test_columns_can_be_named():
     text = table("a,b,kind,label", "{id},007,{label},A")
     assert labels_of(opened(text, image_column="a", label_column="Kind")) == LABELS
