@@ -26,6 +26,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.optimizer_step
 	$(BIN)/python -m benchmarks.muon_step --float32-only
 	$(BIN)/python -m benchmarks.augmentation
+	$(BIN)/python -m benchmarks.sources
 	$(BIN)/python -m benchmarks.monitor_cost
 	$(BIN)/python -m benchmarks.embed_memory
 	$(BIN)/python -m benchmarks.peer_losses

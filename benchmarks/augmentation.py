@@ -2,7 +2,6 @@
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,23 +10,16 @@ import kornia.augmentation as ka
 import numpy as np
 import torch
 from lightly.transforms import SimCLRTransform
-from matplotlib import cbook
 from PIL import Image
 
-from benchmarks.common import against, median_seconds, print_machine, print_table
+from benchmarks.common import against, median_seconds, photo, print_machine, print_table
 from recipes.augment import MEAN, STD, Augment
-from recipes.data.folders import FolderListing, open_folder
+from recipes.data.folders import FolderListing
 from recipes.data.images import Images
 from recipes.data.streaming import RandomCropReader
 from recipes.run.allocator import keep_freed_memory
 
 JITTER = (0.8, 0.8, 0.8, 0.2)  # lightly's default, as are the probabilities
-
-
-def photo() -> Image.Image:
-    """A real photograph that comes with Matplotlib."""
-    path = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
-    return Image.open(str(path)).convert("RGB")
 
 
 def small_images(rounds: int) -> list[list[str]]:
@@ -83,18 +75,6 @@ def compare(
     return [title, *rates, against(seconds[peer] / seconds[ours], at_least=target)]
 
 
-def indexing(folder: Path) -> None:
-    """A million paths: a thousand classes, all links to one folder of a thousand empty files."""
-    (files := folder / "files").mkdir()
-    (root := folder / "root").mkdir()
-    for index in range(1000):
-        (files / f"n01440764_{index}.jpg").touch()
-        (root / f"class_{index}").symlink_to(files)
-    start = time.perf_counter()
-    splits = open_folder(root, None, None, holdout=0.1)
-    print(f"\nIndexed in {time.perf_counter() - start:.1f} s: {splits}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -114,7 +94,6 @@ def main() -> None:
             photo().crop((0, 60, 500, 435)).save(paths[0], quality=90)  # ImageNet's usual size
         rows = small_images(args.rounds) + photos(paths, args.rounds)
         print_table(["Images per second", "Ours", "Peer", "Speed-up"], rows)
-        indexing(Path(scratch))
 
 
 if __name__ == "__main__":

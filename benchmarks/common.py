@@ -11,8 +11,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from matplotlib.cbook import get_sample_data
+from PIL import Image
 
 FIGURES = Path(__file__).parents[1] / "docs/figures"
+
+
+def photo() -> Image.Image:
+    """A real photograph that comes with Matplotlib."""
+    return Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False))).convert("RGB")
 
 
 def median_seconds(jobs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:

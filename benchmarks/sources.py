@@ -1,7 +1,6 @@
 """How fast large originals load from the cache, and how long a million rows take to index."""
 
 import argparse
-import resource
 import subprocess
 import sys
 import tempfile
@@ -11,10 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from matplotlib.cbook import get_sample_data
 from PIL import Image
 
-from benchmarks.common import against, median_seconds, print_machine, print_table, silence_lightning
+from benchmarks.common import (
+    against,
+    median_seconds,
+    photo,
+    print_machine,
+    print_table,
+    silence_lightning,
+)
 from recipes.augment import Augment
 from recipes.data import ImageData
 from recipes.data.streaming import RandomCropReader
@@ -32,10 +37,10 @@ ROWS = {"paths": "class_{0}/{1:x}.jpg,class_{0}", "ids": "{1:x};class_{0}"}
 def write_originals(folder: Path, extension: str, size: tuple[int, int]) -> None:
     """An enlarged photograph with a sensor's noise, which gives files of the usual size."""
     folder.mkdir()
-    photo = np.array(Image.open(get_sample_data("grace_hopper.jpg")).resize(size))
+    enlarged = np.array(photo().resize(size))
     for index in range(COUNT):
-        noise = np.random.default_rng(index).normal(0, 3, photo.shape)
-        noisy = (photo + noise).clip(0, 255).astype(np.uint8)
+        noise = np.random.default_rng(index).normal(0, 3, enlarged.shape)
+        noisy = (enlarged + noise).clip(0, 255).astype(np.uint8)
         Image.fromarray(noisy).save(folder / f"{index}.{extension}", quality=92)
 
 
@@ -59,16 +64,21 @@ def caching(scratch: Path, rounds: int) -> None:
     print_table(["Original", "Two views", "Images/s", "Cached", "Speed-up", "MB each"], rows)
 
 
+def peak_gb() -> float:
+    """getrusage would count the parent's too."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024e-9
+
+
 def index(root: str, table: str) -> None:
     """In a process of its own, for the peak of memory."""
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = peak_gb(), time.perf_counter()
     (data := ImageData(root, labels=table or None)).setup("fit")
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = time.perf_counter() - start
     assert len(data.splits.train) + len(data.splits.val or ()) == 10**6
-    print(seconds, (peak - before) / 1e6, peak / 1e6)
+    print(seconds, peak_gb() - before, peak_gb())
 
 
-def indexing(scratch: Path) -> None:
+def write_a_million(scratch: Path) -> None:
     """A thousand classes of a thousand files, each a link to its class's one picture."""
     tables = {kind: ["file,label" if kind == "paths" else "id;breed"] for kind in ROWS}
     for label in range(1000):
@@ -80,6 +90,10 @@ def indexing(scratch: Path) -> None:
                 tables[kind].append(row.format(label, number))
     for kind, lines in tables.items():
         (scratch / f"images/{kind}.csv").write_text("\n".join(lines))
+
+
+def indexing(scratch: Path) -> None:
+    write_a_million(scratch)
     root = scratch / "images"
     cases = {"A folder": (root, ""), "A CSV as the root": (root / "paths.csv", "")}
     cases |= {f"A folder, with a CSV of {kind}": (root, str(root / f"{kind}.csv")) for kind in ROWS}

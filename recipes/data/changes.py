@@ -6,6 +6,7 @@ from torch import Tensor
 
 from recipes.data.holdout import checksums
 from recipes.data.images import Images, Splits, some_of
+from toolkit.errors import BadValue
 
 
 def fingerprint(splits: Splits) -> Tensor:
@@ -19,7 +20,9 @@ def fingerprint(splits: Splits) -> Tensor:
     return torch.from_numpy(np.concatenate(parts).view(np.int32))
 
 
-def changes_since(stored: Tensor, now: Tensor, splits: Splits) -> str | None:
+def changes_since(stored: object, now: Tensor, splits: Splits) -> str | None:
+    if not isinstance(stored, Tensor) or (stored.dtype, stored.shape[1:]) != (now.dtype, (2,)):
+        raise BadValue("the checkpoint is damaged: its list of images is not one")
     old, new = stored.cpu().numpy(), now.numpy()
     if np.array_equal(old, new):
         return None

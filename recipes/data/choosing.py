@@ -106,8 +106,8 @@ def choose_inputs(given: Given, sample: Sample, model: Inputs, hold: Hold) -> Ch
     note = "" if inputs in (Inputs(), Inputs(legacy=True)) else str(inputs)
     if measured:
         note += f" ({', '.join(measured)} measured on {len(deep or pictures)} images)"
-    if note and any(picture.from_pages for picture in pictures):
-        note += "; a file's pages count as its channels"
+    if any(picture.from_pages for picture in pictures):
+        note = f"{note or inputs}; a file's pages count as its channels"
     doubt = None if "intensity" in measured else _doubt(measurement, inputs, deep, given.prefix)
     return Chosen(inputs, note, doubt)
 

@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,7 @@ class FolderListing:
         self.root = root
         self.by_folder: dict[str, list[str]] = defaultdict(list)
         self.ignored = 0
-        self.nested = False
+        self.depth = 0  # parts in the longest path below the root
         self._extensions = _LEGACY_EXTENSIONS if legacy else EXTENSIONS
         self._others: Counter[str] = Counter()  # by extension
         self._walk(str(root), _LOOSE, ())
@@ -71,7 +72,8 @@ class FolderListing:
         if real in above:  # a link to one of its own parents
             return
         with os.scandir(folder) as scan:
-            entries = sorted(scan, key=lambda entry: entry.name)
+            entries = sorted(scan, key=attrgetter("name"))
+        has_images = False
         for entry in entries:
             if entry.name == CACHE_FOLDER:
                 continue
@@ -84,11 +86,12 @@ class FolderListing:
                 self._walk(entry.path, name, (*above, real))
             elif entry.name.lower().endswith(self._extensions):
                 self.by_folder[top].append(entry.path)
-                self.nested |= len(above) > 1
+                has_images = True
             else:
                 self.ignored += 1
                 _, dot, extension = entry.name.lower().rpartition(".")
                 self._others[dot and dot + extension] += 1
+        self.depth = max(self.depth, has_images * (len(above) + 1))
 
     @property
     def paths(self) -> list[str]:
@@ -188,4 +191,4 @@ def doubt_of_classes(
     hint = "(set data.labelled to true if the top folders are classes)"
     if _LOOSE in train.by_folder:
         return f"some images lie outside the folders {hint}"
-    return f"the folders are nested {hint}" if train.nested else None
+    return f"the folders are nested {hint}" if train.depth > 2 else None

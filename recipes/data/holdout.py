@@ -4,6 +4,7 @@ import os
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +25,12 @@ def hold_out(
 
 def checksums(texts: Iterable[str]) -> NDArray[np.uint32]:
     """The same on every system. macOS spells accents as two characters, and others as one."""
-    spelt = (text if text.isascii() else unicodedata.normalize("NFC", text) for text in texts)
-    return np.fromiter((zlib.crc32(t.encode(errors="surrogatepass")) for t in spelt), np.uint32)
+    sums, texts = [np.zeros(0, np.uint32)], iter(texts)
+    while some := list(islice(texts, 50_000)):
+        text = unicodedata.normalize("NFC", "\0".join(some)).replace(os.sep, "/")
+        pieces = text.encode(errors="surrogatepass").split(b"\0")
+        sums.append(np.fromiter(map(zlib.crc32, pieces), np.uint32))
+    return np.concatenate(sums)
 
 
 def _by_name(images: Images, classes: Sequence[str], share: float) -> NDArray[np.bool_]:
@@ -44,14 +49,12 @@ def _by_name(images: Images, classes: Sequence[str], share: float) -> NDArray[np
 def _lots(images: Images, classes: Sequence[str]) -> NDArray[np.float64]:
     """From 0 to 1, by the name below the class's folder: so a table or a shard draws the same."""
     labels = images.labels.numpy()
-    folders = (classes[label] for label in labels.tolist())
+    folders = np.array([f"{os.sep}{name}{os.sep}" for name in classes], object)[labels]
     sums = checksums(map(_below_its_folder, images.every_key(), folders))
     # Namesakes within a class, such as one scan.png for each patient, draw with their folders.
     _, groups, sizes = np.unique(labels << 32 | sums, return_inverse=True, return_counts=True)
     namesakes = np.flatnonzero(sizes[groups] > 1)
-    sums[namesakes] = checksums(
-        key.replace(os.sep, "/") for key in images.take(namesakes).every_key()
-    )
+    sums[namesakes] = checksums(images.take(namesakes).every_key())
     # Like names have like checksums. MurmurHash3's last step (Appleby 2011) scatters them.
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         sums = (sums ^ sums >> shift) * np.uint32(factor)
@@ -60,8 +63,7 @@ def _lots(images: Images, classes: Sequence[str]) -> NDArray[np.float64]:
 
 def _below_its_folder(key: str, folder: str) -> str:
     """Without its extension. If no folder has the class's name, the first one stands for it."""
-    key = key.replace(os.sep, "/")
-    below = f"/{key}".partition(f"/{folder}/")[2] or key.partition("/")[2] or key
+    below = (os.sep + key).partition(folder)[2] or key.partition(os.sep)[2] or key
     stem, _, extension = below.rpartition(".")
     return stem if stem and len(extension) <= 4 else below
 

@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -15,8 +16,10 @@ from recipes.data.formats import File, decode
 from recipes.data.formats.picture import Picture
 from recipes.data.reading import as_unreadable
 from recipes.inputs import Inputs
+from toolkit.errors import BadValue
 
 UNLABELLED = -1
+_AT_ONCE = 50_000  # names: enough to be quick, and few enough to take little memory
 Indices = NDArray[np.int64]
 
 
@@ -26,8 +29,8 @@ class Source(Protocol):
     def name(self, number: int) -> str:
         """For messages and results."""
 
-    def key(self, number: int) -> str:
-        """Its name within the set, which stays when the set is moved."""
+    def keys(self, numbers: Indices) -> list[str]:
+        """Their names within the set, which stay when the set is moved."""
 
     def stamp(self, number: int) -> str | None:
         """Changes whenever the image does. None if nobody can tell."""
@@ -39,13 +42,25 @@ class Source(Protocol):
 class Paths:
     """Many paths in one buffer: reading a list of strings makes a forked worker copy it."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        encoded = list(map(os.fsencode, paths))
-        self._ends = np.cumsum([0, *map(len, encoded)])
-        self._text = b"".join(encoded)
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._text = bytearray()
+        starts = [np.zeros(1, np.int64)]
+        for first in range(0, len(paths), _AT_ONCE):
+            piece = os.fsencode("\0".join(paths[first : first + _AT_ONCE]) + "\0")
+            starts.append(np.flatnonzero(np.frombuffer(piece, np.uint8) == 0) + len(self._text) + 1)
+            self._text += piece
+        self._starts = np.concatenate(starts)
+        if len(self._starts) != len(paths) + 1:
+            raise BadValue("an image's name has a NUL character in it")
 
     def __getitem__(self, index: int) -> str:
-        return os.fsdecode(self._text[self._ends[index] : self._ends[index + 1]])
+        return os.fsdecode(bytes(self._text[self._starts[index] : self._starts[index + 1] - 1]))
+
+    def below(self, prefix: str, indices: Indices) -> list[str]:
+        """Those paths, without the prefix where they have it."""
+        places = map(slice, self._starts[indices].tolist(), self._starts[indices + 1].tolist())
+        text = "\0" + os.fsdecode(b"".join(map(self._text.__getitem__, places)))
+        return text.replace(f"\0{prefix}", "\0").split("\0")[1:-1]
 
 
 @dataclass(frozen=True)
@@ -57,8 +72,8 @@ class Files:
     def name(self, number: int) -> str:
         return self.paths[number]
 
-    def key(self, number: int) -> str:
-        return self.paths[number].removeprefix(self.prefix)
+    def keys(self, numbers: Indices) -> list[str]:
+        return self.paths.below(self.prefix, numbers)
 
     def stamp(self, number: int) -> str:
         return stamp_of(self.paths[number])
@@ -85,7 +100,8 @@ class InMemory:
     def name(self, number: int) -> str:
         return f"image {number}"
 
-    key = name
+    def keys(self, numbers: Indices) -> list[str]:
+        return list(map(self.name, numbers.tolist()))
 
     def stamp(self, number: int) -> None:
         return None
@@ -132,8 +148,9 @@ class Images:
     def name(self, index: int) -> str:
         return self.source.name(int(self.numbers[index]))
 
-    def every_key(self) -> Iterable[str]:
-        return map(self.source.key, self.numbers.tolist())
+    def every_key(self) -> Iterator[str]:
+        pieces = np.split(self.numbers, range(_AT_ONCE, len(self), _AT_ONCE))
+        return chain.from_iterable(map(self.source.keys, pieces))
 
     def picture(self, index: int, min_side: int | None = None, seed: int = 0) -> Picture:
         with as_unreadable(self.name(index)):
@@ -185,7 +202,8 @@ class _Chain:
         source, number = self._find(number)
         return source.name(number)
 
-    key = name
+    def keys(self, numbers: Indices) -> list[str]:
+        return list(map(self.name, numbers.tolist()))
 
     def stamp(self, number: int) -> None:
         return None

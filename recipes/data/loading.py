@@ -89,7 +89,7 @@ class Loading:
             if side:
                 loaded = self.storage.in_memory(loaded, side, workers, shows and leads)
             loaded = replace(loaded, note=loaded.note + f"; {note}" * bool(note))
-        if is_fit and isinstance(stored.get("images"), Tensor):
+        if is_fit and "images" in stored:
             change = changes_since(stored["images"], now, found)
             if change and change != self._last_change:
                 rank_zero_info(change)

@@ -1,6 +1,7 @@
 """The recipes' data module."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, Dataset
 
 from recipes.augment import Augment
+from recipes.data.checks import DEFAULT_BATCH_SIZE, DEFAULT_CACHE_GB, check_batch, check_data
 from recipes.data.choosing import Given, Hold
 from recipes.data.evaluation import PADDING, PlainImages
 from recipes.data.images import Images, Indices, Splits
@@ -22,7 +24,6 @@ from recipes.data.storage import Storage, read_with
 from recipes.data.training import TrainingBatches
 from recipes.data.workers import worker_loader
 from recipes.inputs import Inputs
-from recipes.limits import MAX_BATCH_VALUES, MAX_PROCESSES, MAX_SIDE, MAX_VIEWS, check_settings
 from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import datamodule_of
 
@@ -30,12 +31,6 @@ if TYPE_CHECKING:
     Root = str | Path | Dataset
 else:  # where a class may stand, the parser of configs would read a file's name as more config
     Root = str
-
-DEFAULT_BATCH_SIZE, _DEFAULT_CACHE_GB = 256, 50.0
-BOTH_BATCH_SIZES = (
-    "give data.batch_size or data.global_batch_size, not both. To take a global batch in smaller "
-    "parts, raise trainer.accumulate_grad_batches"
-)
 
 
 class ImageData(LightningDataModule):
@@ -95,65 +90,44 @@ class ImageData(LightningDataModule):
         mean: float | list[float] | None = None,
         std: float | list[float] | None = None,
         cache_dir: str | None = None,
-        cache_gb: float = _DEFAULT_CACHE_GB,
+        cache_gb: float = DEFAULT_CACHE_GB,
     ) -> None:
         super().__init__()
-        whole = self.global_batch_size = global_batch_size
-        if whole is not None and batch_size != DEFAULT_BATCH_SIZE:
-            raise BadValue(BOTH_BATCH_SIZES)
-        count = 2 if views is None else sum(view.copies for view in views)
-        check_settings(
-            ("image_size", image_size, 1 <= image_size <= MAX_SIDE, f"1 to {MAX_SIDE:,}"),
-            ("views", count, 1 <= count <= MAX_VIEWS, f"1 to {MAX_VIEWS} in all"),
-            ("batch_size", batch_size, batch_size >= 1, "positive"),
-            ("global_batch_size", whole, whole is None or whole >= 1, "positive"),
-            (
-                "num_workers",
-                num_workers,
-                0 <= num_workers <= MAX_PROCESSES,
-                f"0 to {MAX_PROCESSES}",
-            ),
-            ("storage", storage, storage in ("auto", "device", "stream"), "auto, device or stream"),
-            ("holdout", holdout, 0 < holdout < 1, "between 0 and 1"),
-            ("eval_crop", eval_crop, 0 < eval_crop <= 1, "in (0, 1]"),
-            ("bank_size", bank_size, bank_size >= 1, "positive"),
-            ("max_bad_share", max_bad_share, 0 <= max_bad_share < 1, "in [0, 1)"),
-            ("cache_gb", cache_gb, 0 < cache_gb < 1e9, "positive"),
-            (
-                "cache_gb",
-                cache_gb,
-                bool(cache_dir) or cache_gb == _DEFAULT_CACHE_GB,
-                "unset without a cache_dir",
-            ),
-            prefix="data.",
-        )
         self.named = isinstance(root, str) and root in NAMES and not Path(root).is_dir()
-        for_files = val_root, labels, image_column, label_column, labelled is False or None
-        if self.named and (storage == "stream" or any(given is not None for given in for_files)):
-            raise BadValue(f"data.val_root, labels, labelled and storage are not for {root}")
         self.root = Path(str(root)) if self.named else as_root(root)
         self.val_root = None if val_root is None else as_root(val_root)
         self.name = describe(self.root)
+        self.image_size, self.eval_crop = image_size, eval_crop
+        self.batch_size, self.num_workers, self.storage = batch_size, num_workers, storage
+        self.labelled, self.holdout, self.bank_size = labelled, holdout, bank_size
+        self.max_bad_share, self.download_dir = max_bad_share, Path(download_dir).expanduser()
+        self.global_batch_size, self.cache_gb = global_batch_size, cache_gb
+        self.labels, self.cache_dir = (
+            Path(p).expanduser() if p else None for p in (labels, cache_dir)
+        )
+        self.image_column, self.label_column = image_column, label_column
+        check_data(self, views)
         self.views = [
             replace(view, size=view.size or image_size)
             for view in views or [Augment(copies=2)]
             for _ in range(view.copies)
         ]
-        self.image_size, self.eval_crop = image_size, eval_crop
-        self.batch_size, self.num_workers, self.storage = batch_size, num_workers, storage
-        self.labelled, self.holdout, self.bank_size = labelled, holdout, bank_size
-        self.max_bad_share, self.download_dir = max_bad_share, Path(download_dir).expanduser()
-        table, cache = (Path(path).expanduser() if path else None for path in (labels, cache_dir))
-        self._loading = Loading(
-            Origin(self.root, self.val_root, table, Columns(image_column, label_column, labelled)),
-            self.download_dir if self.named else None,
-            holdout,
-            Given(channels, intensity, mean, std),
-            Storage(storage, self.views, image_size, eval_crop, cache, cache_gb, max_bad_share),
-        )
+        self._given = Given(channels, intensity, mean, std)
         self.splits: Splits
         self.test_images: Images
         self._seed = BatchSeed()
+
+    @cached_property
+    def _loading(self) -> Loading:
+        columns = Columns(self.image_column, self.label_column, self.labelled)
+        sizes = self.views, self.image_size, self.eval_crop
+        return Loading(
+            Origin(self.root, self.val_root, self.labels, columns),
+            self.download_dir if self.named else None,
+            self.holdout,
+            self._given,
+            Storage(self.storage, *sizes, self.cache_dir, self.cache_gb, self.max_bad_share),
+        )
 
     @property
     def inputs(self) -> Inputs:
@@ -200,7 +174,7 @@ class ImageData(LightningDataModule):
         device = trainer.strategy.root_device if trainer else "cpu"
         self.splits = self.splits.changed(lambda images: images.on(device))
         if stage == "fit":
-            self._check_batch(*self._parts_of_a_step)
+            check_batch(self, *self._parts_of_a_step)
         elif stage in ("test", "predict"):
             self._find_test_images(needs_labels=stage == "test")
 
@@ -208,25 +182,6 @@ class ImageData(LightningDataModule):
     def _parts_of_a_step(self) -> tuple[int, int]:
         trainer = self.trainer
         return (trainer.world_size, trainer.accumulate_grad_batches) if trainer else (1, 1)
-
-    def _check_batch(self, processes: int, accumulation: int) -> None:
-        setting = "batch_size" if self.global_batch_size is None else "global_batch_size"
-        if (found := len(self.splits.train)) < (
-            needed := self.batch_size * processes * accumulation
-        ):
-            raise BadValue(
-                f"{self.name} has {found} training images, fewer than one global batch of "
-                f"{needed} ({self.batch_size} x {processes} processes x {accumulation} "
-                f"accumulated): lower data.{setting}"
-            )
-        values = (
-            self.batch_size * self.inputs.channels * sum((v.size or 0) ** 2 for v in self.views)
-        )
-        if values > MAX_BATCH_VALUES:
-            raise BadValue(
-                f"the views of one batch hold {values:,} values, past the limit of "
-                f"{MAX_BATCH_VALUES:,}: lower data.{setting}, or their number or size"
-            )
 
     def _find_test_images(self, needs_labels: bool) -> None:
         splits = self.splits

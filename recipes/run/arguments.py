@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import lr_scheduler
 
-from recipes.data.module import BOTH_BATCH_SIZES, DEFAULT_BATCH_SIZE
+from recipes.data.checks import BOTH_BATCH_SIZES, DEFAULT_BATCH_SIZE
 from recipes.data.sources.shards import shard_files
 from recipes.run.catalogue import EDITION, find_config
 from recipes.run.run_dir import CHECKPOINT, CONFIG

@@ -24,7 +24,7 @@ MORE = {
     "recipes.distributed": ["gather"],
     "recipes.cli": ["main"],
     "recipes.fit": ["fit", "Run", "RecipeCLI"],
-    "recipes.encoder": ["Encoder.load"],
+    "recipes.encoder": ["Encoder.load", "Inputs"],
     "recipes.export": ["export"],
     "recipes.embed": ["embed"],
 }

@@ -28,7 +28,7 @@ _LOST_PAGES = re.compile(r"invalid (page )?offset|corrupted|missing (page|frame)
 
 
 def decode_tiff(stream: BinaryIO) -> Picture:
-    with _watching_for_lost_pages(), _opened(stream) as tiff:
+    with _watching_for_lost_pages(), np.errstate(invalid="ignore"), _opened(stream) as tiff:
         parts = _full_size_series(tiff)
         page = parts[0].keyframe
         check_pixels(page.imagelength * page.imagewidth, MAX_PIXELS)
@@ -42,7 +42,7 @@ def decode_tiff(stream: BinaryIO) -> Picture:
         arrays = [_whole(part, tiff.filehandle.size) for part in parts]
         values = _bands_last(arrays[0] if len(arrays) == 1 else np.stack(arrays), axes)
         picture = _interpreted(upright(values, page.tags.valueof("Orientation")), page)
-    return replace(picture, from_pages=any(axis in _UNNAMED for axis, _ in axes))
+    return replace(picture, from_pages=axes[0][0] in _UNNAMED and axes[0][1] == picture.bands)
 
 
 @contextmanager

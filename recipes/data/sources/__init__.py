@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -63,12 +64,6 @@ class Origin:
     columns: Columns = field(default_factory=Columns)
     progress: bool = True
 
-    def __post_init__(self) -> None:
-        if self.table and not _is_folder(self.root):
-            raise BadValue(f"data.labels is for a folder of images, not for {describe(self.root)}")
-        if self.columns.labelled is False and (self.table or self.columns.label):
-            raise BadValue("data.labelled is false, so unset data.labels and data.label_column")
-
     @property
     def is_folders(self) -> bool:
         roots = [root for root in (self.root, self.val_root) if root is not None]
@@ -76,26 +71,22 @@ class Origin:
 
     def splits(self, holdout: float, legacy: bool = False) -> Splits:
         if self.is_folders:
-            try:
-                splits = open_folder(
-                    self.root, self.val_root, self.columns.labelled, holdout, legacy
-                )
-            except NoImages:
-                if not shard_files(self.root):
-                    raise
-            else:
+            with _unless_shards(self.root, self.val_root):
+                labelled = self.columns.labelled
+                splits = open_folder(self.root, self.val_root, labelled, holdout, legacy)
                 if self.columns.image or self.columns.label:
                     raise BadValue("data.image_column and label_column need a table as data.labels")
                 return splits
         parts = self._parts(self.root)
         train, val = parts.get("train") or next(iter(parts.values())), None
         if self.val_root is not None and not (self.table and _labelled(parts.get("val"))):
-            val = _validating(others := self._parts(self.val_root, validates=True))
-            val = val or next(iter(others.values()))
+            others = self._parts(self.val_root, validates=True)
+            val = _validating(others) or next(iter(others.values()))
         elif "train" in parts:
             val = _validating(parts)
-        test = parts.get("test")
-        return self._joined(train, val, None if test in (train, val) else test, holdout)
+        if unused := [name for name, part in parts.items() if part not in (train, val)]:
+            train = replace(train, note=f"{train.note}; splits not used: {', '.join(unused)}")
+        return self._joined(train, val, parts["test"] if "test" in unused else None, holdout)
 
     def test_images(self, splits: Splits) -> Images | None:
         """The split named test, unless there is none or it serves for validation."""
@@ -109,12 +100,12 @@ class Origin:
 
     def everything(self) -> Images:
         """All images, whatever their split."""
-        if _is_folder(self.root) and not self.columns.image:
-            try:
-                return FolderListing(self.root).images([])
-            except NoImages:
-                if not shard_files(self.root):
-                    raise
+        if _is_folder(self.root):
+            with _unless_shards(self.root):
+                images = FolderListing(self.root).images([])
+                if self.columns.image:
+                    raise BadValue(f"image_column is for a table, and {self.root} is a folder")
+                return images
         return joined([part.images for part in self._parts(self.root).values()])
 
     def _parts(self, root: Any, validates: bool = False) -> dict[str, Part]:
@@ -125,21 +116,13 @@ class Origin:
         if isinstance(root, Path):
             if root.suffix.lower() in _TABLES and root.is_file():
                 return table_parts(root, [], columns)
-            try:
-                if root.is_dir():
-                    part = _folder_part(root, columns.labelled, validates)
-                    if columns.image and root is self.root:
-                        raise BadValue(
-                            f"image_column is for a table, and {root} is a folder of images"
-                        )
-                    return {"train": part}
-            except NoImages:
-                if not shard_files(root):
-                    raise
+            if root.is_dir():
+                with _unless_shards(root):
+                    return {"train": _folder_part(root, columns.labelled, validates)}
             return shard_parts(shard_files(root), columns)
-        if isinstance(root, Mapping) and (names := {*TRAINING, *VALIDATION}.intersection(root)):
-            by_split = {"train" if name in TRAINING else name: root[name] for name in sorted(names)}
-            return {split: self._parts(one)["train"] for split, one in by_split.items()}
+        if isinstance(root, Mapping) and any(name in root for name in (*TRAINING, *VALIDATION)):
+            by_split = {"train" if name in TRAINING else name: one for name, one in root.items()}
+            return {name: self._parts(as_root(one))["train"] for name, one in by_split.items()}
         arrow = getattr(sys.modules.get("datasets"), "Dataset", ())
         if isinstance(root, arrow) and root.format["type"] != "custom":  # or its transform counts
             return {"train": arrow_part(root, columns, where)}
@@ -171,6 +154,16 @@ class Origin:
         return replace(
             splits, train=kept, val=held, note=note + how, test=test_images or val_images
         )
+
+
+@contextmanager
+def _unless_shards(*folders: Path | None) -> Iterator[None]:
+    """That a folder has no image files is no error if it has shards."""
+    try:
+        yield
+    except NoImages:
+        if not any(shard_files(folder) for folder in folders if folder):
+            raise
 
 
 def _is_folder(root: Any) -> bool:

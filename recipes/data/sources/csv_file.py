@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 from recipes.data.folders import EXTENSIONS, TRAINING, VALIDATION
 from recipes.data.images import some_of
@@ -30,13 +29,6 @@ Find = Callable[[str], str | None]
 Line = tuple[int, list[str]]
 
 
-class Row(NamedTuple):
-    line: int
-    cell: str
-    label: str
-    split: str
-
-
 @dataclass(frozen=True)
 class Table:
     path: Path
@@ -48,9 +40,11 @@ class Table:
     split: int | None
     find: Find
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[tuple[int, str, str, str]]:
+        """Each one's line, and its cells for the image, the label and the split."""
         width, image = len(self.names), self.image
         label, split = (width if place is None else place for place in (self.label, self.split))
+        blanks = [""] * width
         for line, cells in _lines(self.path, self.separator):
             if line <= self.header_line:
                 continue
@@ -59,14 +53,12 @@ class Table:
                     f"line {line} of {self.path} has more cells than its {width} columns: put "
                     f"quotes around a value with {self.separator!r} in it"
                 )
-            cells += [""] * (width + 1 - len(cells))
-            if (
-                "\n" in cells[image] + cells[label]
-                and self.separator in cells[image] + cells[label]
-            ):
+            cells += blanks
+            cell, text = cells[image], cells[label]
+            if ("\n" in cell or "\n" in text) and self.separator in cell + text:
                 raise BadValue(f"{self.path} has an unclosed quote before line {line}")
-            if cells[image] != self.names[image]:  # as where tables were joined
-                yield Row(line, cells[image].strip(), cells[label], cells[split])
+            if cell != self.names[image]:  # as where tables were joined
+                yield line, cell.strip(), text, cells[split]
 
 
 def open_table(path: Path, finder: Finder, chosen: Columns) -> Table:
@@ -102,7 +94,9 @@ def _lines(path: Path, separator: str) -> Iterator[Line]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
         try:
-            yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield reader.line_num, cells
         except UnicodeDecodeError:
             raise BadValue(f"{path} is not text in UTF-8: save it as CSV UTF-8") from None
         except csv.Error as error:

@@ -17,7 +17,7 @@ from recipes.data.formats import decode
 from recipes.data.formats.arrays import from_array
 from recipes.data.formats.photos import from_pillow
 from recipes.data.formats.picture import Picture
-from recipes.data.images import Images, Paths, prefix_of, some_of
+from recipes.data.images import Images, Indices, Paths, prefix_of, some_of
 from recipes.data.sources.part import (
     IMAGE_NAMES,
     Columns,
@@ -44,8 +44,8 @@ class Items:
     def name(self, number: int) -> str:
         return f"item {number}" if self.names is None else self.names[number]
 
-    def key(self, number: int) -> str:
-        return self.name(number).removeprefix(self.prefix)
+    def keys(self, numbers: Indices) -> list[str]:
+        return [self.name(number).removeprefix(self.prefix) for number in numbers.tolist()]
 
     def stamp(self, number: int) -> None:
         return None
@@ -84,9 +84,13 @@ def dataset_part(dataset: Any, columns: Columns, progress: bool) -> Part:
         if are_paths or labels is None:
             labels, found = _scan(dataset, image_at, label_at, where, progress)
             names = found if are_paths or len(set(found) - {""}) == len(found) else names
-    places, classes = encoded(labels, getattr(dataset, "classes", None), where)
+    is_remapped = getattr(dataset, "target_transform", None)
+    places, classes = encoded(
+        labels, None if is_remapped else getattr(dataset, "classes", None), where
+    )
     prefix = common_prefix(names or [])
     if are_paths and names:
+        names = [name or f"item {number}" for number, name in enumerate(names)]
         return Part(Images.from_files(names, places, prefix), classes)
     source = Items(dataset, image_at, Paths(names) if names else None, prefix)
     return Part(Images.of(source, places), classes)

@@ -2,9 +2,9 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from os.path import abspath, exists, isfile, join, normpath, samefile
+from os.path import abspath, exists, isabs, isfile, join, normpath, samefile
 from pathlib import Path
 
 from recipes.data.folders import EXTENSIONS, FolderListing, training_folder
@@ -12,6 +12,8 @@ from recipes.data.images import prefix_of, some_of
 from toolkit.errors import BadValue
 
 Index = dict[str, str | list[str]]  # a list only for namesakes, as a million lists are large
+_NONE: Index = {}
+_EXTENSIONS = {extension[1:] for extension in EXTENSIONS}
 
 
 class Ambiguous(BadValue):
@@ -26,27 +28,29 @@ class Finder:
         self.folders = list(folders) or [table.parent]
         self._beside_table = prefix_of(table.parent)
         self._prefixes = list(map(prefix_of, self.folders))
-        self._indices: dict[int | None, Index] = {}
+        self._indices: dict[int, Index] = {}
 
     @cached_property
     def listings(self) -> list[FolderListing]:
         return list(map(FolderListing, self.folders))
 
     @cached_property
-    def paths(self) -> dict[str, None]:
-        return dict.fromkeys(path for listing in self.listings for path in listing.paths)
+    def paths(self) -> dict[str, str]:
+        """Each to itself, so that its text is kept only once."""
+        return {path: path for listing in self.listings for path in listing.paths}
 
     def exactly(self, cell: str) -> str | None:
         """For a path from the folder, or from the table's if there is none."""
         cell = cell.replace("\\", os.sep)
         if self.is_confined:
-            path = self._prefixes[0] + cell
-            return path if path in self.paths else None
-        path = join(self._beside_table, normpath(cell))
+            return self.paths.get(self._prefixes[0] + cell)
+        path = normpath(cell) if isabs(cell) else self._beside_table + normpath(cell)
         return path if isfile(path) else None
 
     def loosely(self, cell: str) -> str | None:
         """Also for an id without extension, a path from another folder, or another spelling."""
+        if isinstance(plain_id := self._indices.get(1, _NONE).get(cell), str):
+            return plain_id
         if not cell or (path := self.exactly(cell)):
             return path if cell else None
         written = normpath(cell.replace("\\", "/"))
@@ -80,30 +84,30 @@ class Finder:
 
     @cached_property
     def _depth(self) -> int:
-        return 1 + max(name.count(os.sep) for name, _ in self._names())
-
-    def _names(self) -> Iterable[tuple[str, str]]:
-        for listing, prefix in zip(self.listings, self._prefixes, strict=True):
-            yield from ((path[len(prefix) :], path) for path in listing.paths)
+        return max(listing.depth for listing in self.listings)
 
     def _index(self, parts: int | None) -> Index:
         """By the last so many parts of each path, or by all."""
-        parts = None if parts == self._depth else parts
+        parts = parts or self._depth
         if parts not in self._indices:
             index = self._indices[parts] = {}
-            for name, path in self._names():
-                key = _folded("/".join(name.split(os.sep)[-(parts or 0) :]))
-                if (first := index.setdefault(key, path)) is not path:
-                    index[key] = [first, path] if isinstance(first, str) else first
-                    if isinstance(first, list):
+            for listing, prefix in zip(self.listings, self._prefixes, strict=True):
+                for path in listing.paths:
+                    if parts == 1:
+                        key = _folded(path.rpartition(os.sep)[2])
+                    else:
+                        key = _folded("/".join(path[len(prefix) :].split(os.sep)[-parts:]))
+                    if isinstance(first := index.setdefault(key, path), list):
                         first.append(path)
+                    elif first is not path:
+                        index[key] = [first, path]
         return self._indices[parts]
 
 
 def _folded(name: str) -> str:
     """Without what spreadsheets and systems change: extension, case, and a number's zeros."""
     name = name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
-    name = name.replace(os.sep, "/")
-    if name.endswith(EXTENSIONS) or (name.endswith((".0", ",0")) and name[:-2].isdigit()):
-        name = name[: max(name.rfind("."), name.rfind(",", -2))]
+    stem, _, extension = name.rpartition(".")
+    if extension in _EXTENSIONS or (extension == "0" and stem.isdigit()):
+        name = stem
     return name.lstrip("0") or "0" if name.isdigit() else name

@@ -119,7 +119,7 @@ def encoded(
     numbers = sorted(label for label in found if isinstance(label, int))
     order: list[Any] = numbers + sorted(found.difference(numbers))
     classes = list(map(str, order))
-    if names and len(numbers) == len(found) and found:
+    if names is not None and len(numbers) == len(found) and found:
         if numbers[-1] >= len(names):
             raise BadValue(f"{where} has the label {numbers[-1]}, and names {len(names)} classes")
         order, classes = list(range(len(names))), list(map(str, names))

@@ -10,7 +10,7 @@ from typing import Any
 
 from recipes.data.folders import TRAINING, VALIDATION
 from recipes.data.formats.picture import Picture
-from recipes.data.images import Images, Paths, some_of
+from recipes.data.images import Images, Indices, Paths, some_of
 from recipes.data.sources.datasets import as_picture, common_prefix
 from recipes.data.sources.part import (
     IMAGE_NAMES,
@@ -38,8 +38,8 @@ class Rows:
     def name(self, number: int) -> str:
         return f"row {number}" if self.names is None else self.names[number]
 
-    def key(self, number: int) -> str:
-        return self.name(number).removeprefix(self.prefix)
+    def keys(self, numbers: Indices) -> list[str]:
+        return [self.name(number).removeprefix(self.prefix) for number in numbers.tolist()]
 
     def stamp(self, number: int) -> str:
         return f"{self.table._fingerprint} {number}"

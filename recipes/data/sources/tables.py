@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from operator import methodcaller
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,7 @@ def table_parts(path: Path, folders: Sequence[Path], columns: Columns) -> dict[s
     del finder, table  # and their indices
 
     # In a folder's order, so that sorting the table changes nothing.
-    files = sorted(labels, key=lambda file: file.replace(os.sep, "\0"))
+    files = sorted(labels, key=methodcaller("replace", os.sep, "\0"))
     places, classes = encoded(map(labels.__getitem__, files), None, path)
     _warn_of_like_classes(classes, path)
     whole = Part(Images.from_files(files, places, prefixes[0]), classes, note, ignored)
@@ -91,7 +92,7 @@ def _read(table: Table, remarks: _Remarks) -> tuple[dict[str, _Label], dict[str,
                 conflicts.add("repeated rows with another label", example)
             label = labels[file] if label is None else label
         labels[file] = label
-        if split := split.strip().lower():
+        if split and (split := split.strip().lower()):
             if split not in (*TRAINING, *VALIDATION):
                 raise BadValue(
                     f"line {line} of {table.path} has the split {split[:40]}, which is none of "
@@ -109,8 +110,10 @@ def _sides(files: list[str], splits: dict[str, str], prefixes: list[str]) -> lis
     """0 for training, or else one more than the split's place in VALIDATION."""
     sides = dict.fromkeys(TRAINING, 0) | {name: n + 1 for n, name in enumerate(VALIDATION)}
     start = len(prefixes[0])
-    tops = [sides.get(file[start:].partition(os.sep)[0].lower()) for file in files]
-    found = [top or 0 for top in tops] if 0 in tops else [0] * len(files)
+    found = [0] * len(files)
+    if any(entry.name.lower() in TRAINING for entry in Path(prefixes[0]).iterdir()):
+        tops = [sides.get(file[start:].partition(os.sep)[0].lower()) for file in files]
+        found = [top or 0 for top in tops] if 0 in tops else found
     if splits:
         found = [sides.get(splits.get(f, ""), side) for f, side in zip(files, found, strict=True)]
     for prefix in prefixes[1:]:

@@ -200,6 +200,8 @@ def test_splits_of_shards_and_of_a_dataset_dict(hugging_face):
         data = ready(root, "test")
         assert (len(data.splits.train), len(data.splits.val)) == (12, 6)
         assert data.splits.classes == sorted(COLOURS) and data.test_images.labels.tolist() == [2]
+    parts["validation"].to_parquet("v/0.parquet")
+    assert ready("d/train", val_root="v").splits.val.labels.tolist() == [0, 0, 1, 1, 2, 2]
     parts["train"].select(range(2, 12)).to_parquet("test data/data/train-00000-of-00001.parquet")
     assert len(ready("test data").splits.train) == 10
 
