@@ -29,7 +29,7 @@ def fit_commands():
     "page",
     [
         *("optimizers", "migrating", "rules-and-schedules", "several-optimizers", "compatibility"),
-        *("callbacks", "data", "python", "errors", "large-batches"),
+        *("callbacks", "data", "images", "python", "errors", "large-batches"),
     ],
 )
 @pytest.mark.usefixtures("no_report")
@@ -57,7 +57,7 @@ def test_a_method_of_ones_own(monkeypatch):
 
 @pytest.mark.parametrize(
     ("page", "config", "groups", "views"),
-    [("rules-and-schedules", "quickstart", 4, 2), ("data", "cifar10/dino_resnet18", 3, 6)],
+    [("rules-and-schedules", "quickstart", 4, 2), ("images", "cifar10/dino_resnet18", 3, 6)],
 )
 @pytest.mark.slow
 def test_yaml_examples(page, config, groups, views):
