@@ -22,7 +22,7 @@ from recipes.inputs import (
 )
 from toolkit.errors import BadValue
 
-DIM = 1 / 16  # of a range
+_DIM = 1 / 16  # of a range
 
 
 class Hold(Enum):
@@ -79,6 +79,8 @@ def choose_inputs(given: Given, sample: Sample, model: Inputs, hold: Hold) -> Ch
     measured = []
 
     intensity, is_deep = checked_intensity(given.intensity, channels, given.prefix), bool(deep)
+    if intensity and _outermost(intensity)[1] <= 255 and len(deep) < len(pictures) / 2:
+        is_deep = False  # it is meant for the many 8-bit pictures, and not for the stray deep one
     if intensity is None and inherits and _keeps_its_range(model, hold, is_deep):
         intensity, is_deep = model.intensity, model.deep
     elif intensity is None and not is_plain and pictures:
@@ -140,7 +142,7 @@ def _doubt(
         return None
     if np.mean([np.mean((values < 0) | (values > 1)) for values in channels]) > 0.5:
         how = "mostly lie outside"
-    elif 0 < max(np.ptp(np.quantile(values, [0.001, 0.999])) for values in channels) <= DIM:
+    elif 0 < max(np.ptp(np.quantile(values, [0.001, 0.999])) for values in channels) <= _DIM:
         how = "fill only a small part of"
     else:
         return None

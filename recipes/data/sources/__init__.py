@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
 
 from recipes.data.folders import (
     TRAINING,
@@ -142,6 +143,11 @@ class Origin:
             )
         elif loose := int(np.sum(train.images.labels.numpy() < 0)):
             note += f"; {loose:,} training images have no label"
+        if len(classes) > max(int((train.images.labels >= 0).sum()) / 2, 20):
+            rank_zero_warn(
+                f"most of the {len(classes):,} classes have one image ({some_of(classes)}): if "
+                "these are no classes, set data.label_column, or data.labelled to false"
+            )
         images, val_images, test_images = (
             None if part is None else part.labelled_as(classes) for part in (train, val, test)
         )

@@ -23,6 +23,7 @@ from toolkit.errors import BadValue
 
 _SEPARATORS = ",;\t|"
 _SPLIT_NAMES = ("split", "set", "subset")
+_NOT_LABELS = {*IMAGE_NAMES, "unnamed0", "index"} - {"name"}
 _HEADS = (200, 20_000)  # rows in which to look for images
 
 Find = Callable[[str], str | None]
@@ -65,7 +66,7 @@ def open_table(path: Path, finder: Finder, chosen: Columns) -> Table:
     separator, head, matches, find = _layout(path, finder)
     first = next(n for n, (_, cells) in enumerate(head) if any(_finds(find, c) for c in cells))
     width = max(len(cells) for _, cells in head[first:])
-    line, header = _header(head[:first], max(_filled(cells) for _, cells in head[first:]), chosen)
+    line, header = _header(head[:first], head[first:], chosen)
     numbered = [str(place + 1) for place in range(width)]
     names = [" ".join(name.split()) for name in header] or numbered
     if chosen.image is None:
@@ -79,13 +80,13 @@ def open_table(path: Path, finder: Finder, chosen: Columns) -> Table:
     label = label_column(list(others), chosen, path)
     if label is None and chosen.labelled is not False:
         # pandas writes its index as a first column without a name.
-        rest = [n for n in others if n and plain_name(n) not in (*IMAGE_NAMES, "unnamed0", "index")]
+        rest = [name for name in others if name and plain_name(name) not in _NOT_LABELS]
         if len(rest) > 1:
             raise unclear_labels(rest, path)
         label = rest[0] if rest else None
     if label is not None and names.count(label) > 1:
         raise BadValue(f"{path} has {names.count(label)} columns named {label}: rename the others")
-    start = line or head[first][0] - 1 - _rows_without_a_file(head[:first], image)
+    start = line or _first_row(head, first) - 1
     return Table(path, separator, start, names, image, others.get(label), split, find)
 
 
@@ -142,23 +143,28 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _header(above: list[Line], width: int, chosen: Columns) -> Line:
+def _header(above: list[Line], data: list[Line], chosen: Columns) -> Line:
     """Among titles, notes and rows whose files are missing."""
-    known = {
-        *IMAGE_NAMES,
-        *LABEL_NAMES,
-        *map(plain_name, filter(None, (chosen.image, chosen.label))),
+    known = {*IMAGE_NAMES, *LABEL_NAMES} | {
+        plain_name(c) for c in (chosen.image, chosen.label) if c
     }
-    wide = [(line, cells) for line, cells in above if _filled(cells) >= min(width, 2)]
-    wide = [row for row in wide if not any(c.strip().lower().endswith(EXTENSIONS) for c in row[1])]
-    named = [row for row in wide if known.intersection(map(plain_name, row[1]))]
-    return (named or wide or [(0, [])])[-1]
+    width = min(max(_filled(cells) for _, cells in data), 2)
+    values = {pair for _, cells in data for pair in enumerate(cells) if pair[1]}
+    rows = [
+        (line, cells)
+        for line, cells in above
+        if _filled(cells) >= width
+        and not any(c.strip().lower().endswith(EXTENSIONS) for c in cells)
+    ]
+    named = [row for row in rows if known.intersection(map(plain_name, row[1]))]
+    unlike_data = [row for row in rows if values.isdisjoint(enumerate(row[1]))]
+    in_words = [row for row in unlike_data if not any(map(str.isdigit, "".join(row[1])))]
+    return (named or in_words or unlike_data or [(0, [])])[-1]
 
 
-def _rows_without_a_file(above: list[Line], image: int) -> int:
-    """In a table without a header: the lines from the first such row up to the first good one."""
-    rows = [n for n, cells in above if "".join(cells[image:][:1]).lower().endswith(EXTENSIONS)]
-    return above[-1][0] - rows[0] + 1 if rows else 0
+def _first_row(head: list[Line], first: int) -> int:
+    """The line of a table without a header: a title has fewer cells than a row."""
+    return next(line for line, cells in head if _filled(cells) >= _filled(head[first][1]))
 
 
 def _image_column(names: list[str], matches: list[int], path: Path) -> int:

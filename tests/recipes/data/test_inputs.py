@@ -106,6 +106,12 @@ def test_8_bit_pictures_among_deep_ones_keep_their_own_range():
     assert images.inputs.intensity[0] == pytest.approx((1000, 3000), abs=5)
 
 
+def test_a_range_for_8_bit_pictures_holds_beside_a_stray_deep_one():
+    arrays = [np.full((16, 16), 50, np.uint8)] * 5 + [np.full((16, 16), 65535, np.uint16)]
+    (images := ImageData(arrays, image_size=16, batch_size=1, intensity=[0, 200])).setup("fit")
+    assert images.splits.train.pixels[:, 0, 0, 0].tolist() == pytest.approx([0.25] * 5 + [1])
+
+
 @pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize(
     ("bands", "backbone"), [(1, "vit_mini"), (2, "resnet_mini"), (32, "vit_mini")]

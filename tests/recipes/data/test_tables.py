@@ -90,6 +90,19 @@ def test_missing_and_repeated_rows_are_counted_and_named():
     assert "1 images without a row have no label (d/images/unlisted.png)" in str(data.splits)
 
 
+@pytest.mark.parametrize("header", ["", "Bild,Tier\n", "id,name\n"])
+def test_a_first_row_whose_image_is_missing_is_no_header(header):
+    with pytest.warns(UserWarning, match=r"1 rows whose image is missing \(001 in line"):
+        assert labels_of(opened(table(f"{header}001,cat", "{id},{label}"))) == LABELS
+
+
+def test_measurements_are_not_taken_for_classes_in_silence():
+    for number in range(30):
+        write_image(f"d/images/tile {number}.png")
+    with pytest.warns(UserWarning, match="most of the 30 classes have one image"):
+        opened(table(rows={}) + "".join(f"tile {n},{n / 7}\n" for n in range(30)))
+
+
 @pytest.mark.filterwarnings("ignore:.*is missing")
 def test_a_missing_file_is_not_taken_for_its_namesake():
     write_image("d/images/a/1.png")
