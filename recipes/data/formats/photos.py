@@ -64,8 +64,8 @@ def _decode_heif(stream: BinaryIO) -> Picture:
     image = pi_heif.open_heif(stream, convert_hdr_to_8bit=False, hdr_to_16bit=False)
     width, height = image.size
     check_pixels(width * height, MAX_PHOTO_PIXELS)
-    # libheif has turned it upright. Rows may be padded.
-    values = np.atleast_3d(np.asarray(image))[:, : image.size[0]]
+    # A copy, since the pixels are libheif's. It has turned them upright, and may pad the rows.
+    values = np.atleast_3d(np.array(image))[:, : image.size[0]]
     return Picture(values, (0, 2 ** image.info["bit_depth"] - 1), has_alpha=image.has_alpha)
 
 
