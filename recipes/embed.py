@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from recipes.augment import normalise
-from recipes.data.choosing import Given, Hold, choose_inputs
+from recipes.data.choosing import Given, choose_inputs
 from recipes.data.images import Images
 from recipes.data.resident import CentreCropReader
 from recipes.data.sample import Sample
@@ -20,7 +20,7 @@ from recipes.data.sources import Origin, as_root
 from recipes.data.sources.part import Columns
 from recipes.data.unreadable import UnreadableFiles
 from recipes.encoder import Encoder
-from recipes.inputs import Ranges
+from recipes.inputs import Hold, Ranges
 from recipes.limits import MAX_PROCESSES, check_settings
 from recipes.run.hardware import cuda_problem
 from toolkit.errors import ExistingFile, FileProblem
@@ -66,8 +66,8 @@ def embed(
 
 def _as_it_takes_them(encoder: Encoder, images: Images, given: Given) -> Images:
     sample = Sample.of(images, 2 * encoder.image_size)
-    inputs, note, doubt = choose_inputs(given, sample, encoder.inputs, Hold.IN_USE)
-    if given.is_empty and inputs.intensity != encoder.inputs.intensity and "measured" in note:
+    inputs, note, doubt, is_measured = choose_inputs(given, sample, encoder.inputs, Hold.IN_USE)
+    if is_measured:
         doubt = (
             f"the encoder has no intensity range for such images, so they are read with {note}. "
             "To read other images alike, give that range as --intensity"

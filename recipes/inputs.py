@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Self
 
 import numpy as np
@@ -76,6 +77,15 @@ class Inputs:
             f"{self.channels} channel{'s' * (self.channels > 1)}, intensity {intensity}, "
             f"mean {spelt(self.mean)}, std {spelt(self.std)}"
         )
+
+
+class Hold(Enum):
+    """How firmly a model holds to its input settings."""
+
+    UNTRAINED = auto()  # only to a count of channels that it was built for on purpose
+    PRETRAINED = auto()  # they are the defaults, and its stem can change
+    IN_USE = auto()  # only a range that it lacks can be added
+    RESUMED = auto()
 
 
 def spelt(numbers: Any) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from recipes.data.formats.picture import Picture
 from recipes.data.sample import Measurement, Sample, declared_if_filled, is_ordinary
 from recipes.inputs import (
+    Hold,
     Inputs,
     Numbers,
     Range,
@@ -25,19 +25,11 @@ from toolkit.errors import BadValue
 _DIM = 1 / 16  # of a range
 
 
-class Hold(Enum):
-    """How firmly a model holds to its input settings."""
-
-    UNTRAINED = auto()  # only to a count of channels that it was built for on purpose
-    PRETRAINED = auto()  # it will be trained, so its stem can change
-    IN_USE = auto()  # only a range that it lacks can be added
-    RESUMED = auto()
-
-
 class Chosen(NamedTuple):
     inputs: Inputs
     note: str  # for the start-up line; empty for ordinary pictures
     doubt: str | None  # if the images do not suit the range
+    range_is_measured: bool
 
 
 @dataclass(frozen=True)
@@ -111,7 +103,7 @@ def choose_inputs(given: Given, sample: Sample, model: Inputs, hold: Hold) -> Ch
     if any(picture.from_pages for picture in pictures):
         note = f"{note or inputs}; a file's pages count as its channels"
     doubt = None if "intensity" in measured else _doubt(measurement, inputs, deep, given.prefix)
-    return Chosen(inputs, note, doubt)
+    return Chosen(inputs, note, doubt, "intensity" in measured)
 
 
 def _channels(sample: Sample, model: Inputs, hold: Hold) -> int:

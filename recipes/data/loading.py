@@ -9,13 +9,13 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
 from recipes.data.changes import changes_since, fingerprint
-from recipes.data.choosing import Given, Hold, choose_inputs
+from recipes.data.choosing import Given, choose_inputs
 from recipes.data.images import Splits
 from recipes.data.named import open_named
 from recipes.data.sample import Sample
 from recipes.data.sources import Origin, describe
 from recipes.data.storage import Storage, read_with
-from recipes.inputs import Inputs
+from recipes.inputs import Hold, Inputs
 
 
 class _Found(NamedTuple):
@@ -74,7 +74,7 @@ class Loading:
             self._found = self._find(legacy, shows and leads)
         _, found, sample, now = self._found
 
-        inputs, note, doubt = choose_inputs(self.given, sample, model, hold)
+        inputs, note, doubt, _ = choose_inputs(self.given, sample, model, hold)
         if inputs.legacy and not (self.origin.is_folders or self.download_dir):
             inputs = replace(inputs, legacy=False)
         if loaded is None or loaded.train.inputs != inputs:

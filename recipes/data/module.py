@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from recipes.augment import Augment
 from recipes.data.checks import DEFAULT_BATCH_SIZE, DEFAULT_CACHE_GB, check_batch, check_data
-from recipes.data.choosing import Given, Hold
+from recipes.data.choosing import Given
 from recipes.data.evaluation import PADDING, PlainImages
 from recipes.data.images import Images, Indices, Splits
 from recipes.data.loading import Loading
@@ -23,7 +23,7 @@ from recipes.data.sources.part import Columns
 from recipes.data.storage import Storage, read_with
 from recipes.data.training import TrainingBatches
 from recipes.data.workers import worker_loader
-from recipes.inputs import Inputs
+from recipes.inputs import Hold, Inputs
 from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import datamodule_of
 
@@ -163,10 +163,10 @@ class ImageData(LightningDataModule):
         """The images, as the Trainer's model takes them. What is loaded already stays."""
         trainer = self.trainer
         model: Any = trainer and trainer.lightning_module
-        hold = Hold.PRETRAINED if stage == "fit" else Hold.IN_USE
+        hold = getattr(model, "hold", Hold.UNTRAINED)
         self.splits = self._loading.splits(
             getattr(model, "inputs", Inputs()),
-            hold if getattr(model, "knows_its_inputs", False) else Hold.UNTRAINED,
+            Hold.PRETRAINED if (hold, stage) == (Hold.IN_USE, "fit") else hold,
             getattr(self, "splits", None),
             self.num_workers,
             trainer,

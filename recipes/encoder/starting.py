@@ -9,7 +9,7 @@ from torch import nn
 from recipes.encoder import Encoder
 from recipes.encoder.backbones import DEFAULT_BACKBONE, Architecture
 from recipes.encoder.stem import channels_of
-from recipes.inputs import Inputs, checked_channels
+from recipes.inputs import Hold, Inputs, checked_channels
 from toolkit.errors import BadValue
 
 
@@ -17,7 +17,7 @@ class Start(NamedTuple):
     architecture: Architecture
     backbone: nn.Module
     inputs: Inputs
-    knows_its_inputs: bool  # or else they say no more than its count of channels
+    hold: Hold
 
 
 def starting_backbone(
@@ -37,13 +37,13 @@ def starting_backbone(
         chosen = backbone or small_stem or patch_size or args
         if chosen and architecture.with_channels(source.inputs.channels) != source.architecture:
             raise BadValue(f"{path} holds {source.architecture}, not {architecture}")
-        return Start(source.architecture, source.model, source.inputs, True)
+        return Start(source.architecture, source.model, source.inputs, Hold.PRETRAINED)
     published = path is None and bool(pretrained)
     if published or not isinstance(backbone, nn.Module):
         backbone = architecture.build(published)
     if path is not None:
         source = Encoder.load(path, backbone)
-        return Start(architecture, source.model, source.inputs, True)
+        return Start(architecture, source.model, source.inputs, Hold.PRETRAINED)
     channels = channels_of(backbone, image_size) if architecture.is_own else architecture.channels
     inputs = Inputs.for_channels(checked_channels(channels, "the backbone's "))
     knows = channels == 3 and (published or architecture.is_own)
@@ -51,4 +51,4 @@ def starting_backbone(
     trained_with = getattr(backbone, "pretrained_cfg", None) or {}
     if knows and len(trained_with.get("mean", ())) == 3:
         inputs = replace(inputs, mean=tuple(trained_with["mean"]), std=tuple(trained_with["std"]))
-    return Start(architecture, backbone, inputs, knows)
+    return Start(architecture, backbone, inputs, Hold.PRETRAINED if knows else Hold.UNTRAINED)

@@ -60,7 +60,7 @@ def channels_of(backbone: nn.Module, size: int) -> int:
     return 3  # whose error is then shown
 
 
-def find_stem(backbone: nn.Module, size: int, channels: int) -> str | None:
+def _find_stem(backbone: nn.Module, size: int, channels: int) -> str | None:
     """The name of the first layer with weights that an image meets, if that is a convolution."""
     met: list[str] = []
     with ExitStack() as hooks:
@@ -80,7 +80,7 @@ def change_channels(backbone: nn.Module, size: int, old: int, new: int, is_train
     with suppress(*_WRONG_INPUT):
         _try_on_an_image(backbone, new, size, torch.contiguous_format)
         return
-    if (name := find_stem(backbone, size, old)) is None:
+    if (name := _find_stem(backbone, size, old)) is None:
         raise BadValue(
             f"the backbone takes {old} channels and the data has {new}, and it does not begin with "
             "a plain convolution that could be adapted: build it for that many (for timm, "

@@ -85,7 +85,7 @@ class Method(OptimizerMixin, Encoding):
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.run_settings: dict[str, Any] | None = None  # for the loggers, in place of `hparams`
 
-        self.architecture, self.backbone, self.inputs, self.knows_its_inputs = starting_backbone(
+        self.architecture, self.backbone, self.inputs, self.hold = starting_backbone(
             backbone, pretrained, image_size, small_stem, patch_size, backbone_args
         )
         # Nobody can tell whether a user's own weights are trained, so they are never started anew.
@@ -219,11 +219,10 @@ class Method(OptimizerMixin, Encoding):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
+        self._take_the_inputs_of(state_dict)
         try:
             return super().load_state_dict(state_dict, strict, assign)
         except RuntimeError:
-            if not strict and self._take_the_channels_of(state_dict):
-                return self.load_state_dict(state_dict, strict, assign)
             check_fit(self, state_dict, "the checkpoint", strict)
             raise
 

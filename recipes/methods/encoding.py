@@ -9,10 +9,13 @@ from torch import nn
 
 from recipes.data import ImageData
 from recipes.encoder.backbones import Architecture
-from recipes.encoder.stem import change_channels, feature_width, find_stem
-from recipes.inputs import Inputs
+from recipes.encoder.stem import change_channels, feature_width
+from recipes.inputs import Hold, Inputs
 from recipes.methods.classifying import Classifying
 from toolkit.errors import BadValue
+from toolkit.support import lightning_internals as internals
+
+_INPUTS = "inputs"
 
 
 class Encoding(Classifying):
@@ -21,11 +24,15 @@ class Encoding(Classifying):
     architecture: Architecture
     backbone: nn.Module
     inputs: Inputs
-    knows_its_inputs: bool
+    hold: Hold
     pretrained: bool
     image_size: int
     eval_crop: float
     layout: torch.memory_format
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_state_dict_post_hook(_note_the_inputs)
 
     def adapt_to_channels(self) -> None:
         """For heads that depend on `inputs.channels`: called when that has changed."""
@@ -48,9 +55,9 @@ class Encoding(Classifying):
         self.image_size = size
 
     def _adopt_the_channels(self, inputs: Inputs, stage: str) -> None:
-        if stage == "fit" or not self.knows_its_inputs:
-            self._set_inputs(inputs, keeps_weights=self.pretrained or self.knows_its_inputs)
-            self.knows_its_inputs |= stage == "fit"
+        if stage == "fit" or self.hold is not Hold.IN_USE:
+            self._set_inputs(inputs, keeps_weights=self.pretrained or self.hold is Hold.IN_USE)
+            self.hold = Hold.IN_USE if stage == "fit" else self.hold
         else:
             self._check_channels(inputs, self.inputs, "this model")
 
@@ -63,7 +70,7 @@ class Encoding(Classifying):
             self._check_channels(data.inputs, stored, "the checkpoint")
             inputs = data.inputs if stage == "fit" else stored
         self._set_inputs(inputs, keeps_weights=False)
-        self.knows_its_inputs = True
+        self.hold = Hold.IN_USE
 
     @staticmethod
     def _check_channels(given: Inputs, needed: Inputs, by: str) -> None:
@@ -84,12 +91,16 @@ class Encoding(Classifying):
             self.architecture.check_builds(self.backbone)
             self.adapt_to_channels()
 
-    def _take_the_channels_of(self, weights: Mapping[str, Any]) -> bool:
-        """Under ddp_spawn, this process's model gets weights from one that has met the data."""
-        stem = find_stem(self.backbone, self.image_size, self.inputs.channels)
-        weight = weights.get(f"backbone.{stem}.weight")
-        if weight is None or weight.ndim != 4 or weight.shape[1] == self.inputs.channels:
-            return False
-        self._set_inputs(Inputs.for_channels(weight.shape[1]), keeps_weights=False)
-        self.knows_its_inputs = False
-        return True
+    def _take_the_inputs_of(self, weights: Mapping[str, Any]) -> None:
+        """Under ddp_spawn, only a state dict comes back from the process that has met the data."""
+        trainer = internals.attached_trainer(self)
+        stored = getattr(weights, "_metadata", {}).get("", {}).get(_INPUTS)
+        if stored and not (trainer and internals.loaded_checkpoint(trainer)):
+            self._set_inputs(Inputs.from_stored(stored, "the state dict"), keeps_weights=False)
+            self.hold = Hold.IN_USE
+
+
+def _note_the_inputs(method: Encoding, weights: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """Beside the weights, where torch keeps each module's version, so that no key is added."""
+    if method.hold is Hold.IN_USE:
+        metadata[_INPUTS] = method.inputs.as_stored()

@@ -248,6 +248,16 @@ def test_a_resume_keeps_them_and_says_which_images_changed(how, changes):
     assert "1 new or renamed (d/a/new.tif)" in line and "2 gone or renamed" in line
 
 
+def test_they_travel_with_a_plain_state_dict():
+    write_bands("d")
+    trainer(max_steps=1).fit(model := build("MAE", probe=False), data(views=1))
+    torch.save(model.state_dict(), "weights.pt")
+    (again := build("MAE", probe=False)).load_state_dict(
+        torch.load("weights.pt", weights_only=True)
+    )
+    assert again.inputs == model.inputs != build("MAE").inputs
+
+
 def conv_net(channels):
     return nn.Sequential(nn.Conv2d(channels, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
@@ -262,6 +272,11 @@ def test_a_backbone_of_ones_own(built_for, bands, used):
     encoder = Encoder.load("1.ckpt", conv_net(built_for))
     assert encoder.inputs.channels == used
     assert_same(encoder.model.parameters(), model.backbone.parameters())
+    first, again = (
+        trainer().validate(each, data(views=1), ckpt_path=path, verbose=False)
+        for each, path in ((model, None), (Supervised(ADAM, conv_net(built_for)), "1.ckpt"))
+    )
+    assert first == again
 
 
 def test_what_cannot_fit_is_refused_with_its_cause():
@@ -312,4 +327,5 @@ def test_under_ddp_spawn_this_process_gets_the_adapted_model():
     write_bands("d")
     model = build("BYOL")
     trainer(max_steps=1, devices=2, strategy="ddp_spawn").fit(model, data())
-    assert model.teach(torch.zeros(2, 5, 16, 16)).shape == (2, 8)
+    (alone := data()).setup("fit")
+    assert model.inputs == alone.inputs and model.teach(torch.zeros(2, 5, 16, 16)).shape == (2, 8)
