@@ -91,7 +91,7 @@ def _features(
     reader = CentreCropReader(images, encoder.image_size, encoder.eval_crop)
     features, rows = torch.empty(0, 0), 0
     kept = np.empty(len(images), np.int64)
-    for batch in reader.batches(batch_size, workers, unreadable, "Embedding"):
+    for batch in reader.batches(range(len(images)), batch_size, workers, unreadable, "Embedding"):
         if count := len(batch.indices):
             with torch.no_grad():
                 batch_features = model(normalise(upload(batch.pixels[0], device), images.inputs))

@@ -81,10 +81,8 @@ def solarize_(images: Tensor) -> Tensor:
 def normalise(images: Tensor, settings: Inputs | None = None) -> Tensor:
     """uint8, or floats in [0, 1], to the network's input: by default with ImageNet's numbers."""
     settings = settings or Inputs()
-    top, pairs = (
-        255 if images.dtype == torch.uint8 else 1,
-        zip(settings.mean, settings.std, strict=True),
-    )
+    top = 255 if images.dtype == torch.uint8 else 1
+    pairs = zip(settings.mean, settings.std, strict=True)
     scale = _per_channel(tuple(1 / (top * std) for std in settings.std), images.device)
     shift = _per_channel(tuple(-mean / std for mean, std in pairs), images.device)
     return torch.addcmul(shift, images.float(), scale)

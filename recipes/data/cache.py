@@ -4,7 +4,6 @@ import errno
 import hashlib
 import io
 import shutil
-from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from rich.progress import track
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 
@@ -21,7 +19,7 @@ from recipes.data.folders import CACHE_FOLDER
 from recipes.data.images import Images
 from recipes.data.reading import UnreadableImage, as_unreadable
 from recipes.data.unreadable import UnreadableFiles
-from recipes.data.workers import BatchReader, Decoded, ReaderPool
+from recipes.data.workers import BatchReader, Decoded
 from toolkit.errors import BadValue
 from toolkit.support.files import write_whole
 
@@ -72,9 +70,15 @@ class DiskCache:
             room = _Room(self.folder, self.max_bytes, {e for some in wanted for e in some.values()})
             for (images, unreadable), entries in zip(sets, wanted, strict=True):
                 lacking = [index for index, entry in entries.items() if entry not in room.sizes]
-                with closing(
-                    self._decoded(images, lacking, unreadable, workers, progress)
-                ) as found:
+                batches = _Reducer(self, images).batches(
+                    lacking, _IMAGES_IN_A_TASK, workers, unreadable, "Caching" if progress else None
+                )
+                with closing(batches):
+                    found = (
+                        pair
+                        for batch in batches
+                        for pair in zip(batch.indices.tolist(), batch.pixels, strict=True)
+                    )
                     if not all(room.store(entries[index], pixels) for index, pixels in found):
                         break
         total = sum(map(len, wanted))
@@ -121,21 +125,6 @@ class DiskCache:
             with suppress(UnreadableImage):
                 entries[index] = self._entry(images, index)
         return entries
-
-    def _decoded(
-        self,
-        images: Images,
-        rows: list[int],
-        unreadable: UnreadableFiles,
-        workers: int,
-        shown: bool,
-    ) -> Generator[tuple[int, Tensor], None, None]:
-        step = _IMAGES_IN_A_TASK
-        if tasks := [rows[start : start + step] for start in range(0, len(rows), step)]:
-            with closing(ReaderPool(_Reducer(self, images), min(workers, len(tasks)))) as readers:
-                batches = readers.read(tasks, unreadable)
-                for batch in track(batches, "Caching", len(tasks), disable=not shown):
-                    yield from zip(batch.indices.tolist(), batch.pixels, strict=True)
 
 
 @dataclass

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -63,30 +63,39 @@ class Paths:
         return text.replace(f"\0{prefix}", "\0").split("\0")[1:-1]
 
 
-@dataclass(frozen=True)
-class Files:
-    paths: Paths
+@dataclass(frozen=True, kw_only=True)
+class Named:
+    """A source whose images go by their paths, or by their numbers if they have none."""
+
+    noun: ClassVar[str] = "image"
+    paths: Paths | None = None
     prefix: str = ""  # the folder that holds them, as their paths begin
-    decoder: Callable[[File, int | None], Picture] = decode
 
     def name(self, number: int) -> str:
-        return self.paths[number]
+        return f"{self.noun} {number}" if self.paths is None else self.paths[number]
 
     def keys(self, numbers: Indices) -> list[str]:
+        if self.paths is None:
+            return list(map(self.name, numbers.tolist()))
         return self.paths.below(self.prefix, numbers)
 
+    def stamp(self, number: int) -> str | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Files(Named):
+    decoder: Callable[[File, int | None], Picture] = decode
+
     def stamp(self, number: int) -> str:
-        return stamp_of(self.paths[number])
+        """With the time of any change: a copy may keep its size and modification time."""
+        path = self.name(number)
+        status = os.stat(path)  # noqa: PTH116  (a Path takes several times as long)
+        absolute = os.path.abspath(path)  # noqa: PTH100
+        return f"{absolute} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
-        return self.decoder(self.paths[number], min_side)
-
-
-def stamp_of(path: str) -> str:
-    """With the time of any change to the file: a copy may keep its size and modification time."""
-    status = os.stat(path)  # noqa: PTH116  (a Path takes several times as long)
-    absolute = os.path.abspath(path)  # noqa: PTH100
-    return f"{absolute} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return self.decoder(self.name(number), min_side)
 
 
 def prefix_of(folder: os.PathLike[str] | str) -> str:
@@ -94,17 +103,8 @@ def prefix_of(folder: os.PathLike[str] | str) -> str:
 
 
 @dataclass(frozen=True)
-class InMemory:
+class InMemory(Named):
     pixels: Tensor  # uint8, on the CPU
-
-    def name(self, number: int) -> str:
-        return f"image {number}"
-
-    def keys(self, numbers: Indices) -> list[str]:
-        return list(map(self.name, numbers.tolist()))
-
-    def stamp(self, number: int) -> None:
-        return None
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
         return Picture(self.pixels[number].permute(1, 2, 0).numpy())
@@ -132,7 +132,7 @@ class Images:
     @classmethod
     def from_files(cls, paths: Sequence[str], labels: Any = None, prefix: str = "") -> Self:
         labels = np.full(len(paths), UNLABELLED) if labels is None else labels
-        return cls.of(Files(Paths(paths), prefix), labels)
+        return cls.of(Files(paths=Paths(paths), prefix=prefix), labels)
 
     @classmethod
     def from_array(cls, pixels: Tensor, labels: Any) -> Self:
@@ -186,7 +186,7 @@ class Images:
 
 
 @dataclass(frozen=True)
-class _Chain:
+class _Chain(Named):
     """One set after another."""
 
     sets: Sequence[Images]
@@ -201,12 +201,6 @@ class _Chain:
     def name(self, number: int) -> str:
         source, number = self._find(number)
         return source.name(number)
-
-    def keys(self, numbers: Indices) -> list[str]:
-        return list(map(self.name, numbers.tolist()))
-
-    def stamp(self, number: int) -> None:
-        return None
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
         source, number = self._find(number)

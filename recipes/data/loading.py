@@ -79,7 +79,8 @@ class Loading:
             inputs = replace(inputs, legacy=False)
         if loaded is None or loaded.train.inputs != inputs:
             loaded = found.changed(lambda images: read_with(images, inputs))
-            about = f"{describe(self.origin.root)}: {found}" + f"; {note}" * bool(note)
+            note = note and f"; {note}"
+            about = f"{describe(self.origin.root)}: {found}{note}"
             if doubt:
                 rank_zero_warn(doubt)
             side = self.storage.resident_side(loaded)
@@ -88,7 +89,7 @@ class Loading:
             loaded = self.storage.cached(loaded, workers * processes, shows)
             if side:
                 loaded = self.storage.in_memory(loaded, side, workers, shows and leads)
-            loaded = replace(loaded, note=loaded.note + f"; {note}" * bool(note))
+            loaded = replace(loaded, note=loaded.note + note)
         if is_fit and "images" in stored:
             change = changes_since(stored["images"], now, found)
             if change and change != self._last_change:

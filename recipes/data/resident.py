@@ -1,18 +1,16 @@
 """Decode images into central squares: once for a small set, or batch by batch."""
 
 import math
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from rich.progress import track
 
 from recipes.data.images import Images
 from recipes.data.reading import UnreadableImage, centre_square
 from recipes.data.unreadable import UnreadableFiles
-from recipes.data.workers import BatchReader, Decoded, ReaderPool
+from recipes.data.workers import BatchReader, Decoded
 
 MAX_IMAGE_SIZE = 96
 MAX_BYTES = 4 << 30
@@ -47,15 +45,6 @@ class CentreCropReader(BatchReader):
             indices.append(index)
         return Decoded([squares[: len(indices)]], torch.tensor(indices, dtype=torch.long), errors)
 
-    def batches(
-        self, batch_size: int, workers: int, unreadable: UnreadableFiles, progress: str | None
-    ) -> Iterator[Decoded]:
-        everything = range(len(self.images))
-        tasks = [everything[start : start + batch_size] for start in everything[::batch_size]]
-        with closing(ReaderPool(self, workers)) as readers:
-            batches = readers.read(tasks, unreadable)
-            yield from track(batches, progress or "", len(tasks), disable=progress is None)
-
 
 def stored_side(images: Images, image_size: int) -> int:
     """The images' own typical side, but at most twice the views': crops gain little beyond."""
@@ -72,7 +61,7 @@ def decode_all(
     pixels = blank(images, len(images), side)
     kept: list[int] = []
     for batch in CentreCropReader(images, side).batches(
-        256, workers, unreadable, "Decoding" if progress else None
+        range(len(images)), 256, workers, unreadable, "Decoding" if progress else None
     ):
         pixels[len(kept) : len(kept) + len(batch.indices)] = batch.pixels[0]
         kept += batch.indices.tolist()

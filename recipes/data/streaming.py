@@ -36,6 +36,7 @@ class RandomCropReader(BatchReader):
     def read(self, task: tuple[Indices, int]) -> Decoded:
         indices, seed = task[0].tolist(), task[1]
         sizes = [view.size or 0 for view in self.views]
+        min_side = side_for(self.views)
         channels, dtype = self.images.inputs.channels, self.images.dtype
         # Channels last, as they are decoded and as resizing is fastest.
         crops = [
@@ -46,7 +47,7 @@ class RandomCropReader(BatchReader):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             for row, index in enumerate(indices):
-                image, indices[row] = self._readable(index, seed, errors)
+                image, indices[row] = self._readable(index, min_side, seed, errors)
                 for view, batch in zip(self.views, crops, strict=True):
                     top, left, height, width = RandomResizedCrop.get_params(
                         image, view.crop_scale, ASPECT_RATIOS
@@ -58,10 +59,12 @@ class RandomCropReader(BatchReader):
             crops = [batch.clamp_(0, 1) for batch in crops]  # bicubic overshoots
         return Decoded(crops, torch.tensor(indices), errors)
 
-    def _readable(self, index: int, seed: int, errors: list[str]) -> tuple[torch.Tensor, int]:
+    def _readable(
+        self, index: int, min_side: int, seed: int, errors: list[str]
+    ) -> tuple[torch.Tensor, int]:
         for _ in range(_MAX_STAND_INS):
             try:
-                return self.images.read(index, side_for(self.views), seed), index
+                return self.images.read(index, min_side, seed), index
             except UnreadableImage as error:
                 errors.append(str(error))
                 index = int(torch.randint(len(self.images), ()))

@@ -6,12 +6,13 @@ import shutil
 import signal
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from rich.progress import track
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -36,6 +37,20 @@ class BatchReader(Dataset):
 
     def __getitem__(self, task: Any) -> Decoded:
         return self.read(task)
+
+    def batches(
+        self,
+        rows: Sequence[int],
+        batch_size: int,
+        workers: int,
+        unreadable: UnreadableFiles,
+        progress: str | None,
+    ) -> Generator[Decoded, None, None]:
+        """One pass over these rows, for a reader whose task is some rows."""
+        if tasks := [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]:
+            with closing(ReaderPool(self, min(workers, len(tasks)))) as readers:
+                batches = readers.read(tasks, unreadable)
+                yield from track(batches, progress or "", len(tasks), disable=progress is None)
 
 
 class ReaderPool:

@@ -76,6 +76,10 @@ class Picture:
             return 0, 65535
         return np.iinfo(kind).min, np.iinfo(kind).max
 
+    def top(self) -> float:
+        """The value of white, and of full opacity."""
+        return (self.declared_range() or (0, 1))[1]
+
     def pixels(self, inputs: Inputs) -> Tensor:
         """Channels x height x width: floats from 0 to 1 with an intensity range, or else uint8."""
         if not self.fits(inputs.channels):
@@ -114,7 +118,7 @@ class Picture:
             return self
         if channels == self.values.shape[2]:  # then it is wanted as a band
             return replace(self, has_alpha=False)
-        if self.values[..., -1].min() == (self.declared_range() or (0, 1))[1]:
+        if self.values[..., -1].min() == self.top():
             return replace(self, values=self.values[..., :-1], has_alpha=False)
         return self
 

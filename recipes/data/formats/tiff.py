@@ -153,24 +153,20 @@ def _interpreted(values: NDArray, page: Any) -> Picture:
     if no_data and (picture.is_deep or picture.bands not in (1, 3)):
         picture = replace(picture, no_data=float(no_data.replace(",", ".")))
     if page.photometric == _CMYK and picture.bands == 4:
-        top = _top(picture)
+        top = picture.top()
         rgb = (top - values[..., :3]) * (1 - values[..., 3:] / top)
         return Picture(np.rint(rgb).astype(values.dtype), declared)
     extras = tuple(page.extrasamples)
     if extras in ((_PREMULTIPLIED,), (_ALPHA,)) and picture.bands == (4 if is_rgb else 2):
         picture = _with_transparency(picture, premultiplied=extras[0] == _PREMULTIPLIED)
     if page.photometric == _WHITE_IS_ZERO and picture.bands == 1 and kind in "bu":
-        picture.values[..., 0] = _top(picture) - picture.values[..., 0]
+        picture.values[..., 0] = picture.top() - picture.values[..., 0]
     return picture
-
-
-def _top(picture: Picture) -> float:
-    return (picture.declared_range() or (0, 1))[1]
 
 
 def _with_transparency(picture: Picture, premultiplied: bool) -> Picture:
     """Aerial images often tag infrared as alpha. A true one is mostly clear or wholly opaque."""
-    values, top = picture.values, _top(picture)
+    values, top = picture.values, picture.top()
     opaque, clear = (np.mean(values[..., -1] == level) for level in (top, 0))
     if clear < 1 and not (opaque and opaque + clear >= 0.5):
         return picture

@@ -127,7 +127,7 @@ class Origin:
         arrow = getattr(sys.modules.get("datasets"), "Dataset", ())
         if isinstance(root, arrow) and root.format["type"] != "custom":  # or its transform counts
             return {"train": arrow_part(root, columns, where)}
-        return {"train": dataset_part(root, columns, self.progress)}
+        return {"train": dataset_part(root, columns, where, self.progress)}
 
     def _joined(self, train: Part, val: Part | None, test: Part | None, holdout: float) -> Splits:
         classes, note = train.present(), train.note

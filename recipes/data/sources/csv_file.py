@@ -18,6 +18,7 @@ from recipes.data.sources.part import (
     named_column,
     plain_name,
     unclear_labels,
+    usual_image_place,
 )
 from toolkit.errors import BadValue
 
@@ -171,9 +172,8 @@ def _image_column(names: list[str], matches: list[int], path: Path) -> int:
     """Row numbers and labels can look like ids too, so a usual name counts for more."""
     counts = dict(zip(range(len(names)), matches, strict=False))
     likely = [place for place, count in counts.items() if count > max(matches) / 2]
-    ranks = {name: rank for rank, name in enumerate(IMAGE_NAMES)}
-    if usual := [place for place in likely if plain_name(names[place]) in ranks]:
-        return min(usual, key=lambda place: ranks[plain_name(names[place])])
+    if (usual := usual_image_place([names[place] for place in likely])) is not None:
+        return likely[usual]
     likely = [p for p in likely if names[p] and plain_name(names[p]) not in LABEL_NAMES] or likely
     if len(likely) != 1:
         raise BadValue(

@@ -17,16 +17,15 @@ from recipes.data.formats import decode
 from recipes.data.formats.arrays import from_array
 from recipes.data.formats.photos import from_pillow
 from recipes.data.formats.picture import Picture
-from recipes.data.images import Images, Indices, Paths, prefix_of, some_of
+from recipes.data.images import Images, Named, Paths, prefix_of, some_of
 from recipes.data.sources.part import (
-    IMAGE_NAMES,
     Columns,
     Part,
     encoded,
     label_column,
     named_column,
     plain_label,
-    plain_name,
+    usual_image_place,
 )
 from toolkit.errors import BadType, BadValue
 
@@ -35,20 +34,10 @@ _SHOWS_PROGRESS_FROM = 2000
 
 
 @dataclass(frozen=True)
-class Items:
+class Items(Named):
+    noun = "item"
     dataset: Any
     image_at: Any  # a key or a place in an item; None if the item is the image
-    names: Paths | None = None
-    prefix: str = ""
-
-    def name(self, number: int) -> str:
-        return f"item {number}" if self.names is None else self.names[number]
-
-    def keys(self, numbers: Indices) -> list[str]:
-        return [self.name(number).removeprefix(self.prefix) for number in numbers.tolist()]
-
-    def stamp(self, number: int) -> None:
-        return None
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
         with _seeded(seed, number):
@@ -68,8 +57,7 @@ def as_picture(image: Any, min_side: int | None) -> Picture:
     return from_array(image)
 
 
-def dataset_part(dataset: Any, columns: Columns, progress: bool) -> Part:
-    where = f"the {type(dataset).__name__}"
+def dataset_part(dataset: Any, columns: Columns, where: str, progress: bool) -> Part:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise BadType(f"{where} must have a length and items by number, so that a run can resume")
     if not len(dataset):
@@ -92,7 +80,7 @@ def dataset_part(dataset: Any, columns: Columns, progress: bool) -> Part:
     if are_paths and names:
         names = [name or f"item {number}" for number, name in enumerate(names)]
         return Part(Images.from_files(names, places, prefix), classes)
-    source = Items(dataset, image_at, Paths(names) if names else None, prefix)
+    source = Items(dataset, image_at, paths=Paths(names) if names else None, prefix=prefix)
     return Part(Images.of(source, places), classes)
 
 
@@ -104,6 +92,7 @@ def common_prefix(names: Sequence[str]) -> str:
 @contextmanager
 def _seeded(seed: int, number: int) -> Iterator[None]:
     """So that a Dataset which draws random numbers gives the same after a resume."""
+    # Not Lightning's isolate_rng, which restores nothing when an item raises an error.
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     own = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
     random.seed(own)
@@ -133,13 +122,14 @@ def _some_items(dataset: Any) -> dict[int, Any]:
 def _places(item: Any, columns: Columns, where: str) -> tuple[Any, Any]:
     """Those of the image and of the label in an item."""
     if isinstance(item, Mapping) and "bytes" not in item:
-        usual = (key for name in IMAGE_NAMES for key in item if plain_name(key) == name)
-        image = next(usual, None)
+        keys = list(item)
         if columns.image is not None:
-            image = named_column(list(item), columns.image, "image_column", where)
-        if image is None:
-            raise BadValue(f"set data.image_column to one of {where}'s keys: {some_of(list(item))}")
-        return image, label_column([key for key in item if key != image], columns, where)
+            image = named_column(keys, columns.image, "image_column", where)
+        elif (usual := usual_image_place(keys)) is not None:
+            image = keys[usual]
+        else:
+            raise BadValue(f"set data.image_column to one of {where}'s keys: {some_of(keys)}")
+        return image, label_column([key for key in keys if key != image], columns, where)
     if columns.image or columns.label:
         raise BadValue(f"data.image_column and label_column name keys, and {where} gives no dicts")
     if not isinstance(item, tuple | list):

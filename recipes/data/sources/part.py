@@ -61,6 +61,12 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name)).casefold()
 
 
+def usual_image_place(columns: Sequence[Any]) -> int | None:
+    """That of the column whose name comes first among the usual ones for images."""
+    names = list(map(plain_name, columns))
+    return next((names.index(name) for name in IMAGE_NAMES if name in names), None)
+
+
 def named_column(columns: Sequence[Any], name: str, setting: str, where: object) -> Any:
     matches = [c for c in columns if c == name] or [
         c for c in columns if plain_name(c) == plain_name(name)

@@ -10,17 +10,16 @@ from typing import Any
 
 from recipes.data.folders import TRAINING, VALIDATION
 from recipes.data.formats.picture import Picture
-from recipes.data.images import Images, Indices, Paths, some_of
+from recipes.data.images import Images, Named, Paths, some_of
 from recipes.data.sources.datasets import as_picture, common_prefix
 from recipes.data.sources.part import (
-    IMAGE_NAMES,
     Columns,
     Part,
     encoded,
     label_column,
     named_column,
     plain_label,
-    plain_name,
+    usual_image_place,
 )
 from toolkit.errors import BadValue, MissingPackage
 
@@ -28,18 +27,11 @@ BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Named):
     """A table of one column, which is mapped from disk, so workers share it."""
 
+    noun = "row"
     table: Any
-    names: Paths | None
-    prefix: str
-
-    def name(self, number: int) -> str:
-        return f"row {number}" if self.names is None else self.names[number]
-
-    def keys(self, numbers: Indices) -> list[str]:
-        return [self.name(number).removeprefix(self.prefix) for number in numbers.tolist()]
 
     def stamp(self, number: int) -> str:
         return f"{self.table._fingerprint} {number}"
@@ -119,7 +111,6 @@ def arrow_part(table: Any, columns: Columns, where: object, folder: Path = Path(
 
     table, feature = table.select_columns([image]), table.features[image]
     paths, are_files = _paths(table)
-    prefix = common_prefix(paths)
     if are_files:
         files = [str(folder / path) for path in paths]
         return Part(Images.from_files(files, places, common_prefix(files)), classes, note)
@@ -127,20 +118,22 @@ def arrow_part(table: Any, columns: Columns, where: object, folder: Path = Path(
         table = table.cast_column(image, datasets.Image(decode=False)) if feature.decode else table
     elif hasattr(feature, "shape"):
         table = table.with_format("numpy", dtype=feature.dtype)
-    names = Paths(paths) if all(paths) else None
-    return Part(Images.of(Rows(table, names, prefix), places), classes, note)
+    rows = Rows(table, paths=Paths(paths) if all(paths) else None, prefix=common_prefix(paths))
+    return Part(Images.of(rows, places), classes, note)
 
 
 def _image_column(features: Any, columns: Columns, where: object) -> str:
     if columns.image is not None:
         return named_column(list(features), columns.image, "image_column", where)
     typed = [name for name, kind in features.items() if type(kind).__name__ == "Image"]
-    usual = [key for name in IMAGE_NAMES for key in typed or features if plain_name(key) == name]
-    if len(typed) == 1 or usual:
-        return (usual or typed)[0]
+    if len(typed) == 1:
+        return typed[0]
+    likely = typed or list(features)
+    if (usual := usual_image_place(likely)) is not None:
+        return likely[usual]
     raise BadValue(
         f"cannot tell which column of {where} holds the images: set data.image_column to one of "
-        f"{some_of(typed or list(features), shown=20)}"
+        f"{some_of(likely, shown=20)}"
     )
 
 
