@@ -92,7 +92,7 @@ def test_nearest_invents_no_values(cropped):
 
 
 def on_bands(image, draws):
-    """As docs/data.md states it."""
+    """As docs/images.md states it."""
     for step in draws.order.tolist() if draws.jitter else ():
         factor = draws.factors[step].item()
         if step == 3:
