@@ -65,9 +65,11 @@ class Table:
 
 def open_table(path: Path, finder: Finder, chosen: Columns) -> Table:
     separator, head, matches, find = _layout(path, finder)
-    first = next(n for n, (_, cells) in enumerate(head) if any(_finds(find, c) for c in cells))
+    known = {*IMAGE_NAMES, *LABEL_NAMES}
+    known |= {plain_name(name) for name in (chosen.image, chosen.label) if name}
+    first = _first_with_an_image(head, find, known)
     width = max(len(cells) for _, cells in head[first:])
-    line, header = _header(head[:first], head[first:], chosen)
+    line, header = _header(head[:first], head[first:], known)
     numbered = [str(place + 1) for place in range(width)]
     names = [" ".join(name.split()) for name in header] or numbered
     if chosen.image is None:
@@ -144,11 +146,16 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _header(above: list[Line], data: list[Line], chosen: Columns) -> Line:
+def _first_with_an_image(head: list[Line], find: Find, known: set[str]) -> int:
+    """A column's name is no id, even where there is an image.png."""
+    for place, (_, cells) in enumerate(head):
+        if any(plain_name(cell) not in known and _finds(find, cell) for cell in cells):
+            return place
+    return 0
+
+
+def _header(above: list[Line], data: list[Line], known: set[str]) -> Line:
     """Among titles, notes and rows whose files are missing."""
-    known = {*IMAGE_NAMES, *LABEL_NAMES} | {
-        plain_name(c) for c in (chosen.image, chosen.label) if c
-    }
     width = min(max(_filled(cells) for _, cells in data), 2)
     values = {pair for _, cells in data for pair in enumerate(cells) if pair[1]}
     rows = [

@@ -96,6 +96,13 @@ def test_a_first_row_whose_image_is_missing_is_no_header(header):
         assert labels_of(opened(table(f"{header}001,cat", "{id},{label}"))) == LABELS
 
 
+@pytest.mark.parametrize("header", ["image,label", "Image,kind"])
+@pytest.mark.parametrize("row", ["{id}.png,{label}", "{id},{label}"])
+def test_a_header_is_not_taken_for_the_file_of_its_name(header, row):
+    write_image("d/images/image.png")
+    assert labels_of(opened(table(header, row))) == LABELS | {"image": ""}
+
+
 def test_measurements_are_not_taken_for_classes_in_silence():
     for number in range(30):
         write_image(f"d/images/tile {number}.png")
