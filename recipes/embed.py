@@ -1,31 +1,21 @@
 """`layerwise embed`: features for images."""
 
-import shutil
-import warnings
-from dataclasses import replace
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import Dataset
 
-from recipes.augment import normalise
-from recipes.data.choosing import Given, choose_inputs
-from recipes.data.images import Images
-from recipes.data.resident import CentreCropReader
-from recipes.data.sample import Sample
-from recipes.data.sources import Origin, as_root
-from recipes.data.sources.part import Columns
-from recipes.data.unreadable import UnreadableFiles
+from recipes.data.choosing import Given
 from recipes.encoder import Encoder
-from recipes.inputs import Hold, Ranges
-from recipes.limits import MAX_PROCESSES, check_settings
-from recipes.run.hardware import cuda_problem
-from toolkit.errors import ExistingFile, FileProblem
-from toolkit.support.devices import upload
-from toolkit.support.files import whole_file
+from recipes.inference.extractor import Batching, Extractor
+from recipes.inference.output import every_image, new_file, writing
+from recipes.inputs import Ranges
+from recipes.run.hardware import best_device
 
 
 def embed(
@@ -38,81 +28,49 @@ def embed(
     backbone: nn.Module | str | None = None,
     intensity: Ranges | None = None,
     image_column: str | None = None,
+    image_size: int | None = None,
 ) -> None:
     """Write an .npz with `features` and `paths`, one row for each readable image.
 
-    `checkpoint` may also be an export's folder. `backbone` is for one of your own: a module to put
-    the weights in, or its class path. `intensity` takes the place of the encoder's range.
+    If it is stopped, the same call goes on where it was.
+
+    Args:
+        checkpoint: Any model: a checkpoint, an export, a weights file or a published name.
+        images: A folder, a CSV, shards or a Dataset.
+        output: The file to write, which may not exist yet.
+        batch_size: Images in the model at a time.
+        num_workers: Processes that decode files.
+        max_bad_share: Unreadable files are left out up to this share; more is an error.
+        backbone: For a weights file, the backbone's name. For one of your own, a module to put the
+            weights in, or its class path.
+        intensity: The values that become 0 and 1, in place of the model's range.
+        image_column: A table's column with the images or their paths.
+        image_size: The side of the input, in place of the model's own.
     """
-    output = Path(output).expanduser()
-    check_settings(
-        ("batch_size", batch_size, batch_size >= 1, "positive"),
-        ("num_workers", num_workers, 0 <= num_workers <= MAX_PROCESSES, f"0 to {MAX_PROCESSES}"),
-        ("max_bad_share", max_bad_share, 0 <= max_bad_share <= 1, "a share from 0 to 1"),
-    )
-    if output.exists():
-        raise ExistingFile(f"{output} exists already: remove it or choose another name")
-    encoder = Encoder.load(checkpoint, backbone)
-    origin = Origin(as_root(images), columns=Columns(image_column, labelled=False))
-    given, found = Given(intensity=intensity, prefix=""), origin.everything()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with whole_file(output) as file:  # first, so that a target that cannot be written costs no work
-        found = _as_it_takes_them(encoder, found, given)
-        unreadable = UnreadableFiles(len(found), max_bad_share)
-        features, kept = _features(encoder, found, batch_size, num_workers, unreadable, output)
-        np.savez(file, features=features, paths=np.array([found.name(index) for index in kept]))
-    print(f"Wrote {len(kept):,} rows of {features.shape[1]} features to {output}")
+    output, batching = new_file(output), Batching(batch_size, num_workers, max_bad_share)
+    encoder = Encoder.load(checkpoint, backbone, image_size)
+    given, found = Given(intensity=intensity, prefix=""), every_image(images, image_column)
+    extractor = Extractor.for_images(encoder, found, given, best_device(), batching)
+    with (
+        writing(output, extractor, found, "Embedding") as (file, results),
+        zipfile.ZipFile(file, "w") as archive,
+    ):
+        count, text = len(results), np.dtype(f"<U{max(map(len, results.names()), default=1)}")
+        _add(archive, "features", np.dtype("<f4"), (count, extractor.width), results.pieces())
+        _add(archive, "paths", text, (count,), (np.array(name, text) for name in results.names()))
+    print(f"Wrote {count:,} rows of {extractor.width} features to {output}{results.left_out}")
 
 
-def _as_it_takes_them(encoder: Encoder, images: Images, given: Given) -> Images:
-    sample = Sample.of(images, 2 * encoder.image_size)
-    inputs, note, doubt, is_measured = choose_inputs(given, sample, encoder.inputs, Hold.IN_USE)
-    if is_measured:
-        doubt = (
-            f"the encoder has no intensity range for such images, so they are read with {note}. "
-            "To read other images alike, give that range as --intensity"
-        )
-    if doubt:
-        warnings.warn(doubt, stacklevel=1)
-    return replace(images, inputs=inputs)
-
-
-def _features(
-    encoder: Encoder,
-    images: Images,
-    batch_size: int,
-    workers: int,
-    unreadable: UnreadableFiles,
-    output: Path,
-) -> tuple[NDArray, NDArray]:
-    """Those of the readable images, and their indices."""
-    device = _device()
-    model = encoder.model.to(device)
-    reader = CentreCropReader(images, encoder.image_size, encoder.eval_crop)
-    features, rows = torch.empty(0, 0), 0
-    kept = np.empty(len(images), np.int64)
-    for batch in reader.batches(range(len(images)), batch_size, workers, unreadable, "Embedding"):
-        if count := len(batch.indices):
-            with torch.no_grad():
-                batch_features = model(normalise(upload(batch.pixels[0], device), images.inputs))
-            if not rows:
-                features = torch.empty(len(images), batch_features.shape[1])
-                _check_room(output, features.nbytes)
-            # A copy: a ViT's features are a view that would keep all its tokens alive.
-            features[rows : rows + count] = batch_features
-            kept[rows : rows + count] = batch.indices.numpy()
-            rows += count
-    return features[:rows].numpy(), kept[:rows]
-
-
-def _device() -> torch.device:
-    problem = cuda_problem() if torch.cuda.device_count() else None
-    if problem:
-        print(f"Using the CPU: there is a GPU, but {problem}")
-    return torch.device("cuda" if torch.cuda.device_count() and not problem else "cpu")
-
-
-def _check_room(output: Path, size: int) -> None:
-    disk = shutil.disk_usage(output.parent)
-    if disk.total and disk.free < size:  # some network disks report no size
-        raise FileProblem(f"{output} needs {size:,} bytes, and its disk has {disk.free:,} free")
+def _add(
+    archive: zipfile.ZipFile,
+    name: str,
+    dtype: np.dtype,
+    shape: tuple[int, ...],
+    pieces: Iterable[NDArray[Any]],
+) -> None:
+    """As `np.savez` would, which needs the whole array in memory."""
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for piece in pieces:
+            file.write(piece.tobytes())

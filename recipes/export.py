@@ -1,28 +1,57 @@
-"""`layerwise export`: weights that stock torchvision or timm can load."""
+"""`layerwise export`: a model in files that timm, transformers and ONNX Runtime open."""
 
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from recipes.encoder import Encoder
-from recipes.encoder.stored import EXPORT_CONFIG, EXPORT_WEIGHTS, StoredEncoder
-from toolkit.errors import ExistingFile
-from toolkit.support.files import whole_file
+from torch import nn
+
+from recipes.encoder import Encoder, read_with_backbone
+from recipes.exporting import new_folder, write_export
+from recipes.exporting.for_onnx import as_onnx, check_installed
+from toolkit.errors import BadValue
 
 
-def export(checkpoint: str | Path, folder: str | Path) -> None:
-    """Write `model.safetensors` and `config.json`, both or neither. Neither may exist yet."""
-    folder = Path(folder).expanduser()
-    weights, config = folder / EXPORT_WEIGHTS, folder / EXPORT_CONFIG
-    for path in (weights, config):
-        if path.exists():
-            raise ExistingFile(f"{path} exists already: remove it or choose another folder")
-    stored = StoredEncoder.read(checkpoint)
-    if not stored.architecture.is_own:
-        Encoder.from_stored(stored)  # so that what is written is known to load
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as files:
-        for name, content in stored.as_export().items():
-            file = files.enter_context(whole_file(folder / name))
-            file.write(content)
-            file.flush()
-    print(f"Wrote {weights} and {config}")
+def export(
+    checkpoint: str | Path,
+    folder: str | Path,
+    *,
+    onnx: bool = False,
+    teacher: bool = False,
+    encoder_only: bool = False,
+    backbone: nn.Module | str | None = None,
+) -> None:
+    """Write `model.safetensors` and `config.json`. A classifier that was trained comes along.
+
+    Args:
+        checkpoint: Any model: a checkpoint, an export, a weights file or a published name.
+        folder: Where to write. It may not hold an export yet.
+        onnx: Add `model.onnx`, which takes a batch of any size.
+        teacher: Take the moving average that BYOL, MoCo v3 and DINO keep, and not the student.
+        encoder_only: Leave the classifier out.
+        backbone: For a weights file, the backbone's name. For ONNX of one of your own, a module to
+            put the weights in, or its class path.
+    """
+    folder = new_folder(folder)
+    if onnx:
+        check_installed()
+    stored = read_with_backbone(checkpoint, backbone)
+    if teacher and not stored.teacher:
+        raise BadValue(
+            f"{checkpoint} holds no teacher: only checkpoints of BYOL, MoCo v3, DINO and their "
+            "like do"
+        )
+    if teacher:
+        stored = replace(stored, weights=stored.teacher)
+    if teacher or encoder_only or (stored.classifier and stored.classifier.is_probe):
+        stored = replace(stored, classifier=None)
+    if stored.architecture.is_own and backbone is None and not onnx:
+        write_export(folder, stored, None)  # its class need not be at hand
+    else:
+        # At the size that it was used at, for which a ViT's positions may not have been built.
+        encoder = Encoder.from_stored(stored, backbone, stored.image_size)
+        graph = as_onnx(encoder) if onnx else None
+        write_export(folder, encoder.as_stored(stored.name), encoder.model, graph)
+    if stored.teacher:
+        print(
+            "It is the teacher." if teacher else "It is the student; --teacher gives the teacher."
+        )

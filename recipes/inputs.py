@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +16,13 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 Range = tuple[float, float]
 Numbers = float | Sequence[float]
 Ranges = Sequence[float] | Sequence[Sequence[float]]
+
+
+class Resizing(NamedTuple):
+    """That of published weights: the whole image is resized, and then its centre is cut out."""
+
+    interpolation: str
+    squash: bool = False  # to a square, in place of keeping its shape
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,8 @@ class Inputs:
         deep: Whether `intensity` is for files of more than 8 bits. Files of the other kind are
             read at the depth that they declare, so that the two kinds can be mixed.
         legacy: For an encoder that was stored without input settings, as by release 0.1.0.
+        resizing: How published weights expect an image to be resized, outside training. Without
+            it, the central square is cut out first, and resized bilinearly.
     """
 
     channels: int = 3
@@ -39,6 +48,7 @@ class Inputs:
     std: tuple[float, ...] = STD
     deep: bool = False
     legacy: bool = False
+    resizing: Resizing | None = None
 
     @classmethod
     def for_channels(cls, channels: int) -> Self:
@@ -59,10 +69,12 @@ class Inputs:
             checked_std(stored.get("std", STD), channels, prefix),
             deep=bool(stored.get("deep")),
             legacy="intensity" not in stored,
+            resizing=_checked_resizing(stored.get("resizing"), prefix),
         )
 
     def as_stored(self) -> dict[str, Any]:
         stored = {"channels": self.channels, "mean": list(self.mean), "std": list(self.std)}
+        stored |= {"resizing": self.resizing._asdict()} if self.resizing else {}
         return stored if self.legacy else stored | {"intensity": self.ranges, "deep": self.deep}
 
     @property
@@ -122,6 +134,14 @@ def checked_std(given: Any, channels: int | None, prefix: str) -> tuple[float, .
     if not 0 < stds.min() <= stds.max() <= 1:
         raise BadValue(f"{prefix}std is a share of the intensity range, in (0, 1]: got {given}")
     return tuple(stds.tolist())
+
+
+def _checked_resizing(stored: Any, prefix: str) -> Resizing | None:
+    if stored is None:
+        return None
+    if stored["interpolation"] not in ("bilinear", "bicubic"):
+        raise BadValue(f"{prefix}interpolation is neither bilinear nor bicubic")
+    return Resizing(stored["interpolation"], bool(stored["squash"]))
 
 
 def _for_each_channel(

@@ -1,42 +1,17 @@
 """The `layerwise` command."""
 
-import argparse
 import gc
-import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.resources import files
 
+from recipes.cli.commands import parser
 from recipes.run.catalogue import print_configs
 from recipes.run.failures import one_line
 from recipes.run.supervision import supervised
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "layerwise", description="Self-supervised training with layer-wise optimizers."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("fit", help="train; see `layerwise fit --help`", add_help=False)
-    commands.add_parser("configs", help="list the packaged configs")
-    export = commands.add_parser("export", help="write an encoder for stock timm or torchvision")
-    export.add_argument("checkpoint")
-    export.add_argument("folder")
-    embed = commands.add_parser("embed", help="write the features of images")
-    embed.add_argument("checkpoint", help="a checkpoint, or an export's folder")
-    embed.add_argument("images", help="a folder, a CSV, parquet files or tar shards")
-    embed.add_argument("output", help="an .npz file, with the arrays `features` and `paths`")
-    embed.add_argument("--batch_size", type=int, default=128)
-    embed.add_argument("--num_workers", type=int, default=0)
-    embed.add_argument("--max_bad_share", type=float, default=0.1)
-    embed.add_argument("--backbone", help="the class path of a backbone of your own")
-    embed.add_argument("--intensity", type=json.loads, help="[LOW,HIGH], in place of the encoder's")
-    embed.add_argument("--image_column", help="the table's column with the images or their paths")
-    doctor = commands.add_parser("doctor", help="check the install, the devices and the kernels")
-    doctor.add_argument("--require", choices=["cuda"], help="fail unless this device can be used")
-    return parser
 
 
 @contextmanager
@@ -69,18 +44,14 @@ def _dispatch(arguments: Sequence[str]) -> None:
     # Commands import what they need, so that help and listings do not wait for torch.
     if arguments and arguments[0] == "fit":
         return _fit(arguments[1:])
-    options = vars(_parser().parse_args(arguments))
+    options = vars(parser().parse_args(arguments))
     command = options.pop("command")
-    if command == "export":
+    if command in ("embed", "evaluate", "export", "predict"):
         with _quick_imports():
-            from recipes.export import export
-
-        export(**options)
-    elif command == "embed":
-        with _quick_imports():
-            from recipes.embed import embed
-
-        embed(**options)
+            function = getattr(import_module(f"recipes.{command}"), command)
+        if len(options.get("models", ())) == 1:
+            (options["models"],) = options["models"]
+        function(**options)
     elif command == "doctor":
         from recipes.doctor import doctor
 

@@ -1,7 +1,7 @@
 """Settle the input settings: the user's, or else the model's, or else those of the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -96,8 +96,9 @@ def choose_inputs(given: Given, sample: Sample, model: Inputs, hold: Hold) -> Ch
         checked_std(std if given.std is None else given.std, channels, given.prefix),
         deep=is_deep and intensity is not None,
         legacy=model.legacy and hold in (Hold.IN_USE, Hold.RESUMED) and given.is_empty,
+        resizing=model.resizing,
     )
-    note = "" if inputs in (Inputs(), Inputs(legacy=True)) else str(inputs)
+    note = "" if replace(inputs, legacy=False, resizing=None) == Inputs() else str(inputs)
     if measured:
         note += f" ({', '.join(measured)} measured on {len(deep or pictures)} images)"
     if any(picture.from_pages for picture in pictures):

@@ -9,7 +9,6 @@ from torch.utils.data import Dataset
 
 from recipes.augment import normalise
 from recipes.data.images import UNLABELLED, Images, Indices
-from recipes.data.reading import centre_square
 from recipes.data.resident import CentreCropReader, blank
 from recipes.data.unreadable import UnreadableFiles
 
@@ -40,7 +39,7 @@ class PlainImages(Dataset):
         rows = torch.from_numpy(self.rows[positions])
         usable = rows != PADDING
         if self.images.pixels is not None:
-            pixels = centre_square(self.images.pixels[rows], self.size, self.fraction)
+            pixels = self._reader.square(self.images.pixels[rows])
         else:
             decoded = self._reader.read(rows[usable].tolist())
             self._report(decoded.errors)

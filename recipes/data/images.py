@@ -179,6 +179,10 @@ class Images:
     def on(self, device: torch.device | str) -> Self:
         return self if self.pixels is None else replace(self, pixels=self.pixels.to(device))
 
+    def labelled(self) -> Self:
+        rows = np.flatnonzero(self.labels.numpy() != UNLABELLED)
+        return self if len(rows) == len(self) else self.take(rows)
+
     def take(self, indices: Indices) -> Self:
         pixels = None if self.pixels is None else self.pixels[indices]
         numbers = self.numbers[indices]
@@ -201,6 +205,10 @@ class _Chain(Named):
     def name(self, number: int) -> str:
         source, number = self._find(number)
         return source.name(number)
+
+    def stamp(self, number: int) -> str | None:
+        source, number = self._find(number)
+        return source.stamp(number)
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
         source, number = self._find(number)
@@ -232,6 +240,10 @@ class Splits:
             found += f", {len(self.val):,} validation images"
         labels = f"{len(self.classes):,} classes" if self.classes else "no labels"
         return f"{found}, {labels}, {self.ignored:,} files ignored{self.note}"
+
+
+def evenly(rows: Indices, limit: int) -> Indices:
+    return rows[np.linspace(0, len(rows) - 1, min(limit, len(rows)), dtype=int)]
 
 
 def some_of(names: Sequence[object], count: int | None = None, shown: int = 5) -> str:

@@ -14,9 +14,9 @@ from recipes.augment import Augment
 from recipes.data.checks import DEFAULT_BATCH_SIZE, DEFAULT_CACHE_GB, check_batch, check_data
 from recipes.data.choosing import Given
 from recipes.data.evaluation import PADDING, PlainImages
-from recipes.data.images import Images, Indices, Splits
+from recipes.data.images import Images, Indices, Splits, evenly
 from recipes.data.loading import Loading
-from recipes.data.named import NAMES, open_named
+from recipes.data.named import is_named, open_named
 from recipes.data.seeding import BatchSeed
 from recipes.data.sources import Origin, as_root, describe
 from recipes.data.sources.part import Columns
@@ -93,7 +93,7 @@ class ImageData(LightningDataModule):
         cache_gb: float = DEFAULT_CACHE_GB,
     ) -> None:
         super().__init__()
-        self.named = isinstance(root, str) and root in NAMES and not Path(root).is_dir()
+        self.named = is_named(root)
         self.root = Path(str(root)) if self.named else as_root(root)
         self.val_root = None if val_root is None else as_root(val_root)
         self.name = describe(self.root)
@@ -116,6 +116,7 @@ class ImageData(LightningDataModule):
         self.splits: Splits
         self.test_images: Images
         self._seed = BatchSeed()
+        self._skips_unlabelled = False
 
     @cached_property
     def _loading(self) -> Loading:
@@ -148,6 +149,7 @@ class ImageData(LightningDataModule):
                     f"data.global_batch_size {self.global_batch_size} cannot be shared evenly "
                     f"among {processes} processes x {accumulation} accumulated batches"
                 )
+        self._skips_unlabelled = getattr(trainer and trainer.lightning_module, "supervised", False)
         self.load(stage)
         if stage == "fit" and trainer:
             self._seed.begin(trainer)
@@ -200,10 +202,12 @@ class ImageData(LightningDataModule):
         self._loading.end()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._seed.state_dict() | self._loading.state()
+        skips = {"skips_unlabelled": self._skips_unlabelled}
+        return self._seed.state_dict() | self._loading.state() | skips
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seed.load_state_dict(state_dict)
+        self._skips_unlabelled = bool(state_dict.get("skips_unlabelled"))  # its epochs stay as long
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
@@ -214,6 +218,12 @@ class ImageData(LightningDataModule):
         val = self.splits.val
         return val is not None and bool((val.labels >= 0).any())
 
+    @property
+    def training_images(self) -> Images:
+        """A supervised method gets only those with a label."""
+        train = self.splits.train
+        return train.labelled() if self._skips_unlabelled and self.splits.classes else train
+
     def train_dataloader(self) -> TrainingBatches:
         if self.trainer is None:
             raise BadValue(
@@ -221,7 +231,7 @@ class ImageData(LightningDataModule):
                 "datamodule=..., in place of its loader"
             )
         return TrainingBatches(
-            self.splits.train,
+            self.training_images,
             self.views,
             self.batch_size,
             self.num_workers,
@@ -241,7 +251,7 @@ class ImageData(LightningDataModule):
     def _validation_rows(self) -> tuple[Images, Indices]:
         images = self.splits.val or self.splits.train
         rows = np.arange(len(images))
-        return images, rows if self.splits.val else _evenly(rows, 2048)
+        return images, rows if self.splits.val else evenly(rows, 2048)
 
     def test_dataloader(self) -> DataLoader:
         """`test_images`: the split named test, or else the validation images, or else all."""
@@ -257,9 +267,12 @@ class ImageData(LightningDataModule):
         padding = np.full(-len(rows) % (self.trainer.world_size if self.trainer else 1), PADDING)
         return self.plain_loader(images, np.concatenate([rows, padding]))
 
+    @property
+    def bank_rows(self) -> Indices:
+        return evenly(np.flatnonzero(self.splits.train.labels.numpy() >= 0), self.bank_size)
+
     def bank_dataloader(self) -> DataLoader:
-        labelled = np.flatnonzero(self.splits.train.labels.numpy() >= 0)
-        return self.plain_loader(self.splits.train, _evenly(labelled, self.bank_size))
+        return self.plain_loader(self.splits.train, self.bank_rows)
 
     def plain_loader(
         self,
@@ -286,7 +299,3 @@ def data_of(trainer: Trainer) -> ImageData:
             "the Trainer as datamodule=..., in place of loaders"
         )
     return data
-
-
-def _evenly(rows: Indices, limit: int) -> Indices:
-    return rows[np.linspace(0, len(rows) - 1, min(limit, len(rows)), dtype=int)]

@@ -14,6 +14,10 @@ NAMES = ("fashion-mnist-10k", "cifar10", "cifar100", "stl10", "imagenette")
 _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 
 
+def is_named(root: object) -> bool:
+    return isinstance(root, str) and root in NAMES and not Path(root).is_dir()
+
+
 def open_named(name: str, folder: Path) -> Splits:
     """torchvision downloads a set into `folder` unless it is there already."""
     try:

@@ -1,16 +1,20 @@
 """One image file to upright RGB, and the errors of one that cannot be read."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
+from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import center_crop, resize
 
 from recipes.data.formats import decode
 from recipes.data.formats.picture import TooLarge
-from recipes.inputs import Inputs
+from recipes.inputs import Inputs, Resizing
 from toolkit.errors import BadValue, FileProblem, Refusal
+
+_MAX_ASPECT = 8
 
 
 class UnreadableImage(FileProblem):
@@ -41,7 +45,17 @@ def as_unreadable(name: str) -> Iterator[None]:
         raise UnreadableImage(f"cannot read {name}: {kind}{error}") from error
 
 
-def centre_square(images: Tensor, size: int, fraction: float = 1.0) -> Tensor:
+def centre_square(
+    images: Tensor, size: int, fraction: float = 1.0, resizing: Resizing | None = None
+) -> Tensor:
     """The central square whose side is `fraction` of the shorter one, resized to `size`."""
-    side = max(round(min(images.shape[-2:]) * fraction), 1)
-    return resize(center_crop(images, [side, side]), [size, size], antialias=True)
+    shape = images.shape[-2:]
+    if resizing is None:
+        side = max(round(min(shape) * fraction), 1)
+        return resize(center_crop(images, [side, side]), [size, size], antialias=True)
+    if not resizing.squash:  # or a thin strip would be enlarged without bound
+        images = center_crop(images, [min(side, _MAX_ASPECT * min(shape)) for side in shape])
+    sides = [math.floor(size / fraction + 1e-9)] * (2 if resizing.squash else 1)
+    scaled = resize(images, sides, InterpolationMode(resizing.interpolation), antialias=True)
+    square = center_crop(scaled, [size, size])
+    return square.clamp(0, 1) if square.is_floating_point() else square  # bicubic overshoots

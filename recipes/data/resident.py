@@ -39,11 +39,12 @@ class CentreCropReader(BatchReader):
                 errors.append(str(error))
                 continue
             fits = self.fraction == 1 and image.shape == squares.shape[1:]
-            squares[len(indices)] = (
-                image if fits else centre_square(image, self.size, self.fraction)
-            )
+            squares[len(indices)] = image if fits else self.square(image)
             indices.append(index)
         return Decoded([squares[: len(indices)]], torch.tensor(indices, dtype=torch.long), errors)
+
+    def square(self, pixels: torch.Tensor) -> torch.Tensor:
+        return centre_square(pixels, self.size, self.fraction, self.images.inputs.resizing)
 
 
 def stored_side(images: Images, image_size: int) -> int:

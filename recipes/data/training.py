@@ -31,6 +31,8 @@ _MAX_TOGETHER, _MAX_VALUES = 4, 1 << 26
 class TrainingBatches:
     """Yields (views, labels) on the training device. An epoch's last partial batch is dropped.
 
+    What a module's `cached_targets` gives for the images' indices follows the labels.
+
     Each batch reseeds torch's global generators, so dropout and masking in the step that follows
     also differ between ranks and repeat after a resume.
     """
@@ -47,7 +49,7 @@ class TrainingBatches:
     def __len__(self) -> int:
         return len(self.images) // (self.batch_size * self.trainer.world_size)
 
-    def __iter__(self) -> Iterator[tuple[list[Tensor], Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
         # A generator, so these are read at the first batch, after Lightning has restored them.
         started = time.perf_counter()
         epoch = self.trainer.current_epoch
@@ -71,11 +73,15 @@ class TrainingBatches:
 
     def _augmented(
         self, epoch: int, batches: list[tuple[int, tuple[list[Tensor], Tensor]]]
-    ) -> Iterator[tuple[list[Tensor], Tensor]]:
+    ) -> Iterator[tuple[Any, ...]]:
         """Each batch comes with the random state that it would have if augmented alone."""
         resident = self.images.pixels
         indices = torch.stack([rows for _, (_, rows) in batches])
-        indices, labels = upload_together([indices, self.images.labels[indices]], self._device)
+        targets_of = getattr(self.trainer.lightning_module, "cached_targets", lambda rows: [])
+        wanted = [rows.unflatten(0, indices.shape) for rows in targets_of(indices.flatten())]
+        indices, *known = upload_together(
+            [indices, self.images.labels[indices], *wanted], self._device
+        )
         pending, random_states = [], []
         for (number, (crops, _)), rows in zip(batches, indices, strict=True):
             if resident is None:
@@ -88,10 +94,10 @@ class TrainingBatches:
             random_states.append((seed, torch.get_rng_state()))
 
         views = iter(render_together(pending))
-        for (seed, state), batch_labels in zip(random_states, labels, strict=True):
+        for (seed, state), *of_the_batch in zip(random_states, *known, strict=True):
             torch.manual_seed(seed)
             torch.set_rng_state(state)
-            yield list(islice(views, len(self.views))), batch_labels
+            yield list(islice(views, len(self.views))), *of_the_batch
 
     def _pixels(self, epoch: int, numbers: range) -> Iterator[tuple[list[Tensor], Tensor]]:
         """Each batch's crops, of which images in memory need none, and its images' indices."""

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from recipes.data.images import Indices
 from recipes.data.unreadable import UnreadableFiles
 from toolkit.support.loaders import stop_workers
 
@@ -40,7 +41,7 @@ class BatchReader(Dataset):
 
     def batches(
         self,
-        rows: Sequence[int],
+        rows: Sequence[int] | Indices,
         batch_size: int,
         workers: int,
         unreadable: UnreadableFiles,

@@ -1,11 +1,14 @@
-"""The encoder that a recipe trains: backbones, and their weights from a checkpoint or an export."""
+"""Encoders: backbones, and their weights and preprocessing from anywhere."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
-from recipes.encoder.backbones import Architecture
+from recipes.encoder.backbones import USUAL_SIDE, Architecture
+from recipes.encoder.classifier import Classifier
+from recipes.encoder.naming import read_model
 from recipes.encoder.stem import change_channels, channels_of
 from recipes.encoder.stored import (
     KEY,
@@ -15,55 +18,101 @@ from recipes.encoder.stored import (
     read_checkpoint,
     vetted_arguments,
 )
+from recipes.encoder.vit import with_positions_for
 from recipes.inputs import Inputs
-from recipes.limits import ModelBudget, within
+from recipes.limits import MAX_SIDE, ModelBudget, check_sizes, within
 from toolkit.errors import BadValue
 
-__all__ = ["KEY", "Encoder", "Inputs", "read_checkpoint"]
+__all__ = ["KEY", "Classifier", "Encoder", "Inputs", "read_checkpoint"]
 
 
 @dataclass
 class Encoder:
+    """A backbone with all that it takes to use it.
+
+    Args:
+        architecture: How to build the backbone again.
+        image_size: The side of its input.
+        eval_crop: The central share of an image's shorter side that it looks at.
+        model: From a batch of normalised images to a row of features for each.
+        inputs: How a file's values become that input.
+        classifier: From those features to logits, if the model came with one.
+    """
+
     architecture: Architecture
     image_size: int
     eval_crop: float
     model: nn.Module
     inputs: Inputs = field(default_factory=Inputs)
+    classifier: Classifier | None = None
 
     @classmethod
-    def load(cls, path: str | Path, backbone: nn.Module | str | None = None) -> "Encoder":
-        """From a checkpoint or an export's folder, in eval mode.
+    def load(
+        cls,
+        path: str | Path,
+        backbone: nn.Module | str | None = None,
+        image_size: int | None = None,
+    ) -> "Encoder":
+        """Open any model, in eval mode.
 
         Args:
-            path: The checkpoint or the folder.
-            backbone: For one of your own: a module to put the weights in, or its class path.
+            path: A checkpoint, an export, a weights file, a timm name or a Hugging Face model.
+            backbone: For a weights file, the backbone's name. For one of your own, a module to put
+                the weights in, or its class path.
+            image_size: In place of the model's own. A ViT's position table is resized to it.
         """
-        return cls.from_stored(StoredEncoder.read(path), backbone)
+        return cls.from_stored(read_with_backbone(path, backbone), backbone, image_size)
 
     @classmethod
     def from_stored(
-        cls, stored: StoredEncoder, backbone: nn.Module | str | None = None
+        cls,
+        stored: StoredEncoder,
+        backbone: nn.Module | str | None = None,
+        image_size: int | None = None,
     ) -> "Encoder":
-        architecture = _chosen(stored, backbone)
-        with within(ModelBudget.of_weights(stored.weights, stored.name)):
+        architecture, weights = _chosen(stored, backbone), stored.weights
+        if image_size is not None:
+            check_sizes(MAX_SIDE, image_size=image_size)
+            architecture = architecture.at_size(image_size)
+        with within(ModelBudget.of_weights(weights, stored.name)):
             model = backbone if isinstance(backbone, nn.Module) else architecture.build()
-        size, wanted = stored.image_size, stored.inputs.channels
+        size, wanted = image_size or stored.image_size, stored.inputs.channels
         if wanted != 3 or not architecture.is_own:
             built = channels_of(model, size) if architecture.is_own else architecture.channels
             if built != wanted:
                 change_channels(model, size, built, wanted, is_trained=False)
-        check_fit(model, stored.weights, stored.name)
-        model.load_state_dict(stored.weights)
-        return cls(architecture, size, stored.eval_crop, model.eval(), stored.inputs)
+        if architecture.side != stored.architecture.side:
+            weights = with_positions_for(model, weights)
+        check_fit(model, weights, stored.name)
+        model.load_state_dict(weights)
+        settings = stored.eval_crop, model.eval(), stored.inputs, stored.classifier
+        return cls(architecture, size, *settings)
+
+    def as_stored(self, name: str) -> StoredEncoder:
+        sizes, weights = (self.image_size, self.eval_crop), self.model.state_dict()
+        return StoredEncoder(name, self.architecture, *sizes, weights, self.inputs, self.classifier)
+
+
+def read_with_backbone(path: str | Path, backbone: nn.Module | str | None) -> StoredEncoder:
+    return read_model(path, None if backbone is None else partial(_built, backbone))
+
+
+def _built(backbone: nn.Module | str) -> tuple[Architecture, nn.Module]:
+    architecture = Architecture.from_settings(backbone, USUAL_SIDE, False, None, None)
+    return architecture, backbone if isinstance(backbone, nn.Module) else architecture.build()
 
 
 def _chosen(stored: StoredEncoder, backbone: nn.Module | str | None) -> Architecture:
     was = stored.architecture
     if backbone is not None and backbone != was.as_settings()["backbone"]:
         given = Architecture.from_settings(backbone, stored.image_size, False, None, None)
-        if not given.is_own:
-            raise BadValue(f"backbone is for one of your own; {stored.name} knows its stock model")
-        return given
+        if given.is_own:
+            return given
+        if (given.library, given.name) != (was.library, was.name):
+            raise BadValue(
+                f"backbone is for a weights file or one of your own; {stored.name} knows its "
+                "stock model"
+            )
     if not was.is_own:
         return was
     if backbone is None:

@@ -1,4 +1,4 @@
-"""Backbones: stock torchvision or timm models without their classifier, or the user's own."""
+"""Backbones: stock torchvision, timm or Hugging Face models without a classifier, or one's own."""
 
 import difflib
 import inspect
@@ -15,6 +15,7 @@ import torch
 import torchvision
 from torch import nn
 
+from recipes.encoder import hugging_face
 from recipes.limits import MAX_SIDE, check_sizes, within
 from toolkit.errors import BadType, BadValue, FileProblem, Refusal
 
@@ -37,10 +38,14 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-DEFAULT_BACKBONE = "resnet18"
+DEFAULT_BACKBONE, USUAL_SIDE = "resnet18", 224
 OWN = "own"  # in place of a library
 # A method's settings beside a backbone that came ready built, which they could not change.
 READY_BUILT: dict[str, Any] = {"small_stem": False, "patch_size": None, "backbone_args": None}
+# What each library calls the number of channels, and the side that a ViT is built for.
+_CHANNELS = {"timm": "in_chans", hugging_face.LIBRARY: "num_channels"}
+_SIDE = {"timm": "img_size", "torchvision": "image_size"}
+_VITS = ("vit_", "deit")
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+")
 _MAX_NUMBERS, _MAX_MULTIPLIER = 1 << 22, 100
 
@@ -80,7 +85,7 @@ class Architecture:
         name, preset = PRESETS.get(name, (name, {}))
         library, name = _find(name)
         args = preset | (args or {})
-        by_patches = library != OWN and name.startswith(("vit_", "deit"))
+        by_patches = library in _SIDE and name.startswith(_VITS)
         if patch_size is not None:
             if library != "timm" or not by_patches:
                 raise BadValue(f"patch_size needs one of timm's ViTs, not {library}/{name}")
@@ -100,13 +105,23 @@ class Architecture:
     @property
     def channels(self) -> int:
         """Those for which a stock model is built. torchvision's are adapted afterwards."""
-        return self.args.get("in_chans", 3) if self.library == "timm" else 3
+        return self.args.get(_CHANNELS.get(self.library, ""), 3)
 
     def with_channels(self, channels: int) -> "Architecture":
-        if self.library != "timm" or channels == self.channels:
+        if self.library not in _CHANNELS or channels == self.channels:
             return self
-        others = {key: value for key, value in self.args.items() if key != "in_chans"}
-        return replace(self, args=others | ({} if channels == 3 else {"in_chans": channels}))
+        name = _CHANNELS[self.library]
+        others = {key: value for key, value in self.args.items() if key != name}
+        return replace(self, args=others | ({} if channels == 3 else {name: channels}))
+
+    @property
+    def side(self) -> int | None:
+        """That for which a ViT's position table is built."""
+        side = self.args.get(_SIDE.get(self.library, ""))
+        return side if isinstance(side, int) and self.name.startswith(_VITS) else None
+
+    def at_size(self, side: int) -> "Architecture":
+        return replace(self, args=self.args | {_SIDE[self.library]: side}) if self.side else self
 
     def as_settings(self) -> dict[str, Any]:
         """A method's arguments that build it, with no need for the weights that it started from."""
@@ -192,6 +207,10 @@ class Architecture:
             replace(self, args=without_sources(self.args))._from_library(pretrained=False)
 
     def _from_library(self, pretrained: bool) -> nn.Module:
+        if self.library == hugging_face.LIBRARY:
+            if pretrained:
+                raise BadValue("give a Hugging Face model's name as pretrained, in place of true")
+            return hugging_face.build(self.name, self.args)
         if self.library == "torchvision":
             weights = "DEFAULT" if pretrained else None
             model = torchvision.models.get_model(self.name, weights=weights, **self.args)
@@ -234,6 +253,8 @@ def _stock_names() -> dict[str, list[str]]:
 def find_stock(name: str) -> tuple[str, str] | None:
     """A name without a library is torchvision's if it has such a ResNet or ViT, else timm's."""
     wanted, _, model = PRESETS.get(name, (name,))[0].rpartition("/")
+    if wanted == hugging_face.LIBRARY:  # which is slow to import, and is asked when it builds
+        return wanted, model
     for library, models in _stock_names().items():
         if wanted in ("", library) and model.partition(".")[0] in models:
             return library, model

@@ -2,12 +2,15 @@
 
 import os
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from recipes.encoder import Encoder
-from recipes.encoder.backbones import DEFAULT_BACKBONE, Architecture
+from recipes.encoder.backbones import DEFAULT_BACKBONE, USUAL_SIDE, Architecture
+from recipes.encoder.naming import read_model
+from recipes.encoder.published import usual_preprocessing
 from recipes.encoder.stem import channels_of
 from recipes.inputs import Hold, Inputs, checked_channels
 from toolkit.errors import BadValue
@@ -31,24 +34,48 @@ def starting_backbone(
     """The arguments are `Method`'s."""
     named = DEFAULT_BACKBONE if backbone is None else backbone
     architecture = Architecture.from_settings(named, image_size, small_stem, patch_size, args)
-    path = os.fspath(pretrained) if isinstance(pretrained, str | os.PathLike) else None
-    if path is not None and not architecture.is_own:
-        source = Encoder.load(path)
-        chosen = backbone or small_stem or patch_size or args
-        if chosen and architecture.with_channels(source.inputs.channels) != source.architecture:
-            raise BadValue(f"{path} holds {source.architecture}, not {architecture}")
+    if isinstance(pretrained, str | os.PathLike):
+        is_chosen = backbone is not None or small_stem or patch_size or args
+        source = _from_a_model(pretrained, architecture, backbone, image_size, bool(is_chosen))
         return Start(source.architecture, source.model, source.inputs, Hold.PRETRAINED)
-    published = path is None and bool(pretrained)
-    if published or not isinstance(backbone, nn.Module):
-        backbone = architecture.build(published)
-    if path is not None:
-        source = Encoder.load(path, backbone)
-        return Start(architecture, source.model, source.inputs, Hold.PRETRAINED)
+    if pretrained or not isinstance(backbone, nn.Module):
+        backbone = architecture.build(bool(pretrained))
     channels = channels_of(backbone, image_size) if architecture.is_own else architecture.channels
     inputs = Inputs.for_channels(checked_channels(channels, "the backbone's "))
-    knows = channels == 3 and (published or architecture.is_own)
-    # timm's models say what they were trained with. torchvision's all have ImageNet's numbers.
-    trained_with = getattr(backbone, "pretrained_cfg", None) or {}
-    if knows and len(trained_with.get("mean", ())) == 3:
-        inputs = replace(inputs, mean=tuple(trained_with["mean"]), std=tuple(trained_with["std"]))
+    knows = channels == 3 and (pretrained or architecture.is_own)
+    if knows:
+        *_, usual = usual_preprocessing(architecture, backbone)
+        # One's own backbone may be timm's, and says its mean, but may never have been trained.
+        inputs = usual if pretrained else replace(usual, resizing=None)
     return Start(architecture, backbone, inputs, Hold.PRETRAINED if knows else Hold.UNTRAINED)
+
+
+def _from_a_model(
+    model: Any, wanted: Architecture, backbone: str | nn.Module | None, size: int, is_chosen: bool
+) -> Encoder:
+    @cache
+    def built() -> tuple[Architecture, nn.Module]:
+        return wanted, backbone if isinstance(backbone, nn.Module) else wanted.build()
+
+    stored = read_model(os.fspath(model), built if is_chosen else None)
+    if wanted.is_own:
+        return replace(Encoder.from_stored(stored, built()[1]), architecture=wanted)
+    # A method that was told no size may yet meet data of the stored one.
+    can_wait = (
+        size == USUAL_SIDE and not is_chosen and "dynamic_img_size" in stored.architecture.args
+    )
+    source = Encoder.from_stored(stored, None, None if can_wait else wanted.side or size)
+    found, wanted = source.architecture, wanted.with_channels(source.inputs.channels)
+    if is_chosen and not _is_the_same(found, wanted, backbone):
+        raise BadValue(
+            f"{model} holds {found}, not {wanted}. To take the backbone that it holds, set "
+            "model.backbone and its other settings to null"
+        )
+    return source
+
+
+def _is_the_same(found: Architecture, wanted: Architecture, spelling: object) -> bool:
+    """A plain `resnet18` stands for timm's as well, and a tag only chooses weights."""
+    library = found.library if spelling == wanted.name else wanted.library
+    found, wanted = (replace(one, name=one.name.partition(".")[0]) for one in (found, wanted))
+    return found == replace(wanted, library=library)

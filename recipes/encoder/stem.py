@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack, suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -100,3 +101,6 @@ def change_channels(backbone: nn.Module, size: int, old: int, new: int, is_train
         shape = (len(weight), new, *weight.shape[2:])
         values = weight.flatten()[torch.randint(weight.numel(), shape)] * math.sqrt(old / new)
     stem.weight, stem.in_channels = nn.Parameter(values.contiguous(), weight.requires_grad), new
+    for owner in accumulate(name.split(".")[:-1], "{}.{}".format):
+        if getattr(layer := backbone.get_submodule(owner), "num_channels", None) == old:
+            layer.num_channels = new  # type: ignore[assignment]  # Hugging Face's check it

@@ -4,25 +4,25 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from recipes.encoder.backbones import OWN, Architecture, find_stock, is_placeholder, without_sources
+from recipes.encoder.classifier import Classifier
 from recipes.inputs import Inputs
 from recipes.limits import MAX_SIDE, check_sizes
 from toolkit.errors import BadValue, MismatchedWeights, MissingFile, Refusal
-from toolkit.support.stored_files import FORMAT, check_format, load_as_data
+from toolkit.support.stored_files import check_format, load_as_data
 from toolkit.support.stored_settings import Slot, vet
 
 KEY = "encoder"  # in a checkpoint
 EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
 Weights = dict[str, Tensor]
-_PREFIX = "backbone."  # of its weights among a method's
+_PREFIX, _TEACHER = "backbone.", "teacher.0."  # of their weights among a method's
 
 _OWN_MODULES = Slot((nn.Module,), packages=())
 _NAME_THE_BACKBONE = (
@@ -38,6 +38,8 @@ class StoredEncoder:
     eval_crop: float
     weights: Weights
     inputs: Inputs
+    classifier: Classifier | None = None
+    teacher: Weights = field(default_factory=dict)  # a method's moving average of `weights`
 
     def __post_init__(self) -> None:
         check_sizes(MAX_SIDE, **{f"the image size in {self.name}": self.image_size})
@@ -46,27 +48,21 @@ class StoredEncoder:
         check_weights(self.weights, self.name)
 
     @classmethod
-    def read(cls, path: str | Path) -> Self:
-        """From a checkpoint, or from the folder of an export."""
-        path = Path(path).expanduser()
-        if path.is_dir():
-            return cls._from_export(path)
-        return cls.from_checkpoint(read_checkpoint(path), str(path))
-
-    @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], name: str) -> Self:
         if KEY not in checkpoint:
             raise BadValue(f"{name} is not a checkpoint of a recipe")
         with reading(name):
-            about, everything = checkpoint[KEY], checkpoint["state_dict"].items()
-            weights = {
-                key.removeprefix(_PREFIX): weight
-                for key, weight in everything
-                if key.startswith(_PREFIX)
-            }
-            architecture = _architecture(about["architecture"], name)
-            inputs = Inputs.from_stored(about, name)
-            return cls(name, architecture, about["image_size"], about["eval_crop"], weights, inputs)
+            about, everything = checkpoint[KEY], checkpoint["state_dict"]
+            return cls(
+                name,
+                _architecture(about["architecture"], name),
+                about["image_size"],
+                about["eval_crop"],
+                _below(_PREFIX, everything),
+                Inputs.from_stored(about, name),
+                Classifier.of_method(everything, about),
+                _below(_TEACHER, everything),
+            )
 
     @classmethod
     def from_whole_checkpoint(cls, checkpoint: dict[str, Any], name: str) -> Self:
@@ -78,7 +74,7 @@ class StoredEncoder:
         return encoder
 
     @classmethod
-    def _from_export(cls, folder: Path) -> Self:
+    def from_export(cls, folder: Path) -> Self:
         for file in (EXPORT_CONFIG, EXPORT_WEIGHTS):
             if not (folder / file).is_file():
                 raise MissingFile(
@@ -92,33 +88,24 @@ class StoredEncoder:
                 raise BadValue(
                     f"{folder / EXPORT_WEIGHTS} is damaged or changed: it fails its checksum"
                 )
+            weights, classifier = safetensors.torch.load(content), None
+            if head := config.get("classifier"):
+                check_weights(weights, name)
+                layer = (weights.pop(f"{head}.{part}") for part in ("weight", "bias"))
+                classifier = Classifier(list(map(str, config["classes"])), next(layer), next(layer))
             return cls(
                 name,
                 _architecture(config, name),
                 config["input_size"],
                 config["eval_crop"],
-                safetensors.torch.load(content),
+                weights,
                 Inputs.from_stored(config, name),
+                classifier,
             )
 
-    def as_export(self) -> dict[str, bytes]:
-        """The content of each file."""
-        # Copies, as safetensors refuses tied weights.
-        dense = torch.contiguous_format
-        content = safetensors.torch.save(
-            {key: weight.clone(memory_format=dense) for key, weight in self.weights.items()}
-        )
-        config = asdict(self.architecture) | {
-            "input_size": self.image_size,
-            "eval_crop": self.eval_crop,
-            **self.inputs.as_stored(),
-            "format": FORMAT,
-            "sha256": hashlib.sha256(content).hexdigest(),
-        }
-        return {
-            EXPORT_WEIGHTS: content,
-            EXPORT_CONFIG: f"{json.dumps(config, indent=2)}\n".encode(),
-        }
+
+def _below(prefix: str, weights: Weights) -> Weights:
+    return {key.removeprefix(prefix): w for key, w in weights.items() if key.startswith(prefix)}
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

@@ -1,9 +1,10 @@
-"""What some methods change in one of timm's ViTs."""
+"""What is changed in a ViT: for some methods, and for another resolution."""
 
+import math
 from typing import Any
 
 import torch
-from timm.layers import DropPath, build_sincos2d_pos_embed
+from timm.layers import DropPath, build_sincos2d_pos_embed, resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
@@ -28,6 +29,20 @@ def fix_positions(vit: Any, keep_values: bool) -> None:
     if not keep_values:
         prefix = vit.pos_embed.shape[1] - vit.patch_embed.num_patches
         vit.pos_embed.copy_(sincos_positions(vit.patch_embed.grid_size, vit.embed_dim, prefix))
+
+
+def with_positions_for(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The weights, with a position table that was for another size resized to the model's."""
+    own, resized = model.state_dict(), {}
+    for key in {"pos_embed", "encoder.pos_embedding"} & own.keys() & weights.keys():
+        table, tokens = weights[key], own[key].shape[1]
+        if table.ndim != 3 or table.shape[1] == tokens:
+            continue
+        patches = getattr(getattr(model, "patch_embed", None), "num_patches", tokens - 1)
+        side, old = math.isqrt(patches), table.shape[1] - (tokens - patches)
+        if side**2 == patches and old > 0 and math.isqrt(old) ** 2 == old:
+            resized[key] = resample_abs_pos_embed(table, [side, side], None, tokens - patches)
+    return weights | resized
 
 
 @torch.no_grad()

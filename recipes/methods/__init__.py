@@ -4,6 +4,7 @@ from recipes.methods.barlow import BarlowTwins
 from recipes.methods.base import Method
 from recipes.methods.byol import BYOL
 from recipes.methods.dino import DINO
+from recipes.methods.distillation import Distillation
 from recipes.methods.lejepa import LeJEPA
 from recipes.methods.linear import LinearEvaluation
 from recipes.methods.mae import MAE
@@ -18,6 +19,7 @@ __all__ = [
     "DINO",
     "MAE",
     "BarlowTwins",
+    "Distillation",
     "LeJEPA",
     "LinearEvaluation",
     "Method",

@@ -21,6 +21,7 @@ from recipes.methods.memory import check_pieces, naming_the_way_out
 from recipes.methods.opening import load_untrusted
 from recipes.methods.parts import check_positive, classification_loss
 from recipes.methods.probe import with_own_lr, without_gradients
+from recipes.methods.short_runs import make_up_for_few_steps
 from toolkit import Optimization, OptimizerMixin, Rule, micro_batched
 from toolkit.errors import BadValue
 from toolkit.optimization.serialization import to_plain
@@ -35,12 +36,13 @@ class Method(OptimizerMixin, Encoding):
         optimization: The optimizer, rules and schedule.
         backbone: A torchvision ResNet or ViT, a timm model ("timm/NAME" to insist), resnet_mini or
             vit_mini; or your own module from images to rows of features, or its class path. By
-            default that of the `pretrained` checkpoint, or else resnet18.
+            default that of the `pretrained` model, or else resnet18.
         image_size: The side of the input.
         small_stem: For a ResNet on small images: a 3 x 3 first convolution and no pooling.
         patch_size: For one of timm's ViTs.
         backbone_args: More arguments for the backbone's constructor.
-        pretrained: True for the library's published weights, or a recipe's checkpoint or export.
+        pretrained: A model to start from: a checkpoint, an export, a weights file for `backbone`, a
+            timm name or a Hugging Face model. True takes the published weights of `backbone`.
         probe: Train a linear probe on detached features, where there are labels.
         channels_last: Use that memory format.
         compile: Run the backbone through torch.compile.
@@ -49,9 +51,14 @@ class Method(OptimizerMixin, Encoding):
         micro_batch_size: Run the backbone on this many images at a time, and again in the backward
             pass, to save memory. Heads and losses still see the whole batch, but the backbone's
             BatchNorm sees each piece alone.
+        freeze_batch_norm: The backbone's BatchNorm keeps its statistics, and uses them in training
+            too. Small batches of new images would otherwise undo much of a pretrained backbone.
+        solve_classifier: For a supervised method, start the classifier as a logistic regression on
+            the backbone's features. By default only if a pretrained one has under 1,000 steps.
     """
 
-    view_count: ClassVar[int | None] = 2  # None for two or more
+    view_count: ClassVar[int | None] = 2  # None for `fewest_views` or more
+    fewest_views: ClassVar[int] = 2
 
     def __init__(
         self,
@@ -68,6 +75,8 @@ class Method(OptimizerMixin, Encoding):
         probe_lr: float | None = None,
         clip_per_tensor: bool = False,
         micro_batch_size: int | None = None,
+        freeze_batch_norm: bool = False,
+        solve_classifier: bool | None = None,
     ) -> None:
         super().__init__()
         built = isinstance(backbone, nn.Module)
@@ -82,6 +91,9 @@ class Method(OptimizerMixin, Encoding):
         if micro_batch_size is not None:
             check_positive(micro_batch_size=micro_batch_size)
         self.micro_batch_size = micro_batch_size
+        if solve_classifier and not self.supervised:
+            raise BadValue(f"solve_classifier is for supervised methods, not {type(self).__name__}")
+        self.freeze_batch_norm, self.solve_classifier = freeze_batch_norm, solve_classifier
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.run_settings: dict[str, Any] | None = None  # for the loggers, in place of `hparams`
 
@@ -92,6 +104,7 @@ class Method(OptimizerMixin, Encoding):
         self.pretrained = bool(pretrained) or self.architecture.is_own
         if not self.backbone.training:  # as loaders leave it; single frozen layers stay frozen
             self.backbone.train()
+        self._keep_statistics(self.backbone)
         self.width = self._width_at(image_size)
         self.backbone.to(memory_format=self.layout)  # now that any lazy layers have their weights
 
@@ -103,10 +116,14 @@ class Method(OptimizerMixin, Encoding):
         """The loss, and the backbone's features of the first view if they were computed."""
         raise NotImplementedError
 
-    def training_step(self, batch: tuple[list[Tensor], Tensor]) -> Tensor:
-        views, labels = batch
+    def on_train_start(self) -> None:
+        if self.global_step == 0:
+            make_up_for_few_steps(self, self._data)
+
+    def training_step(self, batch: Sequence[Any]) -> Tensor:
+        views, labels, *targets = batch
         with among(self.trainer.world_size), naming_the_way_out(self.micro_batch_size):
-            loss, features = self.loss(views, labels)
+            loss, features = self.loss(views, labels, *targets)
         # For the bar, Lightning reads the value at every step, which waits for a card.
         self.log("train/loss", loss, prog_bar=loss.is_cpu)
         if self.probe and self.classifier is not None:
@@ -131,7 +148,7 @@ class Method(OptimizerMixin, Encoding):
         elif isinstance(data := internals.datamodule_of(self.trainer), ImageData):
             self._adopt_the_channels(data.inputs, stage)
         if stage == "fit":
-            check_view_count(type(self).__name__, self.view_count, self._data)
+            check_view_count(type(self).__name__, self.view_count, self.fewest_views, self._data)
             for size in {view.size for view in self._data.views} - {self.image_size}:
                 self._width_at(size or self.image_size)
             check_batch_norms(self, self._data)
@@ -190,6 +207,7 @@ class Method(OptimizerMixin, Encoding):
             "image_size": self.image_size,
             "eval_crop": self.eval_crop,
             "classes": self.classes,
+            "supervised": self.supervised,
             **self.inputs.as_stored(),
         }
         if self.pretrained:  # loading this checkpoint must not need the one that it started from

@@ -1,7 +1,7 @@
 """A method's backbone, and the inputs that it takes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
@@ -29,6 +29,7 @@ class Encoding(Classifying):
     image_size: int
     eval_crop: float
     layout: torch.memory_format
+    freeze_batch_norm: bool
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,6 +37,16 @@ class Encoding(Classifying):
 
     def adapt_to_channels(self) -> None:
         """For heads that depend on `inputs.channels`: called when that has changed."""
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._keep_statistics(self.backbone)
+        return self
+
+    def _keep_statistics(self, backbone: nn.Module) -> None:
+        for layer in backbone.modules() if self.freeze_batch_norm else ():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.training = False
 
     def _width_at(self, size: int) -> int:
         return feature_width(self.backbone, size, self.layout, self.inputs.channels)

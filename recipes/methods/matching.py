@@ -9,11 +9,11 @@ from toolkit.errors import BadValue
 from toolkit.support.devices import constant
 
 
-def check_view_count(method: str, wanted: int | None, data: ImageData) -> None:
+def check_view_count(method: str, wanted: int | None, fewest: int, data: ImageData) -> None:
     count = len(data.views)
-    if count != wanted if wanted else count < 2:
+    if count != wanted if wanted else count < fewest:
         raise BadValue(
-            f"{method} takes {wanted or '2 or more'} views, but data.views makes {count}"
+            f"{method} takes {wanted or f'{fewest} or more'} views, but data.views makes {count}"
         )
 
 

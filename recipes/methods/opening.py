@@ -16,6 +16,12 @@ from toolkit.support.stored_settings import Slot, vet
 BACKBONE_SETTINGS = ("backbone", "backbone_args", "pretrained")
 
 
+def places_of_a_teacher(settings: Mapping[str, Any]) -> list[str]:
+    """Those of Distillation's settings that name files. It opens a teacher as data."""
+    texts = [key for key in ("teacher", "teacher_cache") if isinstance(settings.get(key), str)]
+    return texts if "teacher_cache" in settings else []
+
+
 def backbone_settings(
     stored: Mapping[str, Any], name: str, given: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -49,7 +55,8 @@ def load_untrusted(
         given = {key: value for key, value in safe.items() if value != stored[key]} | given
         if lightning_arguments.goes_through_a_parser(stored):
             settings = lightning_arguments.without_parser_marks(stored)
-            others = {k: v for k, v in settings.items() if k not in (*given, *BACKBONE_SETTINGS)}
+            safe_keys = (*given, *BACKBONE_SETTINGS, *places_of_a_teacher(settings))
+            others = {key: value for key, value in settings.items() if key not in safe_keys}
             class_path = lightning_arguments.stored_class_path(stored, kind)
             spec = {"model": {"class_path": class_path, "init_args": others}}
             vet(spec, SLOTS | {"model": Slot((kind,))}, name, ADVICE)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recipes.encoder.classifier import PROBE_EPS
 from toolkit.errors import BadValue
 
 
@@ -31,7 +32,7 @@ def linear_classifier(width: int, classes: int) -> nn.Sequential:
         linear = nn.Linear(width, classes)
     for param in linear.parameters():
         nn.init.zeros_(param)
-    return nn.Sequential(nn.BatchNorm1d(width, affine=False, eps=1e-6), linear)
+    return nn.Sequential(nn.BatchNorm1d(width, affine=False, eps=PROBE_EPS), linear)
 
 
 def in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:

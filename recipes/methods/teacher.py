@@ -1,7 +1,7 @@
 """Methods with a teacher that follows the student."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,11 @@ class TeacherMethod(Method):
         """Call this once the student is built."""
         student = nn.Sequential(self.backbone, self.projector)
         self.teacher = copy.deepcopy(student).requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._keep_statistics(self.teacher[0])
+        return self
 
     def adapt_to_channels(self) -> None:
         self.teacher[0] = copy.deepcopy(self.backbone).requires_grad_(False)

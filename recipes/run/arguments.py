@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 
 from recipes.data.checks import BOTH_BATCH_SIZES, DEFAULT_BATCH_SIZE
 from recipes.data.sources.shards import shard_files
+from recipes.methods.opening import places_of_a_teacher
 from recipes.run.catalogue import EDITION, find_config
 from recipes.run.run_dir import CHECKPOINT, CONFIG
 from recipes.run.stored_run import DATA_PLACES, StoredRun, vetted
@@ -122,10 +123,12 @@ def _own_config(stored: StoredRun) -> Settings:
     else:
         raise BadValue(f"{stored.path} was not written by `layerwise fit`: give its --config")
     data, started_in = settings.get("data") or {}, stored.working_dir.resolve()
-    for key in DATA_PLACES if started_in != Path.cwd() else ():
-        if isinstance(data.get(key), str):
-            place = started_in / data[key]
-            data[key] = str(place) if place.exists() or shard_files(place) else data[key]
+    model = settings["model"].get("init_args", settings["model"])
+    places = [(data, key) for key in DATA_PLACES] + [(model, k) for k in places_of_a_teacher(model)]
+    for section, key in places if started_in != Path.cwd() else ():
+        if isinstance(section.get(key), str):
+            place = started_in / section[key]
+            section[key] = str(place) if place.exists() or shard_files(place) else section[key]
     return settings
 
 

@@ -31,6 +31,13 @@ def _serves(target: str, major: int, minor: int) -> bool:
     return built <= (major, minor) and (kind == "compute" or built[0] == major)
 
 
+def best_device() -> torch.device:
+    problem = cuda_problem() if torch.cuda.device_count() else None
+    if problem:
+        print(f"Using the CPU: there is a GPU, but {problem}")
+    return torch.device("cuda" if torch.cuda.device_count() and not problem else "cpu")
+
+
 def check_usable(device: torch.device) -> None:
     if device.type == "cuda" and (problem := cuda_problem(device.index or 0)):
         raise BadValue(

@@ -9,12 +9,15 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from recipes.augment import to_pixels
 from recipes.data.module import data_of
 from recipes.data.training import TrainingBatches
+from recipes.inference.teacher import Teacher
 from recipes.run.metrics_file import MetricsFile
 from toolkit.callbacks import CollapseMonitor, KNNMonitor, NoiseScaleMonitor
+from toolkit.support.neighbours import vote
 
 
 class RecipeKNN(KNNMonitor):
@@ -44,6 +47,16 @@ class RecipeKNN(KNNMonitor):
         baseline = copy.copy(self)
         baseline.features = partial(to_pixels, settings=data_of(trainer).inputs)
         return baseline.measure(trainer, module).get("val/knn_top1")
+
+    def on_the_teacher(self, trainer: Trainer, module: LightningModule) -> float | None:
+        """With the same bank and queries, for a method that learns from a finished model."""
+        data, teacher = data_of(trainer), getattr(module, "teacher", None)
+        if not (isinstance(teacher, Teacher) and data.can_evaluate and data.splits.val):
+            return None
+        bank, votes = teacher.features(data.splits.train.take(data.bank_rows))
+        queries, truth = teacher.features(data.splits.val.labelled())
+        guesses = vote(queries, normalize(bank), votes, self.k, self.temperature)
+        return (guesses == truth).double().mean().item()
 
 
 class RecipeCollapseMonitor(CollapseMonitor):

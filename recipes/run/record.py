@@ -10,10 +10,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from recipes.data.module import data_of
 from recipes.run import run_dir
+from recipes.run.best import BestCheckpoint
 from recipes.run.catalogue import EDITION
 from recipes.run.monitors import RecipeKNN
 from recipes.run.report import read_metrics, write_report
 from recipes.run.stored_run import STATE_KEY, StoredRun
+from recipes.run.verdict import AT_THE_START, UNTRAINED, about_the_best, harm
 from toolkit.callbacks import NoiseScaleMonitor
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_whole
@@ -46,6 +48,7 @@ class RunRecord(Callback):
         if stored and stored.path == folder / run_dir.CHECKPOINT:
             self.earlier = self.earlier[:-1]
         self._accuracies: dict[str, float] = {}
+        self._verdict: list[str] = []
         self._owes_report = self._trained = False
 
     @property
@@ -81,8 +84,16 @@ class RunRecord(Callback):
         self._open(trainer)
         if trainer.global_step > 0:
             return
-        if (untrained := trainer.callback_metrics.get("val/knn_top1")) is not None:
-            self.baselines["untrained encoder"] = untrained.item()
+        if (start := trainer.callback_metrics.get("val/knn_top1")) is not None:
+            self.baselines[AT_THE_START if pl_module.pretrained else UNTRAINED] = start.item()
+        elif pl_module.hparams.get("pretrained") and not data_of(trainer).can_evaluate:
+            rank_zero_info(
+                "Without labels, nothing shows whether this run improves on its starting weights. "
+                "A few for each class would do: give them as --data.labels."
+            )
+        for knn in (c for c in callbacks_of(trainer) if isinstance(c, RecipeKNN)):
+            if (taught := knn.on_the_teacher(trainer, pl_module)) is not None:
+                self.baselines["teacher"] = taught
         if self.pixel_baseline and (raw := self.pixel_baseline.on_raw_pixels(trainer, pl_module)):
             self.baselines["raw pixels"] = raw
 
@@ -111,6 +122,7 @@ class RunRecord(Callback):
         if trainer.is_global_zero and run_dir.has_finished(self.folder):
             for name, accuracy in self._accuracies.items():
                 print(f"{name:<32}{accuracy:>7.2%}")
+            print(*self._verdict, sep="\n", end="\n" * bool(self._verdict))
             files = ", ".join(sorted(path.name for path in self.folder.glob("[!.]*")))
             print(f"Files are in {self.folder}: {files}")
 
@@ -130,10 +142,13 @@ class RunRecord(Callback):
         for key, name in _ACCURACIES.items():
             if key in trainer.callback_metrics and step > 0:
                 self._accuracies[f"{name} top-1, trained"] = trainer.callback_metrics[key].item()
+        if outcome == "finished":
+            self._judge(trainer, module)
         write_report(
             self.folder / "report.html",
             summary=f"{type(module).__name__}, {step:,} steps, {outcome}",
             accuracies=self._accuracies,
+            verdict=self._verdict,
             baselines=self.baselines,
             advice=[c.advice() for c in callbacks_of(trainer) if isinstance(c, NoiseScaleMonitor)],
             metrics=read_metrics([*self.earlier, (str(self.folder), None)]),
@@ -141,6 +156,14 @@ class RunRecord(Callback):
             data=data_of(trainer),
             config=self.config,
         )
+
+    def _judge(self, trainer: Trainer, module: LightningModule) -> None:
+        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        best = next((c.best for c in callbacks_of(trainer) if isinstance(c, BestCheckpoint)), None)
+        losses = harm(module, metrics, self.baselines)
+        self._verdict = losses + about_the_best(module, metrics, best)
+        for line in losses[:1]:
+            rank_zero_warn(line)
 
     @property
     def state_key(self) -> str:

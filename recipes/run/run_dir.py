@@ -14,7 +14,7 @@ from recipes.run import slurm
 from toolkit.errors import BadValue, ExistingFile, FolderInUse
 from toolkit.support.files import write_whole
 
-CHECKPOINT, CONFIG = "last.ckpt", "config.yaml"
+CHECKPOINT, BEST, CONFIG = "last.ckpt", "best.ckpt", "config.yaml"
 _FINISHED, _LOCK = ".finished", ".lock"
 _LIMITS = ("max_epochs", "max_steps", "max_time")
 # Only another run would differ in these.
@@ -38,7 +38,8 @@ def job_folder(root: Path, name: str, arguments: Sequence[str]) -> Path | None:
 def claimed(folder: Path) -> Iterator[None]:
     """The system drops the lock with the process, so a kill leaves none behind."""
     ours = [(folder / name).exists() for name in (_LOCK, CHECKPOINT)]
-    theirs = [name for name in (CONFIG, "metrics.csv", "report.html") if (folder / name).exists()]
+    written = CONFIG, "metrics.csv", "report.html", BEST
+    theirs = [name for name in written if (folder / name).exists()]
     if theirs and not any(ours) and not _starts_as_ours(folder / CONFIG):
         raise ExistingFile(f"{folder} holds a {theirs[0]} that a run would replace: use another")
     folder.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from recipes.encoder.stored import StoredEncoder, check_weights, read_checkpoint
 from recipes.inputs import Inputs
 from recipes.limits import ModelBudget
 from recipes.methods import Method
-from recipes.methods.opening import BACKBONE_SETTINGS, backbone_settings
+from recipes.methods.opening import BACKBONE_SETTINGS, backbone_settings, places_of_a_teacher
 from recipes.run.catalogue import EDITION
 from recipes.run.yaml_text import parse_config
 from toolkit.errors import BadValue
@@ -101,8 +101,8 @@ class StoredRun:
 def vetted(settings: dict[str, Any], source: Path, resumes: bool) -> dict[str, Any]:
     """A run's settings that the user has not named with --config, and which so are only data.
 
-    The only places that they may name are those of the images, their labels and their cache, and
-    the folder for new runs.
+    The only places that they may name are those of the images, their labels and their cache, a
+    teacher and its cache, and the folder for new runs.
     """
     settings = copy.deepcopy(settings) | {"ckpt_path": None, "run_dir": None}
     rest, name = copy.deepcopy(settings), str(source)
@@ -114,7 +114,7 @@ def vetted(settings: dict[str, Any], source: Path, resumes: bool) -> dict[str, A
                     del rest[section][key]
         model, others = (s["model"].get("init_args", s["model"]) for s in (settings, rest))
         pretrained = model.get("pretrained")
-        for key in BACKBONE_SETTINGS:
+        for key in (*BACKBONE_SETTINGS, *places_of_a_teacher(others)):
             others.pop(key, None)
         vet(rest, _SLOTS, name, advice)
         if hidden := set(BACKBONE_SETTINGS) & set(settings["model"].get("dict_kwargs", {})):

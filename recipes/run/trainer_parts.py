@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from recipes.distributed import SyncNorms
 from recipes.limits import MAX_PROCESSES
+from recipes.run.best import BestCheckpoint
 from recipes.run.metrics_file import MetricsFile
 from recipes.run.monitors import (
     FinalValidation,
@@ -75,6 +76,7 @@ def _callbacks(parts: Namespace, record: RunRecord) -> list[Callback]:
     if saves_checkpoints(settings):
         parts.checkpoint.folder = record.folder
         callbacks += [Rescue(parts.checkpoint), parts.checkpoint]
+        callbacks.append(BestCheckpoint(record.folder, record.stored))
     callbacks.append(record)
     if settings.logger is not False:
         callbacks += [LearningRateMonitor("step"), parts.trust_ratios, Throughput()]

@@ -1,8 +1,6 @@
 """Weighted k-nearest-neighbour accuracy (Wu et al. 2018, arXiv:1805.01978)."""
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
 from torch.nn.functional import normalize
 from torchmetrics.classification import MulticlassAccuracy
 
@@ -16,8 +14,7 @@ from toolkit.callbacks.features import (
     validation_data,
 )
 from toolkit.errors import BadValue
-
-QUERY_CHUNK, BANK_CHUNK = 512, 32_768
+from toolkit.support.neighbours import QUERY_CHUNK, vote
 
 
 class KNNMonitor(FeatureMonitor):
@@ -73,16 +70,5 @@ class KNNMonitor(FeatureMonitor):
         ).to(labels.device)
         for chunk, truth in zip(queries.split(QUERY_CHUNK), labels.split(QUERY_CHUNK), strict=True):
             stop_if_terminated(trainer)
-            accuracy.update(self._vote(normalize(chunk), bank, votes, classes), truth.clamp(min=-1))
+            accuracy.update(vote(chunk, bank, votes, self.k, self.temperature), truth.clamp(min=-1))
         return {"val/knn_top1": accuracy.compute().item()}
-
-    def _vote(self, queries: Tensor, bank: Tensor, votes: Tensor, classes: int) -> Tensor:
-        similarities, labels = [], []
-        for rows, row_labels in zip(bank.split(BANK_CHUNK), votes.split(BANK_CHUNK), strict=True):
-            nearest = (queries @ rows.T).topk(min(self.k, len(rows)))
-            similarities.append(nearest.values)
-            labels.append(row_labels[nearest.indices])
-        nearest = torch.cat(similarities, dim=1).topk(min(self.k, len(bank)))
-        voters = torch.cat(labels, dim=1).gather(1, nearest.indices)
-        weights = (nearest.values / self.temperature).softmax(dim=1)
-        return weights.new_zeros(len(queries), classes).scatter_add_(1, voters, weights).argmax(1)

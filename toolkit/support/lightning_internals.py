@@ -201,9 +201,9 @@ def close_ended_epoch(checkpoint: Checkpoint) -> None:
         loop["state_dict"].pop("combined_loader", None)
 
 
-def checkpoint_without_barrier(trainer: Trainer) -> Checkpoint:
+def checkpoint_without_barrier(trainer: Trainer, weights_only: bool = False) -> Checkpoint:
     """What `Trainer.save_checkpoint` would write, which waits for the other ranks."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=weights_only)
 
 
 def spawns_all_ranks(launcher: Launcher) -> bool:

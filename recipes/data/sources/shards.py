@@ -21,7 +21,8 @@ from recipes.data.sources.part import (
     plain_label,
     usual_image_place,
 )
-from toolkit.errors import BadValue, MissingPackage
+from recipes.extras import optional
+from toolkit.errors import BadValue
 
 BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
 
@@ -69,12 +70,7 @@ def shard_parts(files: Sequence[Path], columns: Columns) -> dict[str, Part]:
 
 
 def _loaded(builder: str, files: list[Path]) -> Any:
-    try:
-        import datasets
-    except ModuleNotFoundError:
-        raise MissingPackage(
-            f"{files[0].name} needs Hugging Face's library: pip install 'layerwise[datasets]'"
-        ) from None
+    datasets = optional("datasets", "datasets", files[0].name)
 
     # Or it would report to a server, for its statistics, that local files are being read.
     reports, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = (

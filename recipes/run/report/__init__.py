@@ -25,6 +25,7 @@ def write_report(
     data: ImageData,
     config: str,
     advice: Sequence[str] = (),
+    verdict: Sequence[str] = (),
 ) -> None:
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True).render(
@@ -34,6 +35,7 @@ def write_report(
         accuracies=accuracies,
         curves=plots.curves(metrics, baselines),
         advice=advice,
+        verdict=verdict,
         noise_scale=plots.noise_scale(metrics),
         heat_map=plots.heat_map(metrics),
         views=pictures.augmented_views(data),

@@ -39,7 +39,7 @@ def curves(metrics: Metrics, baselines: Mapping[str, float]) -> str:
             steps, values = metrics[name]
             axes.plot(steps, values, marker="." * (len(steps) < 30), label=name.split("/")[-1])
         if title == "Top-1 accuracy":
-            for (name, value), style in zip(baselines.items(), ("--", ":"), strict=False):
+            for (name, value), style in zip(baselines.items(), ("--", ":", "-."), strict=False):
                 axes.axhline(value, color="grey", linestyle=style, label=f"kNN, {name}")
         if 1 < len(axes.lines) <= 6:
             axes.legend(fontsize=8, frameon=False)

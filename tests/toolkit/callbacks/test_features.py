@@ -33,7 +33,7 @@ def measured(monitor):
 @pytest.mark.parametrize("k", [1, 20, 1000])
 def test_knn_equals_the_reference_in_chunks(k, monkeypatch):
     monkeypatch.setattr(knn, "QUERY_CHUNK", 64)
-    monkeypatch.setattr(knn, "BANK_CHUNK", 16)
+    monkeypatch.setattr("toolkit.support.neighbours.BANK_CHUNK", 16)
     monitor = KNNMonitor(TensorDataset(*BANK), TensorDataset(*QUERIES), k=k, features=torch.clone)
     assert measured(monitor)["val/knn_top1"] == pytest.approx(
         knn_accuracy(*BANK, *QUERIES, k, 0.07)

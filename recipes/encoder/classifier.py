@@ -1,0 +1,73 @@
+"""A linear classifier on an encoder's features."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+PROBE_EPS = 1e-6  # of the BatchNorm before a method's linear layer
+_SUPERVISED = ("Supervised", "LinearEvaluation")  # for checkpoints that do not say
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Call it on features to get a logit for each of `classes`.
+
+    Args:
+        classes: Their names.
+        weight: Classes x features.
+        bias: One for each class.
+        is_probe: Whether it only watched a run that trained without labels.
+    """
+
+    classes: list[str]
+    weight: Tensor
+    bias: Tensor
+    is_probe: bool = False
+
+    def __post_init__(self) -> None:
+        count = len(self.classes)
+        if self.weight.ndim != 2 or (len(self.weight), *self.bias.shape) != (count, count):
+            raise ValueError(f"the classifier's weights are not for {count} classes")
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features, self.weight.to(features), self.bias.to(features))
+
+    @classmethod
+    def of_method(cls, weights: Mapping[str, Tensor], about: Mapping[str, Any]) -> Self | None:
+        """From a checkpoint's weights and its record, unless it has none that is of use."""
+        own = {
+            key.removeprefix("classifier."): value.float()
+            for key, value in weights.items()
+            if key.startswith("classifier.") and not key.endswith("num_batches_tracked")
+        }
+        if own.keys() == {"0.running_mean", "0.running_var", "1.weight", "1.bias"}:
+            weight = own["1.weight"] / (own["0.running_var"] + PROBE_EPS).sqrt()
+            own = {"weight": weight, "bias": own["1.bias"] - weight @ own["0.running_mean"]}
+        if own.keys() != {"weight", "bias"} or not own["weight"].any():
+            return None
+        if not all(values.isfinite().all() for values in own.values()):
+            return None
+        is_probe = not about.get("supervised", about["method"] in _SUPERVISED)
+        return cls(list(map(str, about["classes"])), own["weight"], own["bias"], is_probe)
+
+    @classmethod
+    def of_layer(
+        cls, layer: nn.Module, classes: Sequence[str], features: Tensor, logits: Tensor
+    ) -> Self | None:
+        """A published model's last layer, if that alone leads from its features to its logits."""
+        if not isinstance(layer, nn.Linear | nn.Conv2d):
+            return None
+        weight = layer.weight.detach().flatten(1)
+        if weight.shape != (len(classes), features.shape[1]):
+            return None
+        bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
+        found = cls(list(classes), weight, bias)
+        return found if torch.allclose(found(features), logits, rtol=1e-3, atol=1e-3) else None
+
+    def as_layer(self) -> nn.Linear:
+        layer = nn.Linear(*self.weight.T.shape, device="meta")
+        layer.load_state_dict({"weight": self.weight, "bias": self.bias}, assign=True)
+        return layer

@@ -1,0 +1,181 @@
+"""`layerwise evaluate`: how well models' features tell some classes apart."""
+
+import json as json_text
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+from torch.utils.data import Dataset
+
+from recipes.data.choosing import Given
+from recipes.data.images import Images, Splits, some_of
+from recipes.data.named import is_named, open_named
+from recipes.data.sources import Origin, as_root, describe
+from recipes.data.sources.part import Columns
+from recipes.encoder import Classifier, Encoder, read_with_backbone
+from recipes.exporting import new_folder, write_export
+from recipes.inference.extractor import Batching, Extractor
+from recipes.inference.logistic import fit_logistic
+from recipes.inference.output import new_file
+from recipes.inference.scores import scores
+from recipes.inference.table import print_table
+from recipes.inputs import Ranges
+from recipes.limits import check_settings
+from recipes.run.hardware import best_device
+from toolkit.errors import BadValue
+from toolkit.support.files import write_whole
+from toolkit.support.neighbours import vote
+
+Result = dict[str, Any]
+
+
+def evaluate(
+    models: str | Path | Sequence[str | Path],
+    data: str | Path | Dataset,
+    *,
+    image_size: int | None = None,
+    eval_crop: float | None = None,
+    json: str | Path | None = None,
+    save: str | Path | None = None,
+    labels: str | Path | None = None,
+    val_root: str | Path | Dataset | None = None,
+    holdout: float = 0.1,
+    k: int = 20,
+    temperature: float = 0.07,
+    batch_size: int = 128,
+    num_workers: int = 0,
+    max_bad_share: float = 0.1,
+    backbone: nn.Module | str | None = None,
+    intensity: Ranges | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+) -> Any:
+    """Score kNN, a logistic regression and any classifier of the model's own, and print a table.
+
+    Returns a dict with `knn_top1`, `linear_top1` and more, or a list of them for a list of models.
+    The arguments that are not listed here are those of `embed`.
+
+    Args:
+        models: One model or several: checkpoints, exports, weights files or published names.
+        data: Labelled images, as for `data.root`.
+        eval_crop: The central share of each image to look at, in place of the model's own.
+        json: A file to write the results to.
+        save: A folder to export the model to, with the fitted classifier. Of several models it
+            takes the one whose logistic regression scores best.
+        labels: A CSV with labels for the images in `data`.
+        val_root: Separate images to score on.
+        holdout: The share of each class to score on, when there are no such images.
+        k: The number of neighbours.
+        temperature: A neighbour's vote weighs exp(cosine similarity / temperature).
+        label_column: A table's column with the labels.
+    """
+    is_one = isinstance(models, str | os.PathLike)
+    names: list[Any] = [models] if is_one else list(models)  # type: ignore[arg-type]
+    check_settings(
+        ("models", names, len(names) > 0, "one or more"),
+        ("eval_crop", eval_crop, eval_crop is None or 0 < eval_crop <= 1, "in (0, 1]"),
+        ("holdout", holdout, 0 < holdout < 1, "between 0 and 1"),
+        ("k", k, k >= 1, "positive"),
+        ("temperature", temperature, temperature > 0, "positive"),
+    )
+    batching = Batching(batch_size, num_workers, max_bad_share)
+    given, device = Given(intensity=intensity, prefix=""), best_device()
+    json_file, folder = json and new_file(json), save and new_folder(save)
+    stored = [read_with_backbone(name, backbone) for name in names]  # a slip shows before any work
+    # So that a classifier of release 0.1.0 is not scored on images that it was trained on.
+    legacy = any(one.inputs.legacy and one.classifier for one in stored)
+    columns = Columns(image_column, label_column)
+    splits = _labelled_splits(data, val_root, labels, columns, holdout, legacy)
+
+    results: list[Result] = []
+    for name, one in zip(names, stored, strict=True):
+        encoder = Encoder.from_stored(one, backbone, image_size)
+        encoder.eval_crop = eval_crop or encoder.eval_crop
+        extractor = Extractor.for_images(encoder, splits.train, given, device, batching)
+        result, classifier = _judge(extractor, splits, k, temperature)
+        if all(result["linear_top1"] > other["linear_top1"] for other in results):
+            best = name, replace(encoder, inputs=extractor.inputs, classifier=classifier)
+        results.append({"model": str(name)} | result)
+        encoder.model.cpu()
+
+    print_table(results)
+    outcome = results[0] if is_one else results
+    if json_file:
+        json_file.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(json_file, f"{json_text.dumps(outcome, indent=2)}\n".encode())
+    if folder:
+        print(f"Saving {best[0]} with its logistic regression.")
+        write_export(folder, best[1].as_stored(str(best[0])), best[1].model)
+    return outcome
+
+
+def _labelled_splits(
+    data: Any, val_root: Any, table: Any, columns: Columns, holdout: float, legacy: bool
+) -> Splits:
+    if is_named(data):
+        if val_root is not None or table or columns != Columns():
+            raise BadValue(f"val_root, labels and columns are for folders, not for {data}")
+        where, splits = data, open_named(data, Path("data"))
+    else:
+        root, val_root = as_root(data), None if val_root is None else as_root(val_root)
+        if table and not (isinstance(root, Path) and root.is_dir()):
+            raise BadValue(f"labels is for a folder of images, not for {describe(root)}")
+        origin = Origin(root, val_root, Path(table).expanduser() if table else None, columns)
+        where, splits = describe(root), origin.splits(holdout, legacy)
+    labelled = splits.changed(Images.labelled)
+    if not (labelled.classes and labelled.train and labelled.val):
+        raise BadValue(
+            f"evaluate needs labelled images to fit and others to score, and {where} has {splits}. "
+            "Give class folders, or a CSV as --labels"
+        )
+    print(f"{where}: {labelled}")
+    return labelled
+
+
+def _judge(
+    extractor: Extractor, splits: Splits, k: int, temperature: float
+) -> tuple[Result, Classifier]:
+    def labelled_features(images: Images | None, which: str) -> tuple[Tensor, Tensor]:
+        assert images is not None
+        features, readable = extractor.features(images, f"Reading the {which} images")
+        if not len(readable):
+            raise BadValue(f"none of the {which} images can be read")
+        return features.to(extractor.device), images.labels[readable].to(extractor.device)
+
+    bank, votes = labelled_features(splits.train, "training")
+    queries, truth = labelled_features(splits.val, "validation")
+    classifier, penalty = fit_logistic(bank, votes, splits.classes)
+    guesses = {
+        "knn": vote(queries, normalize(bank), votes, k, temperature),
+        "linear": classifier(queries).argmax(dim=1),
+    }
+    if (own := _own_guesses(extractor.encoder.classifier, queries, splits.classes)) is not None:
+        guesses["classifier"] = own
+    result: Result = {
+        "image_size": extractor.encoder.image_size,
+        "training_images": len(bank),
+        "validation_images": len(queries),
+        "linear_penalty": penalty,
+    }
+    for judge, guessed in guesses.items():
+        result |= scores(judge, guessed.cpu(), truth.cpu(), splits.classes)
+    return result, classifier
+
+
+def _own_guesses(own: Classifier | None, queries: Tensor, classes: Sequence[str]) -> Tensor | None:
+    """As places among the data's classes, which are matched by name."""
+    unknown = sorted(set(classes) - set(own.classes if own else ()))
+    if own is None or unknown:
+        if len(unknown) <= len(classes) / 2:  # so it is no classifier for another task
+            message = f"the model's classifier is not scored, as it lacks {some_of(unknown)}"
+            warnings.warn(message, stacklevel=1)
+        return None
+    places = {name: place for place, name in enumerate(classes)}
+    table = torch.tensor([places.get(name, -1) for name in own.classes], device=queries.device)
+    return table[own(queries).argmax(dim=1)]

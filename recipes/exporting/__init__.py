@@ -1,0 +1,83 @@
+"""An export's folder: weights, a config that other libraries read too, and perhaps ONNX."""
+
+import hashlib
+import json
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from recipes.encoder import hugging_face
+from recipes.encoder.stored import EXPORT_CONFIG, EXPORT_WEIGHTS, StoredEncoder
+from recipes.exporting.for_timm import timms_config
+from toolkit.errors import ExistingFile
+from toolkit.support.files import whole_file
+from toolkit.support.stored_files import FORMAT
+
+EXPORT_ONNX = "model.onnx"
+_HEAD = "linear_classifier"  # among the weights, unless timm has a place for it
+
+
+def new_folder(folder: str | Path) -> Path:
+    """An earlier export's ONNX file would pass for this one's, so that counts too."""
+    path = Path(folder).expanduser()
+    taken = [path / name for name in (EXPORT_WEIGHTS, EXPORT_CONFIG, EXPORT_ONNX)]
+    for file in (*taken, *[path] * path.is_file()):
+        if file.exists():
+            raise ExistingFile(f"{file} exists already: remove it or choose another folder")
+    return path
+
+
+def write_export(
+    folder: Path, stored: StoredEncoder, model: nn.Module | None, onnx: bytes | None = None
+) -> None:
+    """All files or none. `model` holds the stored weights; one's own backbone may have none."""
+    architecture = stored.architecture
+    others = timms_config(stored, model) if model else {}
+    library = "timm" if others else None
+    if architecture.library == hugging_face.LIBRARY:
+        others, library = {"model_type": architecture.name, **architecture.args}, "transformers"
+    files = _files(stored, others) | ({EXPORT_ONNX: onnx} if onnx else {})
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as opened:
+        for name, content in files.items():
+            file = opened.enter_context(whole_file(folder / name))
+            file.write(content)
+            file.flush()
+    classes = len(stored.classifier.classes) if stored.classifier else 0
+    what = f"the encoder with its classifier for {classes:,} classes" if classes else "the encoder"
+    print(f"Wrote {what} to {folder}: {', '.join(files)}")
+    print(
+        {
+            "timm": f'timm opens it as create_model("local-dir:{folder}", pretrained=True)',
+            "transformers": f'transformers opens it as AutoModel.from_pretrained("{folder}")',
+            None: "timm has no stock model like it: use ONNX, or build it as the manual shows",
+        }[library]
+    )
+
+
+def _files(stored: StoredEncoder, others: dict[str, Any]) -> dict[str, bytes]:
+    weights, about = dict(stored.weights), {}
+    if classifier := stored.classifier:
+        head = others.get("pretrained_cfg", {}).get("classifier", _HEAD)
+        weights |= {f"{head}.weight": classifier.weight, f"{head}.bias": classifier.bias}
+        about = {"classifier": head, "classes": classifier.classes}
+    # Copies, as safetensors refuses tied weights.
+    dense = torch.contiguous_format
+    content = safetensors.torch.save(
+        {key: weight.clone(memory_format=dense) for key, weight in weights.items()}
+    )
+    config = asdict(stored.architecture) | {
+        "input_size": stored.image_size,
+        "eval_crop": stored.eval_crop,
+        **stored.inputs.as_stored(),
+        "format": FORMAT,
+        "sha256": hashlib.sha256(content).hexdigest(),
+        **about,
+    }
+    config |= {key: value for key, value in others.items() if key not in config}
+    return {EXPORT_WEIGHTS: content, EXPORT_CONFIG: f"{json.dumps(config, indent=2)}\n".encode()}

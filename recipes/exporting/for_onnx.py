@@ -1,0 +1,78 @@
+"""An encoder as an ONNX model that takes a batch of any size."""
+
+import logging
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipes.encoder import Encoder
+from recipes.extras import optional
+from toolkit.errors import BadValue
+
+_MAX_BYTES = 2**31 - 2**24  # of weights in one file
+
+
+def check_installed() -> Any:
+    *_, runtime = (
+        optional(name, "onnx", "--onnx") for name in ("onnx", "onnxscript", "onnxruntime")
+    )
+    return runtime
+
+
+class _Outputs(nn.Module):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.backbone = encoder.model
+        self.classifier = encoder.classifier.as_layer() if encoder.classifier else None
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        features = self.backbone(images)
+        return (features, self.classifier(features)) if self.classifier else (features,)
+
+
+def as_onnx(encoder: Encoder) -> bytes:
+    """From `images` to `features`, and to `logits` if there is a classifier."""
+    runtime, model = check_installed(), _Outputs(encoder).eval()
+    if sum(weight.nbytes for weight in model.state_dict().values()) > _MAX_BYTES:
+        raise BadValue("the model is past the 2 GB that one ONNX file can hold")
+    shape = (3, encoder.inputs.channels, encoder.image_size, encoder.image_size)
+    images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    content = _exported(model, images[:2], ["features", "logits"][: 1 + bool(encoder.classifier)])
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for batch in (images, images[:1]):
+        with torch.no_grad():
+            expected = model(batch)
+        for ours, theirs in zip(
+            expected, session.run(None, {"images": batch.numpy()}), strict=True
+        ):
+            if not (ours - torch.from_numpy(theirs)).abs().max() <= 1e-3 * ours.abs().max():
+                raise BadValue("this backbone gives other results in ONNX, so nothing is written")
+    return content
+
+
+def _exported(model: nn.Module, images: Tensor, outputs: list[str]) -> bytes:
+    log = logging.getLogger("torch.onnx")
+    level = log.level
+    log.setLevel(logging.ERROR)  # it lists the packages that it could support
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program: Any = torch.onnx.export(
+                model,
+                (images,),
+                input_names=["images"],
+                output_names=outputs,
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise BadValue(f"torch cannot turn this backbone into ONNX: {cause}") from error
+    finally:
+        log.setLevel(level)
+    proto = program.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # tracebacks, with the paths of this machine
+    return proto.SerializeToString()

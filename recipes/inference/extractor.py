@@ -1,0 +1,153 @@
+"""An encoder's features for a set of images."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recipes.augment import normalise
+from recipes.data.choosing import Given, choose_inputs
+from recipes.data.images import Images, Indices
+from recipes.data.resident import CentreCropReader
+from recipes.data.sample import Sample
+from recipes.data.unreadable import UnreadableFiles
+from recipes.data.workers import Decoded
+from recipes.encoder import Encoder
+from recipes.encoder.stem import feature_width
+from recipes.inference.rows import ABSENT, NO_KEY, Keys, RowFile, key_of
+from recipes.inputs import Hold, Inputs
+from recipes.limits import MAX_PROCESSES, check_settings
+from toolkit.errors import BadValue
+from toolkit.support.devices import upload
+
+
+@dataclass(frozen=True)
+class Batching:
+    batch_size: int = 128
+    num_workers: int = 0
+    max_bad_share: float = 0.1
+
+    def __post_init__(self) -> None:
+        workers, share = self.num_workers, self.max_bad_share
+        check_settings(
+            ("batch_size", self.batch_size, self.batch_size >= 1, "positive"),
+            ("num_workers", workers, 0 <= workers <= MAX_PROCESSES, f"0 to {MAX_PROCESSES}"),
+            ("max_bad_share", share, 0 <= share <= 1, "a share from 0 to 1"),
+        )
+
+
+@dataclass
+class Extractor:
+    """Reads images with `inputs`, and leaves out those that cannot be read."""
+
+    encoder: Encoder
+    inputs: Inputs
+    device: torch.device
+    batching: Batching = field(default_factory=Batching)
+
+    @classmethod
+    def for_images(
+        cls, encoder: Encoder, like: Images, given: Given, device: torch.device, batching: Batching
+    ) -> "Extractor":
+        """With the encoder's input settings, and a range for these images if it has none."""
+        sample = Sample.of(like, 2 * encoder.image_size)
+        inputs, note, doubt, is_measured = choose_inputs(given, sample, encoder.inputs, Hold.IN_USE)
+        if is_measured:
+            doubt = (
+                f"the encoder has no intensity range for such images, so they are read with "
+                f"{note}. To read other images alike, give that range as --{given.prefix}intensity"
+            )
+        if doubt:
+            warnings.warn(doubt, stacklevel=1)
+        extractor = cls(encoder, inputs, device, batching)
+        _ = extractor.width  # which refuses a size that the model cannot take
+        return extractor
+
+    @cached_property
+    def width(self) -> int:
+        encoder = self.encoder
+        return feature_width(encoder.model, encoder.image_size, channels=self.inputs.channels)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Changes with anything that the features depend on, other than the image."""
+        encoder = self.encoder
+        settings = encoder.architecture, encoder.image_size, encoder.eval_crop, self.inputs
+        weights = (w for w in encoder.model.state_dict().values() if isinstance(w, Tensor))
+        return key_of([repr(settings), *map(bytes_of, weights)])
+
+    @torch.no_grad()
+    def encode(self, pixels: Tensor) -> Tensor:
+        """From squares of the encoder's size, on any device, to features on ours."""
+        images = normalise(upload(pixels, self.device) if pixels.is_cpu else pixels, self.inputs)
+        return self.encoder.model.to(self.device)(images)
+
+    def features(self, images: Images, progress: str | None) -> tuple[Tensor, Indices]:
+        """In memory: those of the readable images, and their indices."""
+        features = torch.empty(len(images), self.width)
+        readable = np.zeros(len(images), bool)
+        for batch in self._batches(images, np.arange(len(images)), progress):
+            features[batch.indices] = self._checked(batch.pixels[0])
+            readable[batch.indices.numpy()] = True
+        return features if readable.all() else features[readable], np.flatnonzero(readable)
+
+    def fill(
+        self,
+        file: RowFile,
+        images: Images,
+        keys: Keys,
+        progress: str | None,
+        row_of: Callable[[Tensor], Tensor] | None = None,
+        share: slice = slice(None),
+    ) -> None:
+        """Add a row for each image of the `share` that has none: its features, or `row_of` them.
+
+        An image without a key is read, and gets one in `keys` from its pixels.
+        """
+        index, rows = file.index(), np.arange(len(images))[share]
+        lacking = rows[index.find(keys[rows]) == ABSENT]
+        file.check_room(len(lacking))
+        for (pixels,), batch_rows, _ in self._batches(images, lacking, progress):
+            indices = batch_rows.numpy()
+            for place in np.flatnonzero(keys[indices] == NO_KEY):
+                keys[indices[place]] = key_of([bytes_of(pixels[place])])
+            if (is_new := index.find(keys[indices]) == ABSENT).any():
+                features = self._checked(pixels[is_new])
+                file.append(keys[indices[is_new]], (row_of or Tensor.float)(features).numpy())
+
+    def _checked(self, pixels: Tensor) -> Tensor:
+        features = self.encode(pixels).float().cpu()
+        if not features.isfinite().all():
+            raise BadValue("the model gives NaN or infinity for these images")
+        return features
+
+    def _batches(self, images: Images, rows: Indices, progress: str | None) -> Iterator[Decoded]:
+        # From the originals: what a run keeps of them is made for its own model.
+        originals = replace(images, inputs=self.inputs, pixels=None, cache=None)
+        reader = CentreCropReader(originals, self.encoder.image_size, self.encoder.eval_crop)
+        batching = self.batching
+        unreadable = UnreadableFiles(len(images), batching.max_bad_share)
+        unreadable.record(len(images) - len(rows), [])  # or only an earlier pass's bad ones count
+        batches = reader.batches(
+            rows, batching.batch_size, batching.num_workers, unreadable, progress
+        )
+        return (batch for batch in batches if len(batch.indices))
+
+
+def keys_of(images: Images) -> Keys:
+    """One for each image, which changes with it. NO_KEY where only its pixels can tell."""
+    keys = np.full(len(images), NO_KEY, np.uint64)
+    for index, number in enumerate(images.numbers):
+        with suppress(OSError):  # whoever reads the image will report it
+            if (stamp := images.source.stamp(int(number))) is not None:
+                keys[index] = key_of([stamp])
+    return keys
+
+
+def bytes_of(values: Tensor) -> memoryview:
+    return values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -1,0 +1,146 @@
+"""Distillation: a student learns to give a finished model's features."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+
+from recipes.data.images import evenly
+from recipes.encoder import KEY, Encoder
+from recipes.inference.teacher import Teacher, usual_cache
+from recipes.limits import MAX_SIDE, MAX_WIDTH, check_sizes
+from recipes.methods.base import Method
+from recipes.methods.parts import in_float32, mlp
+from toolkit.errors import BadValue
+from toolkit.support import lightning_internals as internals
+
+_MEASURED_ON = 2048  # images, for the mean and the spread of the teacher's features
+
+
+@in_float32
+def distillation_loss(
+    predictions: Tensor, features: Tensor, mean: Tensor, spread: Tensor
+) -> Tensor:
+    """The squared error: 1 for a student that knows only the mean. NaN features add nothing."""
+    targets = (features - mean) / spread
+    return (predictions - targets.where(targets.isfinite(), predictions)).square().mean()
+
+
+class Distillation(Method):
+    """From a view of an image, predict a teacher's features. It needs no labels.
+
+    Args:
+        teacher: Any model: a checkpoint, an export, a weights file or a published name.
+        teacher_backbone: For a weights file, its backbone's name; or your own class path.
+        teacher_size: The side of the teacher's input. By default its own.
+        teacher_cache: The folder for its features. By default `data.cache_dir`, or else
+            ~/.cache/torch/layerwise.
+        online: Run the teacher on every view at every step. By default it sees each whole image
+            once, which is far cheaper, but suits only views that show most of the image.
+        hidden_dim: The width of a hidden layer in the student's head. By default there is none.
+    """
+
+    view_count, fewest_views = None, 1
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(
+        self,
+        *args: Any,
+        teacher: str,
+        teacher_backbone: str | None = None,
+        teacher_size: int | None = None,
+        teacher_cache: str | None = None,
+        online: bool = False,
+        hidden_dim: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        check_sizes(MAX_SIDE, teacher_size=teacher_size if teacher_size is not None else 1)
+        check_sizes(MAX_WIDTH, hidden_dim=hidden_dim if hidden_dim is not None else 1)
+        self.teacher_name, self.teacher_cache = os.fspath(teacher), teacher_cache
+        # As text, or the checkpoint would not load as data.
+        self.hparams.update(teacher=self.teacher_name)
+        self.hparams.update(teacher_cache=teacher_cache and os.fspath(teacher_cache))
+        self.teacher_backbone, self.teacher_size = teacher_backbone, teacher_size
+        self.online, self.hidden_dim = online, hidden_dim
+        self.teacher: Teacher | None = None  # only while it trains
+        self._taught_by: int | None = None
+        self._build_head(1)
+
+    def _build_head(self, width: int) -> None:
+        """The teacher's width is known only once it is opened, or from stored weights."""
+        with torch.random.fork_rng(devices=[]):
+            # DDP has seeded torch again by now and one device has not, yet both must start alike.
+            torch.default_generator.manual_seed(torch.initial_seed())
+            self.head = mlp(self.width, *filter(None, [self.hidden_dim]), width)
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("spread", torch.zeros(()))
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage != "fit":
+            return
+        with isolate_rng(include_cuda=False):
+            encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
+        folder = Path(self.teacher_cache or self._data.cache_dir or usual_cache()).expanduser()
+        self.teacher = Teacher(encoder, self._data, folder, self.trainer)
+        if self.teacher.width != len(self.mean):
+            self._build_head(self.teacher.width)
+        self._taught_by = self.teacher.fingerprint
+
+    def on_fit_start(self) -> None:
+        assert self.teacher is not None
+        self.teacher.announce()
+        images = self._data.splits.train
+        if not self.online:
+            self._places = self.teacher.places(images)
+        if self.trainer.ckpt_path is None:
+            sample = images.take(evenly(np.arange(len(images)), _MEASURED_ON))
+            variance, mean = torch.var_mean(self.teacher.features(sample)[0], dim=0, correction=0)
+            if not variance.any():
+                raise BadValue("the teacher gives the same features for every image")
+            self.mean.copy_(mean)
+            self.spread.copy_(variance.mean().sqrt())
+
+    def cached_targets(self, rows: Tensor) -> list[Tensor]:
+        assert self.teacher is not None
+        return [] if self.online else [self.teacher.rows(self._places[rows.numpy()])]
+
+    def loss(self, views: list[Tensor], labels: Tensor, *cached: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.teacher is not None
+        features, losses = [self(view) for view in views], []
+        for view, rows in zip(views, features, strict=True):
+            (wanted,) = cached or [self.teacher.of_view(view, self.inputs, self.micro_batch_size)]
+            losses.append(distillation_loss(self.head(rows), wanted, self.mean, self.spread))
+        return torch.stack(losses).mean(), features[0]
+
+    def teardown(self, stage: str) -> None:
+        self.teacher = None
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[KEY]["taught_by"] = self._taught_by
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        trainer = internals.attached_trainer(self)
+        resumes = trainer and trainer.state.fn == "fit"
+        if resumes and checkpoint[KEY].get("taught_by") != self._taught_by:
+            raise BadValue(
+                f"cannot resume with {self.teacher_name}: the checkpoint's teacher had other "
+                "weights or settings. To go on with this one, give the checkpoint as "
+                "model.pretrained in a new run"
+            )
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        if "mean" in state_dict and (width := state_dict["mean"].numel()) != len(self.mean):
+            self._build_head(width)
+        return super().load_state_dict(state_dict, strict, assign)
