@@ -88,10 +88,7 @@ def evaluate(
     given, device = Given(intensity=intensity, prefix=""), best_device()
     json_file, folder = json and new_file(json), save and new_folder(save)
     stored = [read_with_backbone(name, backbone) for name in names]  # a slip shows before any work
-    # So that a classifier of release 0.1.0 is not scored on images that it was trained on.
-    legacy = any(one.inputs.legacy and one.classifier for one in stored)
-    columns = Columns(image_column, label_column)
-    splits = _labelled_splits(data, val_root, labels, columns, holdout, legacy)
+    splits = _labelled_splits(data, val_root, labels, Columns(image_column, label_column), holdout)
 
     results: list[Result] = []
     for name, one in zip(names, stored, strict=True):
@@ -105,6 +102,8 @@ def evaluate(
         encoder.model.cpu()
 
     print_table(results)
+    if "hold-out" in splits.note and any("classifier_top1" in result for result in results):
+        print("A model's own classifier is judged fairly only if its run had this same hold-out.")
     outcome = results[0] if is_one else results
     if json_file:
         json_file.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +115,7 @@ def evaluate(
 
 
 def _labelled_splits(
-    data: Any, val_root: Any, table: Any, columns: Columns, holdout: float, legacy: bool
+    data: Any, val_root: Any, table: Any, columns: Columns, holdout: float
 ) -> Splits:
     if is_named(data):
         if val_root is not None or table or columns != Columns():
@@ -127,7 +126,7 @@ def _labelled_splits(
         if table and not (isinstance(root, Path) and root.is_dir()):
             raise BadValue(f"labels is for a folder of images, not for {describe(root)}")
         origin = Origin(root, val_root, Path(table).expanduser() if table else None, columns)
-        where, splits = describe(root), origin.splits(holdout, legacy)
+        where, splits = describe(root), origin.splits(holdout)
     labelled = splits.changed(Images.labelled)
     if not (labelled.classes and labelled.train and labelled.val):
         raise BadValue(

@@ -27,14 +27,31 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
-    """A seed, a scratch folder, and none of the variables that Lightning leaves behind."""
+def _isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """A seed, scratch folders, no Hub, and none of the variables that Lightning leaves behind."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     environment = dict(os.environ)
+    os.environ.update(HF_HUB_OFFLINE="1", TORCH_HOME=str(tmp_path_factory.mktemp("torch")))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(scope="session")
+def _stand_ins(tmp_path_factory):
+    from tests.published import fill
+
+    return fill(tmp_path_factory.mktemp("hub"))
+
+
+@pytest.fixture
+def hub(_stand_ins, monkeypatch):
+    """A Hugging Face cache with small stand-ins under published names."""
+    monkeypatch.setenv("HF_HUB_CACHE", str(_stand_ins))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(_stand_ins))
+    return _stand_ins
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Small folders of images, and recipes that train on them in a moment."""
 
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,16 @@ def write_classes(root, count, classes=COLOURS, first_seed=0):
 def write_splits(root, train=8, val=3):
     write_classes(Path(root, "train"), train)
     write_classes(Path(root, "val"), val, first_seed=100)
+    return Path(root)
+
+
+def write_clothes(root, count, first=0):
+    """Real pictures in class folders, which no model gets all right."""
+    with np.load(files("recipes.data.fashion_mnist") / "images.npz") as arrays:
+        pictures, labels = arrays["train_images"], arrays["train_labels"]
+    for number in np.random.default_rng(0).permutation(len(labels))[first : first + count]:
+        (folder := Path(root, f"kind{labels[number]}")).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pictures[number]).save(folder / f"{number}.png")
     return Path(root)
 
 

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+import toolkit
 from recipes.data import ImageData
 from recipes.distributed import among
 from recipes.encoder.starting import starting_backbone
@@ -55,6 +56,7 @@ class Method(OptimizerMixin, Encoding):
             too. Small batches of new images would otherwise undo much of a pretrained backbone.
         solve_classifier: For a supervised method, start the classifier as a logistic regression on
             the backbone's features. By default only if a pretrained one has under 1,000 steps.
+        layer_decay: Multiply the lr by this for each of the backbone's blocks, from the top down.
     """
 
     view_count: ClassVar[int | None] = 2  # None for `fewest_views` or more
@@ -77,6 +79,7 @@ class Method(OptimizerMixin, Encoding):
         micro_batch_size: int | None = None,
         freeze_batch_norm: bool = False,
         solve_classifier: bool | None = None,
+        layer_decay: float | None = None,
     ) -> None:
         super().__init__()
         built = isinstance(backbone, nn.Module)
@@ -88,6 +91,7 @@ class Method(OptimizerMixin, Encoding):
         if probe_lr is not None:
             check_positive(probe_lr=probe_lr)
         self.probe_lr, self.clip_per_tensor = probe_lr, clip_per_tensor
+        self.layer_decay = layer_decay
         if micro_batch_size is not None:
             check_positive(micro_batch_size=micro_batch_size)
         self.micro_batch_size = micro_batch_size
@@ -171,7 +175,10 @@ class Method(OptimizerMixin, Encoding):
 
     def rules(self) -> list[Rule]:
         """The method's own rules, which the user's come on top of."""
-        return [Rule("classifier.*", weight_decay=0, adapt=False)] if self.probe_parameters else []
+        rules = [Rule("classifier.*", weight_decay=0, adapt=False)] if self.probe_parameters else []
+        if self.layer_decay is not None:
+            rules += toolkit.layer_decay(self.backbone, self.layer_decay, prefix="backbone")
+        return rules
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimization = replace(self.optimization, rules=[*self.rules(), *self.optimization.rules])

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import toolkit
 from recipes.methods.base import Method
 from recipes.methods.parts import classification_loss
 from toolkit.errors import BadValue
@@ -29,18 +28,13 @@ class Supervised(Method):
         label_smoothing: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, layer_decay=layer_decay, **kwargs)  # type: ignore[misc]
         if not 0 <= label_smoothing < 1:
             raise BadValue(f"label_smoothing must be in [0, 1), got {label_smoothing}")
-        self.layer_decay, self.label_smoothing = layer_decay, label_smoothing
+        self.label_smoothing = label_smoothing
 
     def make_classifier(self, classes: int) -> nn.Module:
         return nn.Linear(self.width, classes)
-
-    def rules(self) -> list[toolkit.Rule]:
-        if self.layer_decay is None:
-            return []
-        return toolkit.layer_decay(self.backbone, self.layer_decay, prefix="backbone")
 
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, None]:
         assert self.classifier is not None
