@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A folder of CIFAR-10 (train/ and test/, with class folders), or its name to download it.
 CIFAR ?= cifar10
 
-.PHONY: train test quick install lint bench gpu-check gpu-kernels gpu-training published
+.PHONY: train test quick install lint reference bench gpu-check gpu-kernels gpu-training published
 
 train: .venv/.base
 	$(BIN)/layerwise fit --config quickstart $(ARGS)
@@ -21,6 +21,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/.base
+	$(BIN)/python docs/make_reference.py
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.optimizer_step

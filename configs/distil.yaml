@@ -23,5 +23,5 @@ data:
     # Mild, since the targets are the teacher's features of the whole image.
     - {crop_scale: [0.5, 1.0], jitter: [0.2, 0.2, 0.1, 0.0], jitter_probability: 0.5, grey: 0.0}
 trainer:
-  max_epochs: 40
+  max_epochs: 30
   check_val_every_n_epoch: 10

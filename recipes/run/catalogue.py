@@ -36,7 +36,12 @@ def find_config(name: str, edition: int = EDITION) -> Path:
     return configs[name.removesuffix(".yaml")]
 
 
+def summaries() -> dict[str, str]:
+    """Each packaged config's first line."""
+    texts = {name: path.read_text(encoding="utf-8") for name, path in packaged().items()}
+    return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}
+
+
 def print_configs() -> None:
-    for name, path in packaged().items():
-        summary = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+    for name, summary in summaries().items():
         print(f"{name:<28} {summary}")

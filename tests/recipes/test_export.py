@@ -45,7 +45,7 @@ def test_stock_models_give_the_same_features(backbone, images):
     main(["export", checkpoint, "encoder"])
     main(["embed", checkpoint, str(images / "val"), "features.npz", "--batch_size=4"])
 
-    (code,) = [code for code in examples("docs/recipes.md") if "safetensors" in code]
+    (code,) = [code for code in examples("docs/exporting.md") if "safetensors" in code]
     assert "recipes" not in code and "toolkit" not in code
     exec(code, loaded := {})
     model, config = loaded["model"], loaded["config"]

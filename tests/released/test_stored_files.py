@@ -45,7 +45,7 @@ def test_the_quickstart_resumes_from_its_checkpoint_and_config(release):
 @releases_with("last.ckpt")
 def test_the_checkpoint_and_the_export_hold_one_encoder(release):
     shutil.copytree(release / "encoder", "encoder")
-    (code,) = [code for code in examples("docs/recipes.md") if "safetensors" in code]
+    (code,) = [code for code in examples("docs/exporting.md") if "safetensors" in code]
     exec(code, exported := {})
     images = torch.randn(2, 3, 24, 24)
     model = SimCLR.load_from_checkpoint(release / "last.ckpt", "cpu", weights_only=True).eval()

@@ -144,7 +144,7 @@ def test_the_export_embed_and_the_report_use_them(backbone, capsys):
     write_bands("brighter", top=6000, side=24)  # which must not be measured anew
     embed("encoder", "brighter", "brighter.npz")
     embed(checkpoint, "d", "d.npz")
-    (code,) = [code for code in examples("docs/recipes.md") if "safetensors" in code]
+    (code,) = [code for code in examples("docs/exporting.md") if "safetensors" in code]
     exec(code, loaded := {})
     config = loaded["config"]
     low, high = np.reshape(config["intensity"], (-1, 2)).T[..., None, None]
