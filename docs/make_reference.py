@@ -33,10 +33,10 @@ MODULES: dict[str, list[str] | None] = {
 }
 INTRODUCTION = """# Reference
 
-This page lists every command, packaged config, public class and public function. It is made from the
-source by `make reference`, so change the source and not this page.
+This page lists every command, packaged config, public class and public function. It is made from
+the source by `make reference`, so change the source and not this page.
 
-A class's arguments are also settings of a config. `Method`'s and a method's own go under `model`,
+A class's arguments are also settings of a config. Those of a method go under `model`,
 `ImageData`'s under `data`, `Augment`'s under `data.views`, and `Optimization`'s under
 `model.optimization`. Those under `trainer` are the arguments of Lightning's Trainer.
 """
@@ -74,7 +74,8 @@ def entry(name: str, value: Any) -> Iterator[str]:
         bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
         yield f"`{name}{re.sub(r'<[^>]*>', '...', str(bare))}`"
     text = docstring_parser.parse(inspect.getdoc(value) or "", docstring_parser.Style.GOOGLE)
-    yield from filter(None, (text.short_description, text.long_description))
+    paragraphs = f"{text.short_description}\n\n{text.long_description or ''}".strip().split("\n\n")
+    yield from (f"```text\n{one}\n```" if "←" in one else one for one in paragraphs)  # equations
     if text.params:
         rows = ((f"`{one.arg_name}`", one.description or "") for one in text.params)
         yield table(("Argument", "Meaning"), *rows)

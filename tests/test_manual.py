@@ -1,5 +1,6 @@
 """The examples in the README, in docs/ and in examples/ work."""
 
+import csv
 import re
 import runpy
 import shlex
@@ -7,12 +8,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from recipes.cli import main
 from recipes.fit import RecipeCLI
 from tests.documents import examples, run_examples
-from tests.images import run, tiny, write_splits
+from tests.images import COLOURS, run, tiny, write_classes, write_splits
 from tests.modules import Record, trainer
 from tests.processes import ROOT
 
@@ -29,13 +32,58 @@ def fit_commands():
     "page",
     [
         *("optimizers", "migrating", "rules-and-schedules", "several-optimizers", "compatibility"),
-        *("callbacks", "data", "images", "python", "errors", "large-batches"),
+        *("callbacks", "data", "images", "python", "errors", "large-batches", "models"),
     ],
 )
-@pytest.mark.usefixtures("no_report")
+@pytest.mark.usefixtures("no_report", "hub")
 @pytest.mark.slow
 def test_python_examples_pass_their_own_assertions(page):
     assert len(run_examples(f"docs/{page}.md")) > 2
+
+
+def follow(page):
+    """Run a page's commands and Python in order, with each training cut to two steps."""
+    text, names = (ROOT / page).read_text(encoding="utf-8"), {}
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(code, names)
+        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
+            program, *words = shlex.split(line, comments=True)
+            assert program == "layerwise"
+            main(words + ["--trainer.max_steps=2", "--data.num_workers=0"] * (words[0] == "fit"))
+    return names
+
+
+def predicted():
+    with Path("predictions.csv").open(newline="") as file:
+        return {row["path"]: row["class"] for row in csv.DictReader(file)}
+
+
+@pytest.mark.usefixtures("no_report", "hub")
+@pytest.mark.slow
+def test_the_tutorial():
+    names = follow("docs/tutorial.md")
+    assert len(predicted()) == 20 and set(predicted().values()) <= set(names["KINDS"])
+    Path("predictions.csv").unlink()
+    main(["predict", "runs/tuned/last.ckpt", "new", "predictions.csv"])
+    assert predicted()["new/2000.png"] == sorted(names["KINDS"])[names["best"]]
+
+
+@pytest.mark.usefixtures("no_report", "hub")
+@pytest.mark.slow
+def test_the_folder_route_in_the_readme():
+    write_classes("photos", 8)
+    write_classes("new", 1, first_seed=50)
+    follow("README.md")
+    assert predicted() == {f"new/{name}/0.png": name for name in COLOURS}
+    assert timm.create_model("local-dir:model", pretrained=True).num_classes == 3
+
+
+def test_the_reference_is_up_to_date_and_whole():
+    maker = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert maker["PAGE"].read_text(encoding="utf-8") == maker["reference"](), "run `make reference`"
+    members = [pair for _, found in maker["public"]() for pair in found.items()]
+    assert [name for name, value in members if not value.__doc__] == []
 
 
 def test_the_mixin_in_the_readme():
@@ -79,8 +127,13 @@ def test_commands_parse(arguments, capsys):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text(encoding="utf-8"))
-    assert [name for name in targets if not (ROOT / page).parent.joinpath(name).exists()] == []
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
 def test_the_example_module_learns():

@@ -77,7 +77,7 @@ class TrainingBatches:
         """Each batch comes with the random state that it would have if augmented alone."""
         resident = self.images.pixels
         indices = torch.stack([rows for _, (_, rows) in batches])
-        targets_of = getattr(self.trainer.lightning_module, "cached_targets", lambda rows: [])
+        targets_of: Any = getattr(self.trainer.lightning_module, "cached_targets", lambda rows: [])
         wanted = [rows.unflatten(0, indices.shape) for rows in targets_of(indices.flatten())]
         indices, *known = upload_together(
             [indices, self.images.labels[indices], *wanted], self._device

@@ -68,6 +68,6 @@ class Classifier:
         return found if torch.allclose(found(features), logits, rtol=1e-3, atol=1e-3) else None
 
     def as_layer(self) -> nn.Linear:
-        layer = nn.Linear(*self.weight.T.shape, device="meta")
+        layer = nn.Linear(self.weight.shape[1], len(self.classes), device="meta")
         layer.load_state_dict({"weight": self.weight, "bias": self.bias}, assign=True)
         return layer

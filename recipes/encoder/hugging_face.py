@@ -21,7 +21,7 @@ def model_class(kind: str) -> Any:
     """That for a `model_type`. Those that hold other models could fetch them as they are built."""
     transformers = library()
     configs, models = transformers.CONFIG_MAPPING, transformers.MODEL_MAPPING
-    config = configs[kind] if kind in configs else None  # noqa: SIM401  (its `get` finds nothing)
+    config: Any = configs[kind] if kind in configs else None  # noqa: SIM401  (a lazy mapping)
     if config in models and not config.sub_configs and not kind.startswith("timm"):
         found = models[config]
         if getattr(found, "main_input_name", None) == "pixel_values":
@@ -33,10 +33,8 @@ def settings_of(config: Any) -> dict[str, Any]:
     """Those that shape the model. The general ones say how to load it, and may name code."""
     general = library().PretrainedConfig().to_dict()
     names = type(config)().to_dict().keys() - {*general, *_DERIVED}
-    return {
-        name: value for name, value in json.loads(config.to_json_string(False)).items()
-        if name in names
-    }  # fmt: skip
+    values = json.loads(config.to_json_string(use_diff=False))
+    return {name: value for name, value in values.items() if name in names}
 
 
 def build(kind: str, args: dict[str, Any]) -> nn.Module:

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from toolkit.errors import FileProblem
 from toolkit.support.files import errors_naming
 
-Keys, Places = NDArray[np.uint64], NDArray[np.int64]
+Keys = NDArray[np.uint64]
+Places = NDArray[np.int64]
 NO_KEY, ABSENT = 0, -1
 _SCANNED_AT_ONCE = 1 << 22  # bytes
 

@@ -55,7 +55,8 @@ class Method(OptimizerMixin, Encoding):
         freeze_batch_norm: The backbone's BatchNorm keeps its statistics, and uses them in training
             too. Small batches of new images would otherwise undo much of a pretrained backbone.
         solve_classifier: For a supervised method, start the classifier as a logistic regression on
-            the backbone's features. By default only if a pretrained one has under 1,000 steps.
+            the backbone's features. By default this and `freeze_batch_norm` are on only where a
+            supervised run has a pretrained backbone and under 1,000 steps.
         layer_decay: Multiply the lr by this for each of the backbone's blocks, from the top down.
     """
 
@@ -77,7 +78,7 @@ class Method(OptimizerMixin, Encoding):
         probe_lr: float | None = None,
         clip_per_tensor: bool = False,
         micro_batch_size: int | None = None,
-        freeze_batch_norm: bool = False,
+        freeze_batch_norm: bool | None = None,
         solve_classifier: bool | None = None,
         layer_decay: float | None = None,
     ) -> None:
@@ -215,6 +216,7 @@ class Method(OptimizerMixin, Encoding):
             "eval_crop": self.eval_crop,
             "classes": self.classes,
             "supervised": self.supervised,
+            "freeze_batch_norm": self.freeze_batch_norm,
             **self.inputs.as_stored(),
         }
         if self.pretrained:  # loading this checkpoint must not need the one that it started from
@@ -240,6 +242,8 @@ class Method(OptimizerMixin, Encoding):
         self._go_on_with(stored.inputs, data, checkpoint)
         self._set_classes(list(checkpoint[KEY]["classes"]))
         self._classifier_is_untrained = False
+        if self.freeze_batch_norm is None and checkpoint[KEY].get("freeze_batch_norm"):
+            self.freeze_statistics()
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipes.data.images import evenly
 from recipes.encoder import KEY, Encoder
 from recipes.inference.teacher import Teacher, usual_cache
-from recipes.limits import MAX_SIDE, MAX_WIDTH, check_sizes
+from recipes.limits import MAX_SIDE, check_sizes
 from recipes.methods.base import Method
-from recipes.methods.parts import in_float32, mlp
+from recipes.methods.parts import in_float32
 from toolkit.errors import BadValue
 from toolkit.support import lightning_internals as internals
 
@@ -42,7 +42,6 @@ class Distillation(Method):
             ~/.cache/torch/layerwise.
         online: Run the teacher on every view at every step. By default it sees each whole image
             once, which is far cheaper, but suits only views that show most of the image.
-        hidden_dim: The width of a hidden layer in the student's head. By default there is none.
     """
 
     view_count, fewest_views = None, 1
@@ -57,18 +56,17 @@ class Distillation(Method):
         teacher_size: int | None = None,
         teacher_cache: str | None = None,
         online: bool = False,
-        hidden_dim: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        check_sizes(MAX_SIDE, teacher_size=teacher_size if teacher_size is not None else 1)
-        check_sizes(MAX_WIDTH, hidden_dim=hidden_dim if hidden_dim is not None else 1)
+        if teacher_size is not None:
+            check_sizes(MAX_SIDE, teacher_size=teacher_size)
         self.teacher_name, self.teacher_cache = os.fspath(teacher), teacher_cache
         # As text, or the checkpoint would not load as data.
         self.hparams.update(teacher=self.teacher_name)
         self.hparams.update(teacher_cache=teacher_cache and os.fspath(teacher_cache))
         self.teacher_backbone, self.teacher_size = teacher_backbone, teacher_size
-        self.online, self.hidden_dim = online, hidden_dim
+        self.online = online
         self.teacher: Teacher | None = None  # only while it trains
         self._taught_by: int | None = None
         self._build_head(1)
@@ -78,7 +76,7 @@ class Distillation(Method):
         with torch.random.fork_rng(devices=[]):
             # DDP has seeded torch again by now and one device has not, yet both must start alike.
             torch.default_generator.manual_seed(torch.initial_seed())
-            self.head = mlp(self.width, *filter(None, [self.hidden_dim]), width)
+            self.head = nn.Linear(self.width, width)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("spread", torch.zeros(()))
 

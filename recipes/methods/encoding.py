@@ -29,7 +29,7 @@ class Encoding(Classifying):
     image_size: int
     eval_crop: float
     layout: torch.memory_format
-    freeze_batch_norm: bool
+    freeze_batch_norm: bool | None
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,6 +42,10 @@ class Encoding(Classifying):
         super().train(mode)
         self._keep_statistics(self.backbone)
         return self
+
+    def freeze_statistics(self) -> None:
+        self.freeze_batch_norm = True
+        self._keep_statistics(self.backbone)
 
     def _keep_statistics(self, backbone: nn.Module) -> None:
         for layer in backbone.modules() if self.freeze_batch_norm else ():

@@ -32,7 +32,11 @@ def make_up_for_few_steps(method: Any, data: ImageData) -> None:
             f"is too few to learn much. For {enough:,} or more, raise trainer.max_epochs or lower "
             f"the batch size{_WITH_FEW_LABELS * (enough == _FOR_A_CLASSIFIER)}"
         )
-        solves = enough == _FOR_A_CLASSIFIER if solves is None else solves
+        if enough == _FOR_A_CLASSIFIER:
+            solves = solves is None
+            if method.freeze_batch_norm is None:
+                rank_zero_info("Any BatchNorm in the backbone keeps its statistics.")
+                method.freeze_statistics()
     if solves:
         _solve(method, method.classifier, data)
 

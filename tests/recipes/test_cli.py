@@ -20,13 +20,15 @@ from toolkit import Refusal, Rule, WarmupCosine, optim
 RELEASED = ROOT / "tests/released/0.1.0/last.ckpt"
 
 
-@pytest.mark.usefixtures("no_report")
+@pytest.mark.usefixtures("no_report", "hub")
 @pytest.mark.parametrize("name", packaged())
 @pytest.mark.slow
 def test_every_config_runs_for_two_steps(name, images):
     more = ["--trainer.max_steps=2", "--data.batch_size=2", "--data.num_workers=0"]
     more += ["--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false"]
-    if name.startswith(("imagenet", "photos")):  # bfloat16 crawls on most CPUs
+    if name.startswith(
+        ("imagenet", "photos", "adapt", "finetune", "distil")
+    ):  # bfloat16 crawls on most CPUs
         more += ["--data.image_size=32", "--trainer.precision=32-true"]
     cli = run(tiny(images, *more, config=name))
     assert cli.trainer.global_step == 2 and cli.trainer.callback_metrics["train/loss"].isfinite()

@@ -94,11 +94,11 @@ def features_and_classes(folder):
 def test_every_figure_and_the_saved_classifier():
     write_clothes("d/train", 120)
     write_clothes("d/val", 150, first=120)  # with classes of unequal size
-    main(["evaluate", str(RELEASED), "d", "--json=out/figures.json", "--save=saved", "--k=5"])
+    main(["evaluate", str(RELEASED), "d", "--json=out/figures.json", "--save=saved", "--k=3"])
     result = json.loads(Path("out/figures.json").read_text())
     (bank, votes), (queries, truth) = map(features_and_classes, ("d/train", "d/val"))
     classes = np.unique(votes)
-    knn = KNeighborsClassifier(5, metric="cosine", weights=lambda far: np.exp((1 - far) / 0.07))
+    knn = KNeighborsClassifier(3, metric="cosine", weights=lambda far: np.exp((1 - far) / 0.07))
     linear = sklearns(bank, votes, result["linear_penalty"])(queries)
     guesses = {"knn": knn.fit(bank, votes).predict(queries), "linear": classes[linear.argmax(1)]}
     for judge, guessed in guesses.items():

@@ -93,7 +93,9 @@ class FirstGuesses(Callback):
 def test_a_short_run_starts_from_the_logistic_regression(config, clothes, trained):
     words = tiny(clothes, *SMALL, f"--model.pretrained={trained}", config=config)
     with pytest.warns(UserWarning, match="only 16 steps on its 128 images"):
-        run(words, first := FirstGuesses())
+        cli = run(words, first := FirstGuesses())
+    more = run([f"--ckpt_path={folder_of(cli)}/last.ckpt", "--trainer.max_epochs=2"]).model.backbone
+    torch.testing.assert_close(statistics(more), statistics(Encoder.load(trained).model))
     assert first.accuracy == pytest.approx(evaluate(trained, clothes)["linear_top1"], abs=0.006)
     run([*words, "--model.solve_classifier=false"], first := FirstGuesses())
     assert first.accuracy < 0.3

@@ -24,7 +24,9 @@ MORE = {
     "recipes.distributed": ["gather"],
     "recipes.cli": ["main"],
     "recipes.fit": ["fit", "Run", "RecipeCLI"],
-    "recipes.encoder": ["Encoder.load", "Inputs"],
+    "recipes.encoder": ["Encoder.load", "Inputs", "Classifier"],
+    "recipes.evaluate": ["evaluate"],
+    "recipes.predict": ["predict"],
     "recipes.export": ["export"],
     "recipes.embed": ["embed"],
 }
