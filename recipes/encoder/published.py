@@ -72,26 +72,26 @@ def from_timm(source: str, model_name: str, args: Any, name: str) -> StoredEncod
     """`source` is for `timm.create_model`, and builds `model_name` with `args`."""
     with _fetching(name):
         vetted = vetted_arguments(backbone := f"timm/{model_name}", args, name)
-        if unsafe := dict(args).keys() - vetted.keys():
-            raise BadValue(f"the model_args of {name} may not hold {min(unsafe)}")
+        if vetted != args:  # timm reads them again itself
+            raise BadValue(f"the model_args of {name} name other weights, which they may not")
         vetted.pop("num_classes", None)
         model: Any = timm.create_model(source, pretrained=True).eval()
         size, crop, inputs = usual_preprocessing(Architecture("timm", model_name, vetted), model)
         if model.pretrained_cfg.get("fixed_input_size"):
             vetted = {"img_size": size} | vetted
-        image, head, classes = _sample(size, inputs), model.get_classifier(), _timms_classes(model)
-        logits = model(image)
+        image, head = _sample(size, inputs), model.get_classifier()
+        classes, logits = _timms_classes(model, is_stock=source == model_name), model(image)
         model.reset_classifier(0)
         classifier = Classifier.of_layer(head, classes, model(image), logits)
     architecture = Architecture.from_settings(backbone, size, False, None, vetted)
     return StoredEncoder(name, architecture, size, crop, model.state_dict(), inputs, classifier)
 
 
-def _timms_classes(model: Any) -> list[str]:
+def _timms_classes(model: Any, is_stock: bool) -> list[str]:
     if names := model.pretrained_cfg.get("label_names"):
         return list(map(str, names.values() if isinstance(names, Mapping) else names))
     numbers = range(model.num_classes)
-    subset = infer_imagenet_subset(model) if "tag" in model.pretrained_cfg else None
+    subset = infer_imagenet_subset(model) if is_stock else None
     return list(map(ImageNetInfo(subset).index_to_description if subset else str, numbers))
 
 

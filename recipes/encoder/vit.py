@@ -1,7 +1,7 @@
 """What is changed in a ViT: for some methods, and for another resolution."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from timm.layers import DropPath, build_sincos2d_pos_embed, resample_abs_pos_embed
@@ -31,18 +31,38 @@ def fix_positions(vit: Any, keep_values: bool) -> None:
         vit.pos_embed.copy_(sincos_positions(vit.patch_embed.grid_size, vit.embed_dim, prefix))
 
 
-def with_positions_for(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The weights, with a position table that was for another size resized to the model's."""
-    own, resized = model.state_dict(), {}
+class _Grids(NamedTuple):
+    """A stored position table beside a model's: the patches along each side, and other tokens."""
+
+    key: str
+    stored: int
+    own: int
+    prefix_tokens: int
+
+
+def _grids(model: nn.Module, weights: dict[str, Tensor]) -> _Grids | None:
+    own = model.state_dict()
     for key in {"pos_embed", "encoder.pos_embedding"} & own.keys() & weights.keys():
-        table, tokens = weights[key], own[key].shape[1]
-        if table.ndim != 3 or table.shape[1] == tokens:
-            continue
+        tokens = own[key].shape[1]
         patches = getattr(getattr(model, "patch_embed", None), "num_patches", tokens - 1)
-        side, old = math.isqrt(patches), table.shape[1] - (tokens - patches)
-        if side**2 == patches and old > 0 and math.isqrt(old) ** 2 == old:
-            resized[key] = resample_abs_pos_embed(table, [side, side], None, tokens - patches)
-    return weights | resized
+        stored = weights[key].shape[1] - (tokens - patches) if weights[key].ndim == 3 else 0
+        if all(count > 0 and math.isqrt(count) ** 2 == count for count in (stored, patches)):
+            return _Grids(key, math.isqrt(stored), math.isqrt(patches), tokens - patches)
+    return None
+
+
+def stored_side(model: nn.Module, side: int, weights: dict[str, Tensor]) -> int:
+    """That for which the weights are, given a model that was built for `side`."""
+    grids = _grids(model, weights)
+    return side // grids.own * grids.stored if grids and grids.stored != grids.own else side
+
+
+def with_positions_for(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The weights, with their position table resized to the model's."""
+    if (grids := _grids(model, weights)) is None:
+        return weights
+    table = resample_abs_pos_embed(weights[grids.key], [grids.own] * 2, None, grids.prefix_tokens)
+    return weights | {grids.key: table}
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from recipes.encoder.backbones import Architecture
 from recipes.encoder.published import usual_preprocessing
 from recipes.encoder.stem import channels_of
 from recipes.encoder.stored import StoredEncoder, Weights
-from recipes.encoder.vit import with_positions_for
+from recipes.encoder.vit import stored_side
 from recipes.inputs import Inputs
 from toolkit.errors import MismatchedWeights
 
@@ -22,9 +22,11 @@ def from_weights(
     content: Mapping[str, Any], architecture: Architecture, model: nn.Module, name: str
 ) -> StoredEncoder:
     """They may lie under any prefix, such as `state_dict.module.base_encoder.`."""
-    weights = with_positions_for(model, _backbones_share(dict(_flat(content)), model, name))
+    weights = _backbones_share(dict(_flat(content)), model, name)
     size, crop, inputs = usual_preprocessing(architecture, model)
-    size = architecture.side or size
+    if architecture.side:
+        size = stored_side(model, architecture.side, weights)
+        architecture = architecture.at_size(size)
     if architecture.is_own and (channels := channels_of(model, size)) != 3:
         inputs = replace(Inputs.for_channels(channels), resizing=inputs.resizing)
     return StoredEncoder(name, architecture, size, crop, weights, inputs)

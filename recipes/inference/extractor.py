@@ -78,8 +78,17 @@ class Extractor:
         """Changes with anything that the features depend on, other than the image."""
         encoder = self.encoder
         settings = encoder.architecture, encoder.image_size, encoder.eval_crop, self.inputs
-        weights = (w for w in encoder.model.state_dict().values() if isinstance(w, Tensor))
-        return key_of([repr(settings), *map(bytes_of, weights)])
+        return key_of([repr(settings), *self.encoder.model.state_dict(), *self._weights_keys])
+
+    @property
+    def identity(self) -> list[int]:
+        """What a checkpoint keeps of its teacher. Unlike `fingerprint`, it outlasts an upgrade."""
+        return [key_of(sorted(self._weights_keys)), self.encoder.image_size]
+
+    @cached_property
+    def _weights_keys(self) -> list[str]:
+        weights = self.encoder.model.state_dict().values()
+        return [str(key_of([bytes_of(w)])) for w in weights if isinstance(w, Tensor)]
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ def _solve(rows: Tensor, labels: Tensor, penalty: float, start: Tensor, toleranc
         [scaled],
         max_iter=_MAX_ITERATIONS,
         tolerance_grad=tolerance,
-        tolerance_change=0,
+        tolerance_change=1e-15,
         history_size=20,
         line_search_fn="strong_wolfe",
     )

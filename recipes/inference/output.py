@@ -89,7 +89,7 @@ def writing(
     finally:
         with suppress(OSError):
             rows.lock_path.unlink(missing_ok=True)
-            if not len(rows.index().keys):
+            if len(rows) == 0:
                 rows.path.unlink()
     for kind in ("rows", "lock"):  # also those of a killed run with another model
         for used in output.parent.glob(f".{glob.escape(output.name)}.{'[0-9a-f]' * 16}.{kind}"):

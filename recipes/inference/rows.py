@@ -1,6 +1,7 @@
 """Rows of numbers on disk, each under a key, in a file that any kill leaves usable."""
 
 import hashlib
+import os
 import shutil
 import zlib
 from collections.abc import Iterable
@@ -58,6 +59,9 @@ class RowFile:
     def lock_path(self) -> Path:
         return self.path.with_suffix(".lock")
 
+    def __len__(self) -> int:
+        return self.path.stat().st_size // self.record.itemsize if self.path.exists() else 0
+
     def index(self) -> Index:
         keys, sound = [np.zeros(0, np.uint64)], [np.zeros(0, bool)]
         count = _SCANNED_AT_ONCE // self.record.itemsize + 1
@@ -76,9 +80,15 @@ class RowFile:
         records = np.zeros(len(keys), self.record)
         records["key"], records["values"] = keys, values
         records["checksum"] = _checksums(records)
-        with errors_naming(self.known_as), FileLock(self.lock_path), self.path.open("ab") as file:
-            file.truncate(file.tell() - file.tell() % self.record.itemsize)  # a kill's last one
-            file.write(records.tobytes())
+        with errors_naming(self.known_as), FileLock(self.lock_path):
+            self.path.touch()
+            os.truncate(self.path, whole := len(self) * self.record.itemsize)  # after a kill
+            try:
+                with self.path.open("ab") as file:
+                    file.write(records.tobytes())
+            except OSError:
+                os.truncate(self.path, whole)  # so that a full disk has its last room back
+                raise
 
     def read(self, places: Places) -> NDArray[np.float32]:
         values = np.empty((len(places), self.width), np.float32)

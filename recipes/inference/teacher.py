@@ -46,8 +46,8 @@ class Teacher:
             )
         except BadValue as error:
             raise BadValue(f"the teacher cannot be used: {error}") from error
-        self.width, self.fingerprint = self.extractor.width, self.extractor.fingerprint
-        self.file = RowFile(folder / f"teacher-{self.fingerprint:016x}.rows", self.width)
+        self.width, self.identity = self.extractor.width, self.extractor.identity
+        self.file = RowFile(folder / f"teacher-{self.extractor.fingerprint:016x}.rows", self.width)
 
     def places(self, images: Images) -> Places:
         """Where each image's features are in the cache, once all are there. For all ranks."""

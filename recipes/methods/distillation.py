@@ -68,7 +68,7 @@ class Distillation(Method):
         self.teacher_backbone, self.teacher_size = teacher_backbone, teacher_size
         self.online = online
         self.teacher: Teacher | None = None  # only while it trains
-        self._taught_by: int | None = None
+        self._taught_by: list[int] | None = None
         self._build_head(1)
 
     def _build_head(self, width: int) -> None:
@@ -90,7 +90,7 @@ class Distillation(Method):
         self.teacher = Teacher(encoder, self._data, folder, self.trainer)
         if self.teacher.width != len(self.mean):
             self._build_head(self.teacher.width)
-        self._taught_by = self.teacher.fingerprint
+        self._taught_by = self.teacher.identity
 
     def on_fit_start(self) -> None:
         assert self.teacher is not None
@@ -132,7 +132,7 @@ class Distillation(Method):
         if resumes and checkpoint[KEY].get("taught_by") != self._taught_by:
             raise BadValue(
                 f"cannot resume with {self.teacher_name}: the checkpoint's teacher had other "
-                "weights or settings. To go on with this one, give the checkpoint as "
+                "weights or another size. To go on with this one, give the checkpoint as "
                 "model.pretrained in a new run"
             )
 

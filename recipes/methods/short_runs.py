@@ -22,7 +22,7 @@ _WITH_FEW_LABELS = ". With few labels, use `layerwise evaluate --save`, or the c
 def make_up_for_few_steps(method: Any, data: ImageData) -> None:
     """Before the first step. Whoever cuts a run short on purpose is not warned."""
     trainer, solves = method.trainer, method.solve_classifier
-    is_cut = trainer.max_steps != -1 or trainer.limit_train_batches != 1.0
+    is_cut = trainer.max_steps != -1 or trainer.num_training_batches < len(trainer.train_dataloader)
     steps, enough = trainer.estimated_stepping_batches, _FROM_SCRATCH
     if method.pretrained:
         enough = _FOR_A_CLASSIFIER if method.supervised and not solves else _TO_GO_ON

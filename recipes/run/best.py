@@ -11,7 +11,7 @@ from recipes.run.run_dir import BEST
 from recipes.run.stored_run import StoredRun
 from toolkit.errors import BadValue
 from toolkit.support import lightning_internals as internals
-from toolkit.support.files import write_whole
+from toolkit.support.files import partial_path, write_whole
 from toolkit.support.stored_files import load_as_data
 
 _KEY = "best"  # in that file, so that no kill can part the weights from their score
@@ -42,6 +42,7 @@ class BestCheckpoint(Callback):
             self._consider(trainer, pl_module)
 
     def _inherited(self) -> Score | None:
+        partial_path(self.folder / BEST).unlink(missing_ok=True)  # a kill's
         if self.resumed is None or not (source := self.resumed.path.with_name(BEST)).is_file():
             return None
         try:

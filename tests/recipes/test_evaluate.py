@@ -56,6 +56,15 @@ def test_the_regression_reaches_scikit_learns_solution(count, width, classes, pe
     np.testing.assert_allclose(ours(features).softmax(1), theirs(features.numpy()), atol=1e-3)
 
 
+def test_features_that_are_too_many_for_float64_give_the_same(monkeypatch):
+    features, labels = clusters(2000, 64, 10, noise=3)
+    exact = fit_logistic(features, labels, "0123456789")
+    monkeypatch.setattr("recipes.inference.logistic._MAX_DOUBLE_VALUES", 100)
+    rough = fit_logistic(features, labels, "0123456789")
+    ours, theirs = (fitted.classifier(features).softmax(1) for fitted in (rough, exact))
+    torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)
+
+
 @pytest.mark.parametrize("noise", [2, 6, 100])
 def test_the_chosen_penalty_is_near_the_best_for_unseen_images(noise):
     features, labels = clusters(4200, 100, 4, noise)

@@ -11,7 +11,7 @@ from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.fit import fit
 from tests.images import Batches, folder_of, run, tiny, write_classes, write_clothes
-from tests.published import RESNET
+from tests.published import DINOV2, RESNET
 from tests.recipes.method_cases import build
 from toolkit.errors import BadValue
 
@@ -168,3 +168,24 @@ def test_the_best_weights_outlast_a_resume(how, clothes):
     second = run([*words, "--trainer.max_epochs=3", how], Wreck(16))
     assert second.trainer.callback_metrics["val/knn_top1"] < best - 0.2
     assert evaluate(folder_of(second) / "best.ckpt", clothes)["knn_top1"] == best
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["adapt", f"--model.pretrained={DINOV2}", "--model.micro_batch_size=4"],
+        ["finetune", f"--model.pretrained={DINOV2}"],
+        ["distil", "--model.backbone=vit_mini", "--model.patch_size=7"],
+        ["distil", "--model.backbone=vit_mini", "--model.patch_size=7", "--model.online=true"],
+    ],
+    ids=["adapt", "finetune", "distil", "online"],
+)
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
+def test_each_config_takes_a_vit_in_half_precision(words, precision, images):
+    config, *more = words
+    more += [*SMALL, "--data.image_size=28", f"--trainer.precision={precision}"]
+    cli = run(tiny(images, *more, config=config))
+    assert cli.trainer.callback_metrics["train/loss"].isfinite()
+    assert evaluate(folder_of(cli) / "best.ckpt", images)["linear_top1"] > 0.8

@@ -194,8 +194,10 @@ def test_a_vit_goes_on_at_another_resolution(same_settings, images):
     torch.testing.assert_close(new, enlarged.reshape(-1, 36))
 
 
-def test_a_size_that_a_model_cannot_take_is_refused():
-    torch.save(build("SimCLR").backbone.state_dict(), "w.pth")
+def test_a_vits_weights_file_has_its_own_size_and_takes_others_that_fit():
+    torch.save((vit := build("SimCLR").backbone).state_dict(), "w.pth")
+    encoder = Encoder.load("w.pth", "vit_mini")
+    assert encoder.image_size == 16 and torch.equal(encoder.model.pos_embed, vit.pos_embed)
     assert embedded("w.pth", backbone="vit_mini", image_size=32)[0].shape == (3, 96)
     with pytest.raises(BadValue, match="cannot take 30-pixel"):
         embedded("w.pth", backbone="vit_mini", image_size=30)
