@@ -55,7 +55,7 @@ def main() -> None:
     rows = [[f"{count:,}", *(f"{size / 1e6:.1f}" for size in both)] for count, both in sizes]
     print_table(["Images", "Peak, MB", "Features, MB"], rows)
     growth = (many[0] - few[0]) / (many[1] - few[1])
-    print(f"\nAdded memory over added features: {against(growth, at_most=3)}")
+    print(f"\nAdded memory over added features: {against(growth, at_most=0.5)}")
 
 
 if __name__ == "__main__":

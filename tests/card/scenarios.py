@@ -2,6 +2,7 @@
 
 import gc
 from collections import Counter
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -12,7 +13,10 @@ from lightning.pytorch import Callback
 
 import recipes.run.record
 from recipes.augment import Augment
+from recipes.embed import embed
+from recipes.evaluate import evaluate
 from recipes.fit import RecipeCLI
+from recipes.predict import predict
 from tests.card.device import CARD, Card, OnCard
 from tests.images import folder_of
 from tests.modules import SaveAt
@@ -155,6 +159,17 @@ def fit(arguments, *, on_the_card=True, save_at=(), report=False):
         "scaler": scaler and scaler.state_dict(),
         "folder": Path(folder_of(cli)),
     }
+
+
+def use_a_model(model, images, name, *, on_the_card):
+    """What evaluate, predict and embed give, with that device as the best that there is."""
+    with Card() as card, ExitStack() as patches:
+        for command in ("evaluate", "predict", "embed") * on_the_card:
+            patches.enter_context(mock.patch(f"recipes.{command}.best_device", lambda: CARD))
+        result = evaluate(model, images, save=name)
+        predict(name, images, f"{name}.csv")
+        embed(name, images, f"{name}.npz")
+    return result, count(card.events)["launch"]
 
 
 class _UnseenInputs(Inputs):

@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 from recipes.augment import Augment
 from recipes.run.report import read_metrics
-from tests.images import tiny, write_bands
+from tests.images import tiny, write_bands, write_clothes
+from tests.processes import ROOT
 from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL
 from tests.released import runs
 from tests.released.test_stored_runs import RELEASES, assert_reaches_the_stored_weights
@@ -124,3 +126,41 @@ def test_two_optimizers_end_as_on_the_cpu_also_after_a_resume(card, images):
     resumed = card("fit", [*arguments, "--ckpt_path=3.ckpt"])
     for other in (resumed, card("fit", arguments, on_the_card=False)):
         torch.testing.assert_close(other["weights"], unbroken["weights"], atol=1e-3, rtol=1e-3)
+
+
+MODEL = ROOT / "tests/released/0.1.0/encoder"
+LARS = '--model.optimization.optimizer={"class_path": "LARS", "init_args": {"lr": 0.05}}'
+STUDENT = [f"--model.teacher={MODEL}", "--model.backbone=vit_mini", "--model.teacher_cache=cache"]
+
+
+@pytest.mark.parametrize(
+    ("config", "more"),
+    [
+        ("distil", STUDENT),
+        ("distil", [*STUDENT, "--model.online=true"]),
+        ("finetune", [f"--model.pretrained={MODEL}"]),
+    ],
+)
+def test_runs_with_a_trained_model_end_as_on_the_cpu(card, config, more):
+    arguments = tiny(write_clothes("d", 60), *more, LARS, *UNLOGGED, config=config)
+    arguments += ["--data.image_size=16", "--data.num_workers=0"]
+    on_card = card("fit", arguments)
+    shutil.rmtree("cache", ignore_errors=True)
+    on_cpu = card("fit", arguments, on_the_card=False)
+    assert_keeps_the_card_busy(on_card)
+    torch.testing.assert_close(on_card["weights"], on_cpu["weights"], atol=1e-2, rtol=1e-2)
+    assert on_card["metrics"] == pytest.approx(on_cpu["metrics"], rel=1e-2)
+
+
+def test_evaluate_predict_and_embed_give_what_they_give_on_the_cpu(card):
+    write_clothes("d", 100)
+    (ours, launches), (theirs, none) = (
+        card("use_a_model", MODEL, "d", name, on_the_card=name == "card")
+        for name in ("card", "cpu")
+    )
+    assert ours == theirs and launches > none == 0
+    np.testing.assert_allclose(
+        *(np.load(f"{n}.npz")["features"] for n in ("card", "cpu")), atol=1e-5
+    )
+    classes = [np.loadtxt(f"{n}.csv", str, delimiter=",", usecols=1) for n in ("card", "cpu")]
+    assert np.array_equal(*classes)
