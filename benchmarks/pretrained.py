@@ -75,7 +75,8 @@ def few_labels(root: Path, scratch: Path) -> Rows:
         with np.load(output) as saved:
             sides.append((saved["features"], [Path(path).parent.name for path in saved["paths"]]))
     peer = LogisticRegressionCV(scoring="neg_log_loss", max_iter=2000)
-    theirs = 100 * make_pipeline(StandardScaler(), peer).fit(*sides[0]).score(*sides[1])
+    guesses = make_pipeline(StandardScaler(), peer).fit(*sides[0]).predict(sides[1][0])
+    theirs = 100 * np.mean(guesses == sides[1][1])
     knn, ours = (100 * result[f"{judge}_top1"] for judge in ("knn", "linear"))
     words = ["--config=finetune", f"--data.root={folder}", f"--run_dir={scratch}/tuned", *AT_32]
     tuned = run_recipe([*words, "--trainer.check_val_every_n_epoch=20"])["val/top1"][-1]

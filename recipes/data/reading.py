@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 from torchvision.transforms import InterpolationMode
-from torchvision.transforms.v2.functional import center_crop, resize
+from torchvision.transforms.v2.functional import center_crop, pil_to_tensor, resize, to_pil_image
 
 from recipes.data.formats import decode
 from recipes.data.formats.picture import TooLarge
@@ -56,6 +57,9 @@ def centre_square(
     if not resizing.squash:  # or a thin strip would be enlarged without bound
         images = center_crop(images, [min(side, _MAX_ASPECT * min(shape)) for side in shape])
     sides = [math.floor(size / fraction + 1e-9)] * (2 if resizing.squash else 1)
-    scaled = resize(images, sides, InterpolationMode(resizing.interpolation), antialias=True)
-    square = center_crop(scaled, [size, size])
+    mode = InterpolationMode(resizing.interpolation)
+    if images.dtype == torch.uint8 and images.shape[:-2] in ((1,), (3,)):
+        # Through Pillow, as timm and torchvision do it: torch rounds some pixels the other way.
+        return pil_to_tensor(center_crop(resize(to_pil_image(images), sides, mode), [size, size]))
+    square = center_crop(resize(images, sides, mode, antialias=True), [size, size])
     return square.clamp(0, 1) if square.is_floating_point() else square  # bicubic overshoots

@@ -50,7 +50,8 @@ def test_a_timm_name_gives_timms_features_and_classes(name):
     ours, images = embedded(name)
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     inputs = torch.stack(list(map(create_transform(**resolve_model_data_config(model)), images)))
-    assert_alike(ours, model.forward_head(model.forward_features(inputs), pre_logits=True))
+    theirs = model.forward_head(model.forward_features(inputs), pre_logits=True)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     classifier = Encoder.load(name).classifier
     assert_alike(classifier(ours), model(inputs))
     assert classifier.classes[1].startswith("goldfish")
