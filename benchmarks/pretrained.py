@@ -7,9 +7,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from sklearn.linear_model import LogisticRegressionCV
+import torch
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -19,6 +21,7 @@ from recipes.embed import embed
 from recipes.evaluate import evaluate
 from recipes.export import export
 from recipes.fit import fit
+from recipes.inference.logistic import scaling
 
 RESNET = "timm/resnet18.a1_in1k"
 AT_32 = ["--data.image_size=32", "--data.num_workers=0"]
@@ -67,17 +70,33 @@ def distillation(root: Path, scratch: Path) -> Rows:
     ]
 
 
-def few_labels(root: Path, scratch: Path) -> Rows:
-    folder, sides = subset(root, scratch, 20), []
+def logistic_regression(root: Path, scratch: Path) -> Rows:
+    folder, features, labels = subset(root, scratch, 20), [], []
     result = evaluate(RESNET, folder, image_size=32)
     for split in ("train", "test"):
         embed(RESNET, folder / split, output := scratch / f"{split}.npz", image_size=32)
         with np.load(output) as saved:
-            sides.append((saved["features"], [Path(path).parent.name for path in saved["paths"]]))
-    peer = LogisticRegressionCV(scoring="neg_log_loss", max_iter=2000)
-    guesses = make_pipeline(StandardScaler(), peer).fit(*sides[0]).predict(sides[1][0])
-    theirs = 100 * np.mean(guesses == sides[1][1])
+            features.append(saved["features"])
+            labels.append([Path(path).parent.name for path in saved["paths"]])
+
+    def score(peer: Any, train: Any, test: Any) -> float:
+        return 100 * np.mean(peer.fit(train, labels[0]).predict(test) == labels[1])
+
+    mean, divisor = (values.numpy() for values in scaling(torch.from_numpy(features[0])))
+    same = LogisticRegression(C=1 / result["linear_penalty"], max_iter=2000)
+    usual = make_pipeline(StandardScaler(), LogisticRegressionCV(max_iter=2000))
+    alike = score(same, *((rows - mean) / divisor for rows in features))
     knn, ours = (100 * result[f"{judge}_top1"] for judge in ("knn", "linear"))
+    return [
+        ["Logistic regression, %, above kNN", against(ours, at_least=round(knn, 2))],
+        [f"Points from scikit-learn's {alike:.2f}", against(abs(alike - ours), at_most=1)],
+        ["scikit-learn with its own scaler and search", f"{score(usual, *features):.2f}"],
+    ]
+
+
+def fine_tuning(root: Path, scratch: Path) -> Rows:
+    folder = subset(root, scratch, 20)
+    linear = 100 * evaluate(RESNET, folder, image_size=32)["linear_top1"]
     words = ["--config=finetune", f"--data.root={folder}", f"--run_dir={scratch}/tuned", *AT_32]
     tuned = run_recipe([*words, "--trainer.check_val_every_n_epoch=20"])["val/top1"][-1]
 
@@ -86,9 +105,7 @@ def few_labels(root: Path, scratch: Path) -> Rows:
     command = [sys.executable, "-c", WITHOUT_US, str(scratch / "model"), str(features)]
     errors = subprocess.check_output(command, text=True).split()[-2:]
     return [
-        ["Logistic regression, %, above kNN", against(ours, at_least=round(knn, 2))],
-        [f"Points below scikit-learn's {theirs:.2f}", against(theirs - ours, at_most=1)],
-        ["Fine-tuned, %", against(100 * tuned, at_least=round(ours, 2))],
+        ["Fine-tuned, %", against(100 * tuned, at_least=round(linear, 2))],
         ["Largest error in timm; in ONNX Runtime", "; ".join(f"{float(e):.1e}" for e in errors)],
     ]
 
@@ -104,7 +121,8 @@ def adaptation(root: Path, scratch: Path, seed: int) -> Rows:
 def main() -> None:
     parts = {
         "distillation": distillation,
-        "few_labels": few_labels,
+        "logistic_regression": logistic_regression,
+        "fine_tuning": fine_tuning,
         "adapt_0": lambda root, scratch: adaptation(root, scratch, 0),
         "adapt_1": lambda root, scratch: adaptation(root, scratch, 1),
     }

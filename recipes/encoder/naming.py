@@ -44,7 +44,7 @@ def read_model(model: str | Path, named: Named | None = None) -> StoredEncoder:
     if _ON_THE_HUB.fullmatch(name):
         return _from_the_hub(name)
     raise MissingFile(
-        f"there is no checkpoint or folder {name!r}, and it is no published model's name, such as "
+        f"there is no checkpoint {name}, nor a folder or a published model of that name, such as "
         "timm/resnet18.a1_in1k or facebook/dinov2-small"
     )
 
@@ -60,7 +60,8 @@ def _from_file(path: Path, named: Named | None) -> StoredEncoder:
         # Research code saves its options beside its weights. A Namespace is only data.
         with torch.serialization.safe_globals([Namespace]):
             content = load_as_data(path)
-    if isinstance(content.get(KEY), dict) and "architecture" in content[KEY]:
+    record = content.get(KEY)  # under which other programs keep an encoder's weights
+    if isinstance(record, dict) and not any(map(torch.is_tensor, record.values())):
         return StoredEncoder.from_checkpoint(content, str(path))
     if named is None:
         raise BadValue(

@@ -112,6 +112,7 @@ def under(prefix, model):
     [
         lambda model: save_file(model.state_dict(), "w.safetensors"),
         lambda model: torch.save(model.state_dict(), "w.pth"),
+        lambda model: torch.save({"encoder": model.state_dict()}, "w.pth"),
         lambda model: torch.save({"model": under("module.", model), "args": Namespace()}, "w.pth"),
         lambda model: torch.save({"state_dict": under("net.", model), "epoch": 3}, "w.ckpt"),
     ],
