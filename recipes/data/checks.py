@@ -54,7 +54,7 @@ def check_data(data: "ImageData", views: list[Augment] | None) -> None:
 
 def check_batch(data: "ImageData", processes: int, accumulation: int) -> None:
     setting = "batch_size" if data.global_batch_size is None else "global_batch_size"
-    found, needed = len(data.training_images), data.batch_size * processes * accumulation
+    found, needed = len(data.splits.train), data.batch_size * processes * accumulation
     if found < needed:
         raise BadValue(
             f"{data.name} has {found} training images, fewer than one global batch of "

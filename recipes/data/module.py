@@ -1,5 +1,6 @@
 """The recipes' data module."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -149,7 +150,8 @@ class ImageData(LightningDataModule):
                     f"data.global_batch_size {self.global_batch_size} cannot be shared evenly "
                     f"among {processes} processes x {accumulation} accumulated batches"
                 )
-        self._skips_unlabelled = getattr(trainer and trainer.lightning_module, "supervised", False)
+        model = trainer and trainer.lightning_module
+        self._skips_unlabelled = getattr(model, "skips_unlabelled", False)
         self.load(stage)
         if stage == "fit" and trainer:
             self._seed.begin(trainer)
@@ -220,9 +222,10 @@ class ImageData(LightningDataModule):
 
     @property
     def training_images(self) -> Images:
-        """A supervised method gets only those with a label."""
-        train = self.splits.train
-        return train.labelled() if self._skips_unlabelled and self.splits.classes else train
+        """A supervised method gets only those with a label, if they fill a step."""
+        some = self.splits.train.labelled() if self._skips_unlabelled else self.splits.train
+        fills = len(some) >= self.batch_size * math.prod(self._parts_of_a_step)
+        return some if fills else self.splits.train
 
     def train_dataloader(self) -> TrainingBatches:
         if self.trainer is None:

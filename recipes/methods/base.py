@@ -62,6 +62,7 @@ class Method(OptimizerMixin, Encoding):
 
     view_count: ClassVar[int | None] = 2  # None for `fewest_views` or more
     fewest_views: ClassVar[int] = 2
+    skips_unlabelled: ClassVar[bool] = False  # for a loss to which they add nothing
 
     def __init__(
         self,
@@ -106,7 +107,8 @@ class Method(OptimizerMixin, Encoding):
             backbone, pretrained, image_size, small_stem, patch_size, backbone_args
         )
         # Nobody can tell whether a user's own weights are trained, so they are never started anew.
-        self.pretrained = bool(pretrained) or self.architecture.is_own
+        self.was_given_weights = bool(pretrained)
+        self.pretrained = self.was_given_weights or self.architecture.is_own
         if not self.backbone.training:  # as loaders leave it; single frozen layers stay frozen
             self.backbone.train()
         self._keep_statistics(self.backbone)

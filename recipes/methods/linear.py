@@ -14,7 +14,7 @@ class LinearEvaluation(Method):
     """Train a linear classifier on a frozen backbone, whose BatchNorm statistics stay too."""
 
     view_count = 1
-    supervised = True
+    supervised = skips_unlabelled = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -16,6 +16,7 @@ from toolkit.support.modes import evaluating
 
 # Steps below which our configs learn little: a new classifier, a new backbone, a trained one.
 _FOR_A_CLASSIFIER, _FROM_SCRATCH, _TO_GO_ON = 1000, 200, 50
+_NORMS = nn.BatchNorm1d, nn.SyncBatchNorm
 _WITH_FEW_LABELS = ". With few labels, use `layerwise evaluate --save`, or the config finetune"
 
 
@@ -24,7 +25,7 @@ def make_up_for_few_steps(method: Any, data: ImageData) -> None:
     trainer, solves = method.trainer, method.solve_classifier
     is_cut = trainer.max_steps != -1 or trainer.num_training_batches < len(trainer.train_dataloader)
     steps, enough = trainer.estimated_stepping_batches, _FROM_SCRATCH
-    if method.pretrained:
+    if method.was_given_weights:
         enough = _FOR_A_CLASSIFIER if method.supervised and not solves else _TO_GO_ON
     if steps < enough and not is_cut:
         rank_zero_warn(
@@ -33,12 +34,22 @@ def make_up_for_few_steps(method: Any, data: ImageData) -> None:
             f"the batch size{_WITH_FEW_LABELS * (enough == _FOR_A_CLASSIFIER)}"
         )
         if enough == _FOR_A_CLASSIFIER:
-            solves = solves is None
+            solves = solves is None and _is_linear(method.classifier)
             if method.freeze_batch_norm is None:
                 rank_zero_info("Any BatchNorm in the backbone keeps its statistics.")
                 method.freeze_statistics()
     if solves:
         _solve(method, method.classifier, data)
+
+
+def _layers(classifier: nn.Module) -> list[Any]:
+    return list(classifier) if isinstance(classifier, nn.Sequential) else [classifier]
+
+
+def _is_linear(classifier: nn.Module) -> bool:
+    *norms, last = _layers(classifier)
+    are_plain = all(isinstance(norm, _NORMS) and not norm.affine for norm in norms)
+    return are_plain and len(norms) <= 1 and type(last) is nn.Linear and last.bias is not None
 
 
 @torch.no_grad()
@@ -48,8 +59,8 @@ def _solve(method: LightningModule, classifier: nn.Module, data: ImageData) -> N
     A random classifier's first gradients would undo what a backbone has learnt (Kumar et al. 2022,
     arXiv:2202.10054).
     """
-    *norms, linear = classifier if isinstance(classifier, nn.Sequential) else [classifier]
-    if not isinstance(linear, nn.Linear) or any(type(n) is not nn.BatchNorm1d for n in norms):
+    *norms, linear = _layers(classifier)
+    if not _is_linear(classifier):
         raise BadValue("solve_classifier needs a linear classifier: set it to false")
     trainer, rows, labels = method.trainer, [], []
     with isolate_rng(include_cuda=torch.cuda.is_initialized()), evaluating(method):
@@ -64,7 +75,7 @@ def _solve(method: LightningModule, classifier: nn.Module, data: ImageData) -> N
     for norm in norms:
         variance, mean = torch.var_mean(features, dim=0)
         norm.load_state_dict({"running_mean": mean, "running_var": variance}, strict=False)
-        weight, bias = weight * (variance + norm.eps).sqrt(), bias + weight @ mean  # type: ignore[operator]
+        weight, bias = weight * (variance + norm.eps).sqrt(), bias + weight @ mean
     # Cards may round differently, and DDP needs the ranks to agree.
     linear.load_state_dict(trainer.strategy.broadcast({"weight": weight, "bias": bias}))
     rank_zero_info(f"The classifier starts as a logistic regression on {len(features):,} images.")

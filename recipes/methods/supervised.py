@@ -19,7 +19,7 @@ class Supervised(Method):
 
     view_count = 1
     accuracy_name = "val/top1"
-    supervised = True
+    supervised = skips_unlabelled = True
 
     def __init__(
         self,

@@ -86,7 +86,7 @@ class RunRecord(Callback):
             return
         if (start := trainer.callback_metrics.get("val/knn_top1")) is not None:
             self.baselines[AT_THE_START if pl_module.pretrained else UNTRAINED] = start.item()
-        elif pl_module.hparams.get("pretrained") and not data_of(trainer).can_evaluate:
+        elif pl_module.was_given_weights and not data_of(trainer).can_evaluate:
             rank_zero_info(
                 "Without labels, nothing shows whether this run improves on its starting weights. "
                 "A few for each class would do: give them as --data.labels."

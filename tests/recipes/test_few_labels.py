@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback
+from torch import nn
 
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
@@ -130,6 +131,18 @@ def test_a_supervised_run_spends_its_steps_on_the_labelled_images():
     torch.save(checkpoint, "run/last.ckpt")
     run([*words, "--trainer.max_epochs=2"], batches := Batches())
     assert len(batches.seen) == 14
+    run([*words, "--data.batch_size=32", "--run_dir=larger"], batches := Batches())
+    assert len(batches.seen) == 3
+
+
+@pytest.mark.usefixtures("no_report")
+def test_an_untrained_backbone_of_ones_own_keeps_learning_its_statistics(images):
+    net = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    )
+    model, data = {"backbone": net, "layer_decay": None}, {"root": images, "batch_size": 8}
+    fit("cifar10/finetune", model=model, data=data, trainer={"max_epochs": 1})
+    assert net[1].num_batches_tracked == 3
 
 
 class Wreck(Callback):
