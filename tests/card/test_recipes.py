@@ -138,12 +138,13 @@ STUDENT = [f"--model.teacher={MODEL}", "--model.backbone=vit_mini", "--model.tea
     [
         ("distil", STUDENT),
         ("distil", [*STUDENT, "--model.online=true"]),
-        ("finetune", [f"--model.pretrained={MODEL}"]),
+        # At the images' own size, since only a CPU resizes 8-bit pixels in whole numbers.
+        ("finetune", [f"--model.pretrained={MODEL}", "--data.image_size=28", "--data.eval_crop=1"]),
     ],
 )
 def test_runs_with_a_trained_model_end_as_on_the_cpu(card, config, more):
-    arguments = tiny(write_clothes("d", 60), *more, LARS, *UNLOGGED, config=config)
-    arguments += ["--data.image_size=16", "--data.num_workers=0"]
+    arguments = tiny(write_clothes("d", 60), LARS, *UNLOGGED, config=config)
+    arguments += ["--data.image_size=16", "--data.num_workers=0", *more]
     on_card = card("fit", arguments)
     shutil.rmtree("cache", ignore_errors=True)
     on_cpu = card("fit", arguments, on_the_card=False)
