@@ -1,5 +1,6 @@
 """`layerwise evaluate`: how well models' features tell some classes apart."""
 
+import copy
 import json as json_text
 import os
 import warnings
@@ -98,6 +99,8 @@ def evaluate(
         result, classifier = _judge(extractor, splits, k, temperature)
         if all(result["linear_top1"] > other["linear_top1"] for other in results):
             best = name, replace(encoder, inputs=extractor.inputs, classifier=classifier)
+            if isinstance(backbone, nn.Module):  # which the next model's weights will go into
+                best = copy.deepcopy(best)
         results.append({"model": str(name)} | result)
         encoder.model.cpu()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, log_loss, recall_score
@@ -167,6 +168,20 @@ def test_several_models_make_one_table_and_the_best_is_saved(capsys):
         assert result["model"] == name and f"{result['knn_top1']:.1%}" in line
     best = max(result["linear_top1"] for result in results)
     assert evaluate("best", "d", holdout=0.5)["classifier_top1"] == best
+
+
+def test_the_best_is_saved_when_the_models_share_one_module():
+    write_clothes("d", 200)
+    net = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 28), torch.nn.Flatten())
+    torch.save(net.state_dict(), "good.pth")
+    torch.save(
+        {key: 0 * w for key, w in net.state_dict().items()} | {"0.bias": torch.ones(32)},
+        "blind.pth",
+    )
+    good = net[0].weight.detach().clone()
+    net.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": (3, 28, 28)}
+    evaluate(["good.pth", "blind.pth"], "d", holdout=0.5, backbone=net, save="best")
+    assert torch.equal(load_file("best/model.safetensors")["0.weight"], good)
 
 
 def test_a_few_labels_in_a_csv_among_many_images():
