@@ -214,9 +214,17 @@ class Architecture:
         if self.library == "torchvision":
             weights = "DEFAULT" if pretrained else None
             model = torchvision.models.get_model(self.name, weights=weights, **self.args)
-            setattr(model, "heads" if hasattr(model, "heads") else "fc", nn.Identity())
+            remove_classifier(model)
             return model
         return timm.create_model(self.name, pretrained=pretrained, num_classes=0, **self.args)
+
+
+def remove_classifier(model: Any) -> Any:
+    """From one of torchvision's ResNets or ViTs. Returns the last layer of what was there."""
+    name = "heads" if hasattr(model, "heads") else "fc"
+    *_, last = getattr(model, name).modules()
+    setattr(model, name, nn.Identity())
+    return last
 
 
 def placeholder(given: object) -> str:

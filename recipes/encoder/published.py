@@ -12,7 +12,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
 from recipes.encoder import hugging_face
-from recipes.encoder.backbones import Architecture
+from recipes.encoder.backbones import USUAL_SIDE, Architecture, remove_classifier
 from recipes.encoder.classifier import Classifier
 from recipes.encoder.stored import StoredEncoder, vetted_arguments
 from recipes.inputs import Inputs, Resizing
@@ -30,7 +30,7 @@ def usual_preprocessing(architecture: Architecture, model: nn.Module) -> tuple[i
         return size, size / preset.resize_size[0], replace(plain, resizing=resizing)
     config = getattr(model, "pretrained_cfg", None)
     if not config:
-        return 224, 0.875, plain
+        return USUAL_SIDE, 0.875, plain
     if len(config["mean"]) == plain.channels:
         plain = replace(plain, mean=tuple(config["mean"]), std=tuple(config["std"]))
     interpolation = "bilinear" if config.get("interpolation") == "bilinear" else "bicubic"
@@ -60,8 +60,7 @@ def from_torchvision(model_name: str, name: str) -> StoredEncoder:
     with _fetching(name):
         model = torchvision.models.get_model(model_name, weights="DEFAULT")
         size, crop, inputs = usual_preprocessing(Architecture("torchvision", model_name), model)
-        head = model.heads.head if hasattr(model, "heads") else model.fc
-        setattr(model, "heads" if hasattr(model, "heads") else "fc", nn.Identity())
+        head = remove_classifier(model)
         classes = torchvision.models.get_model_weights(model_name)["DEFAULT"].meta["categories"]
         classifier = Classifier(list(classes), head.weight.detach(), head.bias.detach())
     architecture = Architecture.from_settings(f"torchvision/{model_name}", size, False, None, None)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -28,9 +28,9 @@ from toolkit.support.devices import upload
 
 @dataclass(frozen=True)
 class Batching:
-    batch_size: int = 128
-    num_workers: int = 0
-    max_bad_share: float = 0.1
+    batch_size: int
+    num_workers: int
+    max_bad_share: float
 
     def __post_init__(self) -> None:
         workers, share = self.num_workers, self.max_bad_share
@@ -48,7 +48,7 @@ class Extractor:
     encoder: Encoder
     inputs: Inputs
     device: torch.device
-    batching: Batching = field(default_factory=Batching)
+    batching: Batching
 
     @classmethod
     def for_images(
@@ -93,7 +93,7 @@ class Extractor:
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
         """From squares of the encoder's size, on any device, to features on ours."""
-        images = normalise(upload(pixels, self.device) if pixels.is_cpu else pixels, self.inputs)
+        images = normalise(upload(pixels, self.device), self.inputs)
         return self.encoder.model.to(self.device)(images)
 
     def features(self, images: Images, progress: str | None) -> tuple[Tensor, Indices]:

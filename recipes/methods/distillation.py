@@ -15,7 +15,7 @@ from recipes.encoder import KEY, Encoder
 from recipes.inference.teacher import Teacher, usual_cache
 from recipes.limits import MAX_SIDE, check_sizes
 from recipes.methods.base import Method
-from recipes.methods.parts import in_float32
+from recipes.methods.parts import from_the_runs_seed, in_float32
 from toolkit.errors import BadValue
 from toolkit.support import lightning_internals as internals
 
@@ -73,9 +73,7 @@ class Distillation(Method):
 
     def _build_head(self, width: int) -> None:
         """The teacher's width is known only once it is opened, or from stored weights."""
-        with torch.random.fork_rng(devices=[]):
-            # DDP has seeded torch again by now and one device has not, yet both must start alike.
-            torch.default_generator.manual_seed(torch.initial_seed())
+        with from_the_runs_seed():
             self.head = nn.Linear(self.width, width)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("spread", torch.zeros(()))

@@ -12,6 +12,7 @@ from recipes.encoder.backbones import Architecture
 from recipes.encoder.stem import change_channels, feature_width
 from recipes.inputs import Hold, Inputs
 from recipes.methods.classifying import Classifying
+from recipes.methods.parts import from_the_runs_seed
 from toolkit.errors import BadValue
 from toolkit.support import lightning_internals as internals
 
@@ -97,9 +98,7 @@ class Encoding(Classifying):
         if new == old:
             self.inputs = inputs
             return
-        with torch.random.fork_rng(devices=[]):
-            # DDP has seeded torch again by now and one device has not, yet both must start alike.
-            torch.default_generator.manual_seed(torch.initial_seed())
+        with from_the_runs_seed():
             change_channels(self.backbone, self.image_size, old, new, keeps_weights)
             self.backbone.to(memory_format=self.layout)
             self.inputs, self.architecture = inputs, self.architecture.with_channels(new)

@@ -1,6 +1,7 @@
 """Heads and helpers that several methods use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from itertools import pairwise
 from typing import Any
@@ -33,6 +34,17 @@ def linear_classifier(width: int, classes: int) -> nn.Sequential:
     for param in linear.parameters():
         nn.init.zeros_(param)
     return nn.Sequential(nn.BatchNorm1d(width, affine=False, eps=PROBE_EPS), linear)
+
+
+@contextmanager
+def from_the_runs_seed() -> Iterator[None]:
+    """For weights that are drawn once the data is known.
+
+    DDP has seeded torch again by then and one device has not, yet both must start alike.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(torch.initial_seed())
+        yield
 
 
 def in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
