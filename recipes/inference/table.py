@@ -33,4 +33,4 @@ def print_table(results: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)
+    return name if name.isprintable() else repr(name)

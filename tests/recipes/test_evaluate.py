@@ -17,7 +17,8 @@ from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.inference.logistic import PENALTIES, fit_logistic
-from recipes.inference.scores import interval
+from recipes.inference.scores import interval, scores
+from recipes.inference.table import print_table
 from tests.images import folder_of, run, tiny, write_classes, write_clothes
 from tests.processes import ROOT
 from tests.published import DINOV2, VIT
@@ -201,3 +202,11 @@ def test_what_cannot_work_is_refused_before_any_work(images):
         evaluate("nothing", images, json="figures.json")
     with pytest.raises(BadValue, match="eval_crop must be"):
         evaluate("nothing", images, eval_crop=0)
+
+
+def test_the_table_escapes_only_what_cannot_be_printed(capsys):
+    labels = torch.tensor([0, 1])
+    result = scores("knn", labels, labels, ["crème\xa0brûlée", "\x1b[2Jtwo\nlines"])
+    print_table([{"model": "one", "image_size": 8} | result])
+    _, row = capsys.readouterr().out.splitlines()
+    assert row.endswith(r"'crème\xa0brûlée' 100%, '\x1b[2Jtwo\nlines' 100%")
