@@ -145,7 +145,8 @@ def test_timm_and_onnx_runtime_open_an_export_without_us(config, backbone, image
     for number, expected in enumerate([ours, last, ours, *[last] * is_classifier]):
         np.testing.assert_allclose(theirs[f"arr_{number}"], expected, atol=1e-4, rtol=1e-4)
     assert list(theirs["names"]) == method.classes * is_classifier
-    assert sys.prefix.encode() not in Path("model/model.onnx").read_bytes()
+    for private_path in (sys.prefix, str(ROOT)):
+        assert private_path.encode() not in Path("model/model.onnx").read_bytes()
     old, new = (json.loads((f / "config.json").read_text()) for f in (FORMAT_2, Path("model")))
     assert old.keys() <= new.keys()
     assert torch.equal(
