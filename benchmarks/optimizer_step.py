@@ -18,6 +18,7 @@ import torch
 from lightly.utils.lars import LARS as LightlyLARS
 
 from benchmarks.common import against, median_seconds, print_machine, print_table
+from benchmarks.step_overhead import LAYOUTS, python_seconds
 from toolkit.optim import LAMB, LARS, Adamax, LaProp, LARSWrapper
 
 Shapes = Sequence[Sequence[int]]
@@ -128,6 +129,16 @@ def models(rounds: int) -> None:
     print_table(["Step", "ms", "Fastest eager peer, ms", "Speed-up", "Time / torch's fused"], rows)
 
 
+def overhead(rounds: int) -> None:
+    rows = []
+    for title, groups in LAYOUTS.items():
+        seconds = python_seconds(groups, "cpu", 10 * rounds)
+        adamw = seconds.pop("AdamW")
+        ratios = [against(ours / adamw, at_most=0.6) for ours in seconds.values()]
+        rows.append([title, f"{1e3 * adamw:.2f}", *ratios])
+    print_table(["Tiny tensors", "torch's fused AdamW, ms", *seconds], rows)
+
+
 def extremes(rounds: int) -> None:
     resnet, rows = shapes_of("resnet50"), []
     for name, (ours, *_) in CONTESTS.items():
@@ -197,7 +208,7 @@ def compiled(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (models, extremes, others, compiled)}
+    parts = {part.__name__: part for part in (models, overhead, extremes, others, compiled)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=41)

@@ -1,7 +1,6 @@
 """Optimizers for large batches. Importing them loads neither Lightning nor Numba."""
 
 from toolkit.optim.adamax import Adamax
-from toolkit.optim.engine.backends import default_backend as default_backend
 from toolkit.optim.engine.base import MultiTensorOptimizer as MultiTensorOptimizer
 from toolkit.optim.engine.foreach import master_weights as master_weights
 from toolkit.optim.engine.foreach import squared_norms as squared_norms

@@ -3,12 +3,13 @@
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
-from toolkit.optim.engine.batch import Batch
+from toolkit.optim.engine.batch import Batch, State
 
 
 class Scalars(NamedTuple):
@@ -70,8 +71,10 @@ class Adamax(MultiTensorOptimizer):
         checks.check_common(group)
         checks.check_betas(group)
 
-    def _scalars(self, batch: Batch) -> list[Scalars]:
-        group, steps = batch.group, count_step(batch)
+    def _scalars(
+        self, group: checks.Group, params: list[Tensor], states: list[State]
+    ) -> list[Scalars]:
+        steps = count_step(states)
         lr, (beta1, beta2) = float(group["lr"]), group["betas"]
         scalars = {
             step: Scalars(

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
-from toolkit.optim.engine.batch import Batch
+from toolkit.optim.engine.batch import Batch, State
 from toolkit.optim.engine.traits import Original, Traits
 from toolkit.support.workspace import Workspace
 
@@ -79,17 +79,16 @@ class LAMB(MultiTensorOptimizer):
         checks.check_common(group)
         checks.check_betas(group)
 
-    def _scalars(self, batch: Batch) -> list[Scalars]:
-        group = batch.group
+    def _scalars(
+        self, group: checks.Group, params: list[Tensor], states: list[State]
+    ) -> list[Scalars]:
         beta1, beta2 = group["betas"]
-        kinds = [
-            (step, *foreach.decay_and_adapt(param, group, group["exclude_bias_n_norm"]))
-            for param, step in zip(batch.params, count_step(batch), strict=True)
-        ]
+        adapted = foreach.adapted(params, group, group["exclude_bias_n_norm"])
+        kinds = list(zip(count_step(states), adapted, strict=True))
         scalars = {
-            (step, decay, adapt): Scalars(
+            (step, adapt): Scalars(
                 lr=float(group["lr"]),
-                decay=decay,
+                decay=foreach.decay_of(group, adapt),
                 adapt=adapt,
                 beta1=beta1,
                 m_gain=1 - beta1,
@@ -99,7 +98,7 @@ class LAMB(MultiTensorOptimizer):
                 v_debias=1 / (1 - beta2**step),
                 eps=group["eps"],
             )
-            for step, decay, adapt in set(kinds)
+            for step, adapt in set(kinds)
         }
         return [scalars[kind] for kind in kinds]
 

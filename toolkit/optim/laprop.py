@@ -1,7 +1,6 @@
 """LaProp (Ziyin, Wang and Ueda 2020, arXiv:2002.04839), with caution (arXiv:2411.16085)."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
-from toolkit.optim.engine.batch import Batch
+from toolkit.optim.engine.batch import Batch, State
 from toolkit.optim.engine.traits import Original, Traits
 from toolkit.support.workspace import Workspace
 
@@ -77,31 +76,32 @@ class LaProp(MultiTensorOptimizer):
         checks.check_common(group)
         checks.check_betas(group)
 
-    def _scalars(self, batch: Batch) -> list[Scalars]:
-        group = batch.group
+    def _scalars(
+        self, group: checks.Group, params: list[Tensor], states: list[State]
+    ) -> list[Scalars]:
         lr, (beta1, beta2) = float(group["lr"]), group["betas"]
-
-        @cache
-        def scalars(a: float, b: float, size: int) -> Scalars:
-            return Scalars(
+        m_gain, v_gain = lr * (1 - beta1), 1 - beta2
+        kinds = []
+        for param, state in zip(params, states, strict=True):
+            state["step"] += 1
+            a = state["exp_avg_lr_1"] = beta1 * state["exp_avg_lr_1"] + m_gain
+            b = state["exp_avg_lr_2"] = beta2 * state["exp_avg_lr_2"] + v_gain
+            kinds.append((a, b, param.numel() if group["caution"] else 1))
+        scalars = {
+            (a, b, size): Scalars(
                 beta1=beta1,
-                m_gain=lr * (1 - beta1),
+                m_gain=m_gain,
                 beta2=beta2,
-                v_gain=1 - beta2,
+                v_gain=v_gain,
                 v_debias=1 / b,
                 eps=group["eps"],
                 step_size=lr / a if a else 0.0,
                 shrink=1 - lr * group["weight_decay"],
                 size=max(size, 1),
             )
-
-        rows = []
-        for param, state in zip(batch.params, batch.states, strict=True):
-            state["step"] += 1
-            a = state["exp_avg_lr_1"] = beta1 * state["exp_avg_lr_1"] + (1 - beta1) * lr
-            b = state["exp_avg_lr_2"] = beta2 * state["exp_avg_lr_2"] + (1 - beta2)
-            rows.append(scalars(a, b, param.numel() if group["caution"] else 1))
-        return rows
+            for a, b, size in set(kinds)
+        }
+        return [scalars[kind] for kind in kinds]
 
     def _kernel(self, group: checks.Group) -> str:
         return "laprop_cautious" if group["caution"] else "laprop"

@@ -11,11 +11,12 @@ from toolkit.errors import BadValue
 from toolkit.optim.engine import checks, foreach
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
-from toolkit.optim.engine.batch import Batch, state_dtype
+from toolkit.optim.engine.batch import Batch, State, state_dtype
 from toolkit.optim.engine.traits import Original, Traits
 from toolkit.support.workspace import Workspace
 
 Variant = Literal["moco", "simclr", "simclr_popular", "larc"]
+_VARIANTS = get_args(Variant)
 
 _LARC, _UNDAMPED = {"variant": "larc"}, {"dampening": 0}
 _SIMCLR_NAMES = {"eta": "trust_coefficient", "use_nesterov": "nesterov"}
@@ -119,21 +120,19 @@ class LARS(MultiTensorOptimizer):
         checks.check_non_negative(group, "trust_coefficient")
         checks.check_fraction("momentum", group["momentum"])
         variant = group["variant"]
-        if variant not in get_args(Variant):
-            raise BadValue(f"variant must be one of {get_args(Variant)}, got {variant!r}")
+        if variant not in _VARIANTS:
+            raise BadValue(f"variant must be one of {_VARIANTS}, got {variant!r}")
         if group["clip"] and variant != "larc":
             raise BadValue(f"clip=True needs variant='larc', got variant={variant!r}")
 
-    def _scalars(self, batch: Batch) -> list[Scalars]:
-        group = batch.group
-        kinds = [
-            foreach.decay_and_adapt(param, group, group["exclude_bias_n_norm"])
-            for param in batch.params
-        ]
+    def _scalars(
+        self, group: checks.Group, params: list[Tensor], states: list[State]
+    ) -> list[Scalars]:
+        adapted = foreach.adapted(params, group, group["exclude_bias_n_norm"])
         scalars = {
-            (decay, adapt): Scalars(
+            adapt: Scalars(
                 lr=float(group["lr"]),
-                decay=decay,
+                decay=foreach.decay_of(group, adapt),
                 adapt=adapt,
                 eta=group["trust_coefficient"],
                 eps=group["eps"],
@@ -143,9 +142,9 @@ class LARS(MultiTensorOptimizer):
                 larc=group["variant"] == "larc",
                 lr_in_momentum=group["variant"] == "simclr",
             )
-            for decay, adapt in set(kinds)
+            for adapt in set(adapted)
         }
-        return [scalars[kind] for kind in kinds]
+        return [scalars[adapt] for adapt in adapted]
 
     def _kernel(self, group: checks.Group) -> str:
         return "lars_popular" if group["variant"] == "simclr_popular" else "lars"

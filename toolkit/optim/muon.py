@@ -147,7 +147,7 @@ def _step_matrices_(batch: Batch, weights: list[Tensor], grads: list[Tensor]) ->
 
 
 def _step_adamw_(batch: Batch, weights: list[Tensor], grads: list[Tensor]) -> None:
-    group, steps = batch.group, count_step(batch)
+    group, steps = batch.group, count_step(batch.states)
     beta1, beta2 = group["betas"]
     scales = foreach.adam_moments_(batch, grads, [1 / (1 - beta2**step) for step in steps])
     sizes = [-float(group["lr"]) / (1 - beta1**step) for step in steps]

@@ -11,7 +11,7 @@ from toolkit.errors import BadType, BadValue
 from toolkit.optim.engine import checks, foreach, loading
 from toolkit.optim.engine.backends import Backend, check_backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
-from toolkit.optim.engine.batch import Batch, state_dtype
+from toolkit.optim.engine.batch import Batch, State, state_dtype
 from toolkit.optim.engine.traits import Traits
 from toolkit.optim.lars import Scalars
 from toolkit.support.workspace import Workspace
@@ -93,11 +93,16 @@ class LARSWrapper(MultiTensorOptimizer):
         if group.get("maximize"):
             raise BadValue("maximize=True would turn LARSWrapper's weight decay into growth")
 
-    def _scalars(self, batch: Batch) -> list[Scalars]:
-        group = {"weight_decay": 0.0} | batch.group
-        lr, exclude = float(group["lr"]), self.exclude_bias_n_norm
-        kinds = (foreach.decay_and_adapt(param, group, exclude) for param in batch.params)
-        return [Scalars(lr, decay, adapt, self.eta, self.eps, self.clip) for decay, adapt in kinds]
+    def _scalars(
+        self, group: checks.Group, params: list[Tensor], states: list[State]
+    ) -> list[Scalars]:
+        adapted = foreach.adapted(params, group, self.exclude_bias_n_norm)
+        lr, shared = float(group["lr"]), (self.eta, self.eps, self.clip)
+        scalars = {
+            adapt: Scalars(lr, foreach.decay_of(group, adapt), adapt, *shared)
+            for adapt in set(adapted)
+        }
+        return [scalars[adapt] for adapt in adapted]
 
     def _kernel(self, group: checks.Group) -> str:
         return "wrapper"

@@ -9,20 +9,22 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from toolkit.errors import BadValue, Unsupported
+from toolkit.errors import BadValue
 from toolkit.optim.engine import loading
-from toolkit.optim.engine.backends import Backend, check_backend, choose_launcher
+from toolkit.optim.engine.backends import Backend, Kernel, check_backend, choose_kernel
 from toolkit.optim.engine.batch import Batch, State, StateLayout, split_group
 from toolkit.optim.engine.checks import Group, check_non_negative
-from toolkit.optim.engine.sharding import add_across_shards
+from toolkit.optim.engine.fused import FusedUpdate, Operands
+from toolkit.optim.engine.plan import Plan
+from toolkit.optim.engine.sharding import run_across_shards
 from toolkit.optim.engine.traits import Traits
 
 
-def count_step(batch: Batch) -> list[int]:
+def count_step(states: list[State]) -> list[int]:
     """Each tensor's own step number: one that had no gradient falls behind the others."""
-    for state in batch.states:
+    for state in states:
         state["step"] += 1
-    return [state["step"] for state in batch.states]
+    return [state["step"] for state in states]
 
 
 class MultiTensorOptimizer(Optimizer):
@@ -35,6 +37,7 @@ class MultiTensorOptimizer(Optimizer):
     _buffers: ClassVar[tuple[str, ...]] = ()
     _counters: ClassVar[dict[str, Any]] = {}
     _writes_gradients: ClassVar[bool] = False
+    _plan: Plan | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -64,9 +67,9 @@ class MultiTensorOptimizer(Optimizer):
         """The members of each must have one layout."""
         return split_group(group)
 
-    def _scalars(self, batch: Batch) -> list[Any]:
+    def _scalars(self, group: Group, params: list[Tensor], states: list[State]) -> list[Any]:
         """Advance each tensor's counters, and return its scalars for this step."""
-        return count_step(batch) if "step" in self._counters else []
+        return count_step(states) if "step" in self._counters else []
 
     def _foreach(self, batch: Batch) -> Iterator[Tensor] | None:
         """The update rule."""
@@ -102,29 +105,52 @@ class MultiTensorOptimizer(Optimizer):
         # Whatever can be refused is refused before the first weight changes.
         for group in self.param_groups:
             self._check(group)
+        plan = self._plan
+        found = plan and plan.operands(self, self._kernel_settings())
+        if not (plan and found):
+            self._plan_and_update(lambda b: choose_kernel(b, self.backend, self._kernel(b.group)))
+            return
+        for update, operands in zip(plan.updates, found, strict=True):
+            for _ in update.run(operands, self._scalars):
+                pass  # no tensor of a plan is sharded, so its sums are whole
+            written = [p.grad for p in update.params] if self._writes_gradients else update.params
+            torch.autograd.graph.increment_version(written)  # type: ignore[arg-type]
+        self._ratios = [(u.params, u.ratios) for u in plan.updates if u.ratios is not None]
+
+    def _kernel_settings(self) -> list[Any]:
+        return [self.backend, *((self._kernel(g), g.get("kahan")) for g in self.param_groups)]
+
+    def _plan_and_update(self, kernel_for: Callable[[Batch], Kernel | None]) -> None:
+        """Look at every tensor afresh. If all of them suit a kernel as they are, keep the plan."""
+        self._plan = None
         batches = [batch for group in self.param_groups for batch in self._batches(group)]
-        launchers = [choose_launcher(b, self.backend, self._kernel(b.group)) for b in batches]
+        by_kernel = defaultdict(list)
+        for batch in batches:
+            batch.kahan &= not self._writes_gradients
+            by_kernel[kernel_for(batch), batch.shards].append(batch)
         for batch in batches:
             if any(layout := self._layout(batch.params[0], batch.group)):
                 batch.attach_state(self.state, *layout)
 
-        waiting = defaultdict(list)
-        for batch, launch in zip(batches, launchers, strict=True):
-            batch.scalars = self._scalars(batch)
-            update = (launch or self._foreach)(batch) or iter(())
-            for sums in update:
-                if batch.shards:
-                    waiting[batch.shards].append((update, sums))
-                    break
-        for shards, updates in waiting.items():
-            add_across_shards([sums for _, sums in updates], shards)
-            for update, _ in updates:
-                if next(update, None) is not None:
-                    raise Unsupported("an update of sharded tensors may yield its sums only once")
+        fused, runs = [], []
+        for (kernel, shards), alike in by_kernel.items():
+            if kernel is None:
+                runs += [(self._run_foreach(batch), shards) for batch in alike]
+            else:
+                fused.append(update := FusedUpdate(kernel, alike, self._buffers))
+                operands = Operands(update.first_addresses, [s for b in alike for s in b.states])
+                runs.append((update.run(operands, self._scalars), shards))
+        run_across_shards(runs)
 
         for batch in batches:
             batch.commit(gradients=self._writes_gradients)
-        self._ratios = [(b.params, b.ratios) for b in batches if b.ratios is not None]
+        self._ratios = [(u.params, u.ratios) for u in (*fused, *batches) if u.ratios is not None]
+        if all(kernel for kernel, _ in by_kernel) and all(b.is_in_place for b in batches):
+            self._plan = Plan(fused, self, self._kernel_settings())
+
+    def _run_foreach(self, batch: Batch) -> Iterator[Tensor]:
+        batch.scalars = self._scalars(batch.group, batch.params, batch.states)
+        yield from self._foreach(batch) or ()
 
     def add_param_group(self, param_group: Group) -> None:
         self._check(self.defaults | param_group)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -71,11 +71,19 @@ class Batch:
         self.device, self.dtype = self.weights[0].device, self.weights[0].dtype
         self._strides = list(map(Tensor.stride, self.weights))
         self.grads = self._conform(self._own_grads, self._own_grads[0].dtype, "gradient")
+        self.kahan = bool(group.get("kahan", True)) and is_half(self.dtype)
         self.states: list[State] = []
         self.buffers: list[list[Tensor]] = []
         self.compensation: list[Tensor] | None = None
         self.scalars: Sequence[Any] = ()
         self.ratios: Tensor | None = None
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it works on the parameters and their gradients themselves, not on stand-ins."""
+        return all(map(is_, self.weights, self.params)) and all(
+            map(is_, self.grads, self._own_grads)
+        )
 
     def attach_state(
         self, state: Mapping[Tensor, State], names: Sequence[str], counters: State
@@ -86,7 +94,7 @@ class Batch:
             if not entry:
                 entry.update(counters)
         self.buffers = [self._buffer(name) for name in names]
-        if self.group.get("kahan", True) and is_half(self.dtype):
+        if self.kahan:
             self.compensation = self._buffer(COMPENSATION)
 
     def commit(self, gradients: bool) -> None:

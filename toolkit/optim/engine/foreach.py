@@ -79,13 +79,16 @@ def add_decay_(batch: Batch, steps: list[Tensor], weights: list[Tensor]) -> None
         torch._foreach_add_(decayed[0], decayed[1], alpha=decay)
 
 
-def decay_and_adapt(param: Tensor, group: Group, exclude_bias_n_norm: bool) -> tuple[float, bool]:
+def adapted(params: list[Tensor], group: Group, exclude_bias_n_norm: bool) -> list[bool]:
     """A group's own `adapt` key replaces the shortcut of judging by dimensions."""
-    if "adapt" in group:
-        return group["weight_decay"], bool(group["adapt"])
-    if exclude_bias_n_norm and param.ndim <= 1:
-        return 0.0, False
-    return group["weight_decay"], True
+    if "adapt" in group or not exclude_bias_n_norm:
+        return [bool(group.get("adapt", True))] * len(params)
+    return [param.ndim > 1 for param in params]
+
+
+def decay_of(group: Group, adapt: bool) -> float:
+    """That shortcut exempts a tensor from the decay too."""
+    return group.get("weight_decay", 0.0) if adapt or "adapt" in group else 0.0
 
 
 def adapt_(batch: Batch, weights: list[Tensor], steps: Workspace, eta: float) -> Iterator[Tensor]:

@@ -1,11 +1,14 @@
 """Weights split over processes (DTensors, as FSDP2 makes them)."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from toolkit.errors import Unsupported
 
 PLAIN = (nn.Parameter, Tensor)
 
@@ -50,7 +53,22 @@ def own_shard(whole: Tensor, param: Any) -> Tensor:
     return local(distribute_tensor(shaped, param.device_mesh, param.placements, src_data_rank=None))
 
 
-def add_across_shards(sums: Sequence[Tensor], groups: tuple[Any, ...]) -> None:
+def run_across_shards(updates: Sequence[tuple[Iterator[Tensor], tuple[Any, ...] | None]]) -> None:
+    """Run each update to its end. Sharded ones pause at their sums, until all can be added up."""
+    waiting = defaultdict(list)
+    for update, shards in updates:
+        for sums in update:
+            if shards:
+                waiting[shards].append((update, sums))
+                break
+    for shards, paused in waiting.items():
+        _add_across_shards([sums for _, sums in paused], shards)
+        for update, _ in paused:
+            if next(update, None) is not None:
+                raise Unsupported("an update of sharded tensors may yield its sums only once")
+
+
+def _add_across_shards(sums: Sequence[Tensor], groups: tuple[Any, ...]) -> None:
     """Turn sums over shards into sums over whole tensors, in place, in one collective a group."""
     flat = torch.cat([part.flatten() for part in sums])
     for group in groups:

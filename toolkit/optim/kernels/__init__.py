@@ -1,1 +1,1 @@
-"""Fused updates, imported on first use. They hold arithmetic only."""
+"""Fused updates, which hold arithmetic only, and their check. All are imported on first use."""

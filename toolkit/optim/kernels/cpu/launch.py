@@ -1,6 +1,6 @@
-"""Share a batch out among threads and run a rule's Numba kernels on it."""
+"""Share tensors out among threads and run a rule's Numba kernels on them."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import cache, lru_cache
 from importlib import import_module
 from itertools import pairwise
@@ -12,9 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toolkit.optim.engine.backends import is_forked
-from toolkit.optim.engine.batch import Batch
-from toolkit.optim.kernels import tables
+from toolkit.optim.engine import tables
+from toolkit.optim.engine.backends import Kernel, is_forked
 from toolkit.optim.kernels.cpu.compiling import chunk_kernel
 from toolkit.optim.kernels.cpu.sweep import serial_sweep, threaded_sweep
 
@@ -28,40 +27,48 @@ THREADED_FROM = 65_536
 _CHUNK_COST = 128
 
 
-def launch(batch: Batch, kernel: str) -> Iterator[Tensor]:
-    rule = import_module(f"{__package__}.{kernel}")
-    scalar_type: Any = type(batch.scalars[0])
-    kind = (scalar_type, batch.dtype, batch.grads[0].dtype, bool(batch.compensation))
-    measure = chunk_kernel(rule.measure, *kind).address if hasattr(rule, "measure") else 0
-    apply = chunk_kernel(rule.apply, *kind).address
+class Launcher:
+    """For tensors of these sizes, at whichever addresses."""
 
-    sizes = tables.tensor_sizes(batch)
-    addresses, scalars = tables.address_table(batch), tables.scalar_table(batch)
-    chunks, _ = tables.chunk_table(sizes, CHUNK)
-    partials = np.zeros((len(chunks), tables.RESULTS))
-    results = np.zeros((len(sizes), tables.RESULTS))
-    sweep, threads = _choose_sweep(sum(sizes))
-    layout = (
-        batch.dtype.itemsize,
-        batch.grads[0].dtype.itemsize,
-        scalars.ctypes.data,
-        scalars.strides[0],
-        results.ctypes.data,
-    )
+    def __init__(self, kernel: Kernel, sizes: tuple[int, ...], states: int) -> None:
+        self.kernel, self.sizes, self.elements = kernel, sizes, sum(sizes)
+        self.rule = import_module(f"{__package__}.{kernel.rule}")
+        self.chunks, _ = tables.chunk_table(sizes, CHUNK)
 
-    def run(measure: int, apply: int) -> None:
-        job = np.array([measure, apply, *layout], np.int64)
-        waves = _waves(sizes, threads, in_cache=bool(measure and apply))
-        sweep(job, addresses, chunks, waves, partials, results)
+    def launch(
+        self, addresses: NDArray[np.int64], scalars: list[Any], sharded: bool
+    ) -> Generator[Tensor, None, Tensor | None]:
+        """Yields the sums of shards, and returns the trust ratios if the rule has any."""
+        kernel, rule = self.kernel, self.rule
+        scalar_type: Any = type(scalars[0])
+        kind = (scalar_type, kernel.dtype, kernel.grad_dtype, kernel.compensated)
+        measure = chunk_kernel(rule.measure, *kind).address if hasattr(rule, "measure") else 0
+        apply = chunk_kernel(rule.apply, *kind).address
 
-    if measure and batch.shards:
-        run(measure, 0)
-        yield torch.from_numpy(results)
-        run(0, apply)
-    else:
-        run(measure, apply)
-    if rule.ADAPTS:
-        batch.ratios = torch.from_numpy(results[:, tables.RATIO])
+        table = tables.scalar_table(scalars)
+        partials = np.zeros((len(self.chunks), tables.RESULTS))
+        results = np.zeros((len(self.sizes), tables.RESULTS))
+        sweep, threads = _choose_sweep(self.elements)
+        layout = (
+            kernel.dtype.itemsize,
+            kernel.grad_dtype.itemsize,
+            table.ctypes.data,
+            table.strides[0],
+            results.ctypes.data,
+        )
+
+        def run(measure: int, apply: int) -> None:
+            job = np.array([measure, apply, *layout], np.int64)
+            waves = _waves(self.sizes, threads, in_cache=bool(measure and apply))
+            sweep(job, addresses, self.chunks, waves, partials, results)
+
+        if measure and sharded:
+            run(measure, 0)
+            yield torch.from_numpy(results)
+            run(0, apply)
+        else:
+            run(measure, apply)
+        return torch.from_numpy(results[:, tables.RATIO]) if rule.ADAPTS else None
 
 
 def _choose_sweep(elements: int) -> tuple[Any, int]:

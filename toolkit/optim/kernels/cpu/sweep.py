@@ -8,7 +8,7 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 
 from toolkit.optim.kernels.cpu.compiling import compiled, helper
-from toolkit.optim.kernels.tables import (
+from toolkit.optim.engine.tables import (
     COMPENSATION,
     FIRST_STATE,
     GRAD,

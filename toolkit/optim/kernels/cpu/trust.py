@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.optim.kernels.cpu.compiling import helper
-from toolkit.optim.kernels.tables import RATIO
+from toolkit.optim.engine.tables import RATIO
 
 
 @helper

@@ -1,17 +1,18 @@
-"""Run a rule's Triton kernels on a batch: at most three launches, and no wait for the device."""
+"""Run a rule's Triton kernels over many tensors: at most three launches, and no sync."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from toolkit.optim.engine.batch import Batch
-from toolkit.optim.kernels import tables
+from toolkit.optim.engine import tables
+from toolkit.optim.engine.backends import Kernel
 from toolkit.optim.kernels.cuda.sweep import add_up, sweep
 from toolkit.support.devices import upload
 
@@ -22,48 +23,57 @@ SUM_BLOCK = 512
 _ELEMENTS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-def launch(batch: Batch, kernel: str) -> Iterator[Tensor]:
-    rule, device = import_module(f"{__package__}.{kernel}"), batch.device
-    addresses = _upload(tables.address_table(batch), device)
-    scalars = _upload(tables.scalar_table(batch), device)
-    chunks, firsts = _chunks(tables.tensor_sizes(batch), device)
-    tensors = len(batch.weights)
-    results = torch.empty(tensors, tables.RESULTS, dtype=torch.float64, device=device)
-    partials = torch.empty(len(chunks), 2, dtype=torch.float64, device=device)
+class Launcher:
+    """For tensors of these sizes. The tables stay on the device, but for the step's scalars."""
 
-    def run(measures: bool) -> None:
-        # Triton launches on the current device, which need not be the tensors'.
-        with torch.cuda.device_of(results):
-            sweep[len(chunks),](
-                *(addresses, scalars, chunks, results, partials, tensors),
-                **constants(batch, rule, measures),
-                num_warps=WARPS,
-            )
-            if measures:
-                add_up[tensors,](firsts, partials, results, SUM_BLOCK)
+    def __init__(self, kernel: Kernel, sizes: tuple[int, ...], states: int) -> None:
+        self.kernel, self.tensors, self.states = kernel, len(sizes), states
+        self.rule = import_module(f"{__package__}.{kernel.rule}")
+        self.chunks, self.firsts = _chunks(sizes, kernel.device)
+        self._addresses: tuple[NDArray[np.int64], Tensor] | None = None  # and their upload
 
-    if hasattr(rule, "measure"):
-        run(measures=True)
-        yield results[:, : tables.RATIO]
-    run(measures=False)
-    if rule.ADAPTS:
-        batch.ratios = results[:, tables.RATIO]
+    def launch(
+        self, addresses: NDArray[np.int64], scalars: list[Any], sharded: bool
+    ) -> Generator[Tensor, None, Tensor | None]:
+        """Yields the sums, and returns the trust ratios if the rule has any."""
+        device, programs = self.kernel.device, len(self.chunks)
+        if self._addresses is None or not np.array_equal(self._addresses[0], addresses):
+            self._addresses = addresses, _upload(addresses, device)
+        inputs = self._addresses[1], _upload(tables.scalar_table(scalars), device), self.chunks
+        results = torch.empty(self.tensors, tables.RESULTS, dtype=torch.float64, device=device)
+        partials = torch.empty(programs, 2, dtype=torch.float64, device=device)
 
+        def run(measures: bool) -> None:
+            # Triton launches on the current device, which need not be the tensors'.
+            with torch.cuda.device_of(results):
+                sweep[programs,](
+                    *(*inputs, results, partials, self.tensors),
+                    **self.constants(len(scalars[0]), measures),
+                    num_warps=WARPS,
+                )
+                if measures:
+                    add_up[self.tensors,](self.firsts, partials, results, SUM_BLOCK)
 
-def constants(batch: Batch, rule: Any, measures: bool) -> dict[str, Any]:
-    """What `sweep` is compiled for."""
-    writes = rule.MEASURE_WRITES if measures else rule.APPLY_WRITES
-    return {
-        "RULE": rule.measure if measures else rule.apply,
-        "WRITES": int(writes),
-        "MEASURES": measures,
-        "STATES": len(batch.buffers),
-        "W": _ELEMENTS[batch.dtype],
-        "G": _ELEMENTS[batch.grads[0].dtype],
-        "COMPENSATED": bool(batch.compensation),
-        "SCALARS": len(batch.scalars[0]),
-        "BLOCK": BLOCK,
-    }
+        if hasattr(self.rule, "measure"):
+            run(measures=True)
+            yield results[:, : tables.RATIO]
+        run(measures=False)
+        return results[:, tables.RATIO] if self.rule.ADAPTS else None
+
+    def constants(self, scalars: int, measures: bool) -> dict[str, Any]:
+        """What `sweep` is compiled for."""
+        kernel, rule = self.kernel, self.rule
+        return {
+            "RULE": rule.measure if measures else rule.apply,
+            "WRITES": int(rule.MEASURE_WRITES if measures else rule.APPLY_WRITES),
+            "MEASURES": measures,
+            "STATES": self.states,
+            "W": _ELEMENTS[kernel.dtype],
+            "G": _ELEMENTS[kernel.grad_dtype],
+            "COMPENSATED": kernel.compensated,
+            "SCALARS": scalars,
+            "BLOCK": BLOCK,
+        }
 
 
 def _upload(table: NDArray[Any], device: torch.device) -> Tensor:

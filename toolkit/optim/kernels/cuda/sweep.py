@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from toolkit.optim.kernels import tables
+from toolkit.optim.engine import tables
 from toolkit.optim.kernels.cuda.common import (
     FIRST_STATE,
     GRAD,
@@ -88,7 +88,7 @@ def sweep(
     SCALARS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each chunk. The tables are those of `kernels.tables`."""
+    """One program for each chunk. The tables are those of `engine.tables`."""
     chunk = tl.program_id(0).to(tl.int64)
     tensor = tl.load(chunks + 3 * chunk)
     start = tl.load(chunks + 3 * chunk + 1)

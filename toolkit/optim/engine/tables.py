@@ -1,13 +1,12 @@
-"""A batch as plain arrays of addresses and scalars, so that one launch covers all of it."""
+"""Tensors as plain arrays of addresses and scalars, so that one launch covers all of them."""
 
 from functools import lru_cache
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
-
-from toolkit.optim.engine.batch import Batch
 
 # Rows of the address table. A row that an update does not use holds zeros.
 WEIGHT, GRAD, COMPENSATION, FIRST_STATE, SECOND_STATE = range(ROWS := 5)
@@ -18,13 +17,14 @@ RESULTS = 3
 TENSOR, START, LENGTH = range(3)
 
 
-def address_table(batch: Batch) -> NDArray[np.int64]:
-    table = np.zeros((ROWS, len(batch.weights)), np.int64)
-    for row, tensors in enumerate((batch.weights, batch.grads, batch.compensation, *batch.buffers)):
-        if tensors:
-            table[row] = addresses = list(map(Tensor.data_ptr, tensors))
-            if min(addresses) < 2**36:
-                _check_allocated(tensors)
+def address_table(tensors: list[Tensor], columns: int, compensated: bool) -> NDArray[np.int64]:
+    """`tensors` come row by row."""
+    rows = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors)).reshape(-1, columns)
+    if rows.min() < 2**36:
+        _check_allocated(tensors)
+    table, stored = np.zeros((ROWS, columns), np.int64), rows[COMPENSATION:]
+    table[:COMPENSATION] = rows[:COMPENSATION]
+    table[COMPENSATION if compensated else FIRST_STATE :][: len(stored)] = stored
     return table
 
 
@@ -35,15 +35,13 @@ def _check_allocated(tensors: list[Tensor]) -> None:
             raise RuntimeError(f"the memory of a tensor of shape {tuple(tensor.shape)} was freed")
 
 
-def scalar_table(batch: Batch) -> NDArray[np.float32]:
-    # Most tensors share one row, which is converted once.
-    distinct: dict[Any, int] = {}
-    rows = [distinct.setdefault(scalars, len(distinct)) for scalars in batch.scalars]
-    return np.array(list(distinct), np.float32)[rows]
-
-
-def tensor_sizes(batch: Batch) -> tuple[int, ...]:
-    return tuple(map(Tensor.numel, batch.weights))
+def scalar_table(scalars: list[Any]) -> NDArray[np.float32]:
+    # Most tensors share one object with others, which is converted once.
+    identities = list(map(id, scalars))
+    distinct = dict(zip(identities, scalars, strict=True))
+    rows = np.fromiter(chain.from_iterable(distinct.values()), np.float32)
+    places = dict(zip(distinct, count()))
+    return rows.reshape(len(distinct), -1).take(list(map(places.__getitem__, identities)), axis=0)
 
 
 @lru_cache(maxsize=256)
