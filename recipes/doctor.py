@@ -1,4 +1,4 @@
-"""`layerwise doctor`: what is installed, which devices work, and which backend is faster there.
+"""`layerwise doctor`: what is installed, which devices work, and whether the kernels are right.
 
 It must run where the rest does not, so it imports late and reports what fails.
 """
@@ -9,21 +9,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module, metadata
-from typing import Any, NamedTuple
+from typing import Any
 
 _PACKAGES = (
     *("layerwise", "torch", "torchvision", "lightning", "timm", "numba", "triton"),
     *("numpy", "pillow", "jsonargparse"),
 )
-# Whole and partial blocks, a vector and a scalar.
-_CHECKED_SHAPES = [(300, 257), (64, 3, 3, 3), (129,), ()]
-_TOLERANCE = 1e-4  # of the update's norm
-
-
-class _Result(NamedTuple):
-    failure: str | None
-    fused_seconds: float = 0.0
-    foreach_seconds: float = 0.0
 
 
 def doctor(require: str | None = None) -> bool:
@@ -89,8 +80,7 @@ def _devices() -> list[tuple[str, str, str | None]]:
         found.append(("mps", "Apple GPU", _failure_of(partial(_add_on, "mps"))))
     if not cards:
         print(
-            "torch finds no CUDA card"
-            + ("" if torch.version.cuda else ": it is built without CUDA")
+            "torch finds no CUDA GPU" + ("" if torch.version.cuda else ": it is built without CUDA")
         )
     return found
 
@@ -101,101 +91,41 @@ def _add_on(device: str) -> None:
     torch.ones(1, device=device).add_(1).item()
 
 
-def _kernels() -> dict[str, Callable[..., Any]]:
-    """An optimizer for each fused kernel."""
-    import torch
-
-    from toolkit.optim import LAMB, LARS, Adamax, LaProp, LARSWrapper
-
-    def wrapper(params: Any, backend: Any, **settings: Any) -> LARSWrapper:
-        return LARSWrapper(torch.optim.SGD(params, **settings), eta=1, backend=backend)
-
-    lars = partial(LARS, trust_coefficient=1)
-    return {
-        "LARS": lars,
-        "LARS, simclr_popular": partial(lars, variant="simclr_popular"),
-        "LARSWrapper": wrapper,
-        "LAMB": LAMB,
-        "LaProp": LaProp,
-        "LaProp, cautious": partial(LaProp, caution=True),
-        "Adamax": Adamax,
-    }
-
-
 def _examine(device: str, name: str) -> tuple[str, list[str]]:
     """Check and time each kernel. Returns a line for the summary, and the failures."""
-    kind = device.partition(":")[0]
-    compiler = {"cpu": "numba", "cuda": "triton"}.get(kind)
-    if compiler is None or (kind == "cuda" and _version(compiler) == "none"):
+    import torch
+
+    from toolkit.optim.engine.backends import KERNELS, kernel_problem
+    from toolkit.optim.kernels.check import OPTIMIZERS, kernels_of
+
+    where = torch.device(device)
+    if where.type not in KERNELS or (where.type == "cpu" and _version("numba") == "none"):
         return f"{device} ({name}): works, with the foreach backend only", []
-    print(f"\n{device} ({name}): a step on the tensors of a small ViT, in ms")
-    print(f"  {'':<22}{'fused':>8}{'foreach':>9}")
-    results = {}
-    for title, optimizer in _kernels().items():
-        result = results[title] = _race(optimizer, device)
-        times = f"{1e3 * result.fused_seconds:8.2f}{1e3 * result.foreach_seconds:9.2f}  agree"
-        print(f"  {title:<22}{f'FAILS: {result.failure}' if result.failure else times}", flush=True)
+    _, dtypes = KERNELS[where.type]
+    titles = "".join(f"{str(dtype).removeprefix('torch.'):>10}" for dtype in dtypes)
+    print(f"\n{device} ({name}): each kernel against foreach, and ms for a step of a small ViT")
+    print(f"  {'':<16}{titles}{'fused':>8}{'foreach':>9}")
+    failures, gains = [], []
+    for rule, (optimizer, _) in OPTIMIZERS.items():
+        problems = list(map(kernel_problem, kernels_of(rule, where)))
+        failures += filter(None, problems)
+        line = f"  {rule:<16}" + "".join(f"{'FAILS' if bad else 'agrees':>10}" for bad in problems)
+        if not any(problems):
+            fused, foreach = (_seconds(optimizer, device, each) for each in ("fused", "foreach"))
+            line += f"{1e3 * fused:8.2f}{1e3 * foreach:9.2f}"
+            gains.append(foreach / fused)
+        print(line, flush=True)
 
-    failed = [title for title, result in results.items() if result.failure]
-    if failed:
-        failure = (
-            f"on {device}, {'; '.join(failed)} failed, first with {results[failed[0]].failure}"
-        )
-        return f"{device} ({name}): use {_setting('foreach')}", [failure]
-    gain = statistics.geometric_mean(r.foreach_seconds / r.fused_seconds for r in results.values())
-    faster = "fused" if gain > 1 else "foreach"
-    default = " (the default here)" if faster == _default_backend(kind) else ""
-    verdict = f"all {len(results)} kernels agree with foreach, at {gain:.1f} x its speed"
-    return f"{device} ({name}): {verdict}. Use {_setting(faster)}{default}", []
-
-
-def _setting(backend: str) -> str:
-    return f'backend="{backend}", or --model.optimization.optimizer.backend {backend}'
-
-
-def _default_backend(kind: str) -> str:
-    from toolkit.optim import default_backend
-
-    return default_backend(kind)
-
-
-def _race(optimizer: Callable[..., Any], device: str) -> _Result:
-    results: list[_Result] = []
-
-    def compare() -> None:
-        error = _disagreement(optimizer, device)
-        if not error < _TOLERANCE:
-            results.append(_Result(f"its update differs from foreach's by {error:.1e} of its norm"))
-        else:
-            seconds = (_seconds(optimizer, device, backend) for backend in ("fused", "foreach"))
-            results.append(_Result(None, *seconds))
-
-    failure = _failure_of(compare)
-    return _Result(failure) if failure else results[0]
-
-
-def _stepper(optimizer: Callable[..., Any], shapes: Any, device: str, backend: str) -> Any:
-    import torch
-
-    generator = torch.Generator().manual_seed(0)
-    params = [torch.rand(shape, generator=generator).to(device) for shape in shapes]
-    for param in params:
-        param.grad = (torch.rand(param.shape, generator=generator) - 0.5).to(device)
-    return params, optimizer(params, lr=0.05, weight_decay=0.01, backend=backend).step
-
-
-def _disagreement(optimizer: Callable[..., Any], device: str) -> float:
-    import torch
-
-    updates = []
-    for backend in ("fused", "foreach"):
-        params, step = _stepper(optimizer, _CHECKED_SHAPES, device, backend)
-        before = [param.clone() for param in params]
-        for _ in range(3):
-            step()
-        updates.append([param - old for param, old in zip(params, before, strict=True)])
-    errors = [(ours - plain).norm() / plain.norm() for ours, plain in zip(*updates, strict=True)]
-    return torch.stack(errors).max().item()
+    count = len(OPTIMIZERS) * len(dtypes)
+    if failures:
+        advice = 'use backend="foreach", or --model.optimization.optimizer.backend foreach'
+        failure = f"on {device}, {len(failures)} of {count} kernels fail. First, {failures[0]}"
+        return f"{device} ({name}): {advice}", [failure]
+    gain = statistics.geometric_mean(gains)
+    return (
+        f"{device} ({name}): all {count} kernels agree with foreach, at {gain:.1f} x its speed",
+        [],
+    )
 
 
 def _seconds(optimizer: Callable[..., Any], device: str, backend: str) -> float:
@@ -203,8 +133,10 @@ def _seconds(optimizer: Callable[..., Any], device: str, backend: str) -> float:
 
     width = 192 if device == "cpu" else 384
     block = [(rows * width, width) for rows in (3, 1, 4, 4)] + [(width,)] * 8
-    _, step = _stepper(optimizer, block * 12, device, backend)
-    times = []
+    params = [torch.rand(shape, device=device) for shape in block * 12]
+    for param in params:
+        param.grad = torch.rand_like(param) - 0.5
+    step, times = optimizer(params, lr=0.05, weight_decay=0.01, backend=backend).step, []
     for _ in range(7):
         start = time.perf_counter()
         step()

@@ -22,7 +22,8 @@ def python(*arguments, timeout=300, **variables):
     return done.stdout
 
 
-def on_two_ranks(script, *arguments):
+def on_two_ranks(script, *arguments, **variables):
     """Run a script under torchrun, on loopback and on the CPU."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return python(*launcher, "--nproc-per-node=2", script, *arguments, CUDA_VISIBLE_DEVICES="")
+    launcher.append("--nproc-per-node=2")
+    return python(*launcher, script, *arguments, CUDA_VISIBLE_DEVICES="", **variables)

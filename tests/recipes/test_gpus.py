@@ -16,6 +16,7 @@ from recipes.run.hardware import cuda_problem
 from tests.images import tiny
 from tests.processes import ROOT
 from toolkit import Rule, param_groups
+from toolkit.optim.engine import backends, tables
 from toolkit.support.devices import upload
 
 
@@ -139,24 +140,31 @@ def test_embed_keeps_no_tokens(images):
     assert len(sources) == 1 + 9 and np.load("out.npz")["features"].shape == (33, 24)
 
 
+@pytest.fixture
+def unchecked():
+    backends.kernel_problem.cache_clear()
+    yield
+    backends.kernel_problem.cache_clear()
+
+
 @pytest.mark.slow
-def test_doctor_checks_every_kernel_and_names_the_setting(capsys):
+def test_doctor_checks_every_kernel_in_every_dtype(capsys):
     main(["doctor"])
     table, _, summary = capsys.readouterr().out.partition("For a bug report:\n")
-    assert table.count("  agree") >= 7 and len(summary.splitlines()) < 8
+    assert table.count("  agrees") == 14 and len(summary.splitlines()) < 8
     assert f"torch {torch.__version__.partition('+')[0]}" in summary
-    assert "all 7 kernels agree" in summary and "--model.optimization.optimizer.backend" in summary
+    assert "all 14 kernels agree" in summary
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unchecked")
 def test_doctor_finds_a_wrong_kernel_and_an_unusable_card(cards, monkeypatch, capsys):
-    from toolkit.optim.kernels import tables
-
     right = tables.scalar_table
-    monkeypatch.setattr(tables, "scalar_table", lambda batch: right(batch) * np.float32(1.01))
+    monkeypatch.setattr(tables, "scalar_table", lambda rows: right(rows) * np.float32(1.01))
     cards["is_available"] = False
     with pytest.raises(SystemExit, match="1"):
         main(["doctor", "--require=cuda"])
     table, _, summary = capsys.readouterr().out.partition("For a bug report:\n")
-    assert table.count("FAILS: its update differs") == 7 and 'backend="foreach"' in summary
+    assert table.count("FAILS") == 14 and 'backend="foreach"' in summary
+    assert "'lars' for torch.float32 disagrees with foreach" in summary
     assert "cuda:0 (8 x GPU, CUDA 13.0) cannot be used" in summary and "no usable cuda" in summary

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from importlib import import_module
 
 import torch
 import triton
@@ -11,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.optimizer_cases import KERNEL_CASES, parameters
-from toolkit.optim.engine.batch import split_group
+from toolkit.optim.engine.backends import Kernel
 from toolkit.optim.kernels.cuda import launch, sweep
 
 TYPES = {"addresses": "*i64", "scalars": "*fp32", "chunks": "*i64", "firsts": "*i64"}
@@ -40,15 +39,14 @@ variants = [(case, "float32") for case in KERNEL_CASES]
 variants += [(KERNEL_CASES[0], "bfloat16"), (KERNEL_CASES[-1], "float16")]
 for case, dtype in variants:
     (param,) = parameters((2, 2), dtype=getattr(torch, dtype))
-    param.grad = torch.ones_like(param)
     optimizer = case([param])
-    (batch,) = split_group(optimizer.param_groups[0])
-    if optimizer._buffers:
-        batch.attach_state(optimizer.state, optimizer._buffers, optimizer._counters)
-    batch.scalars = optimizer._scalars(batch)
-    rule = import_module(f"toolkit.optim.kernels.cuda.{optimizer._kernel(batch.group)}")
+    (group,) = optimizer.param_groups
+    (scalars,) = optimizer._scalars(group, [param], [dict(optimizer._counters)])
+    kind = (param.device, param.dtype, param.dtype, dtype != "float32")
+    kernel = Kernel("cuda", optimizer._kernel(group), *kind)
+    launcher = launch.Launcher(kernel, (4,), len(optimizer._buffers))
     for phase in ("measure", "apply"):
-        if hasattr(rule, phase):
-            constants = launch.constants(batch, rule, phase == "measure")
+        if hasattr(launcher.rule, phase):
+            constants = launcher.constants(len(scalars), phase == "measure")
             kernels[f"{case} {phase} {dtype}"] = describe(sweep.sweep, constants)
 print(json.dumps(kernels))

@@ -2,36 +2,69 @@
 
 import json
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.optimizer_cases import KERNEL_CASES, assert_same, parameters, take_steps
 from tests.processes import python
+from toolkit.optim.engine.base import MultiTensorOptimizer
 
 pytest.importorskip("triton")
 only_triton = pytest.mark.parametrize("engine", ["triton"], indirect=True)
+UPLOADS = {"is_pinned", "_pin_memory", "_to_copy"}
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
 
 
 @only_triton
+@pytest.mark.parametrize("groups", [1, 28])
 @pytest.mark.parametrize("case", KERNEL_CASES, ids=repr)
 @pytest.mark.slow
-def test_at_most_three_launches(case, engine, monkeypatch):
+def test_at_most_three_launches_and_no_sync(case, groups, engine, monkeypatch):
     from toolkit.optim.kernels.cuda import launch
 
-    launches = []
-    for name, kernel in {"sweep": launch.sweep, "add_up": launch.add_up}.items():
-        # The interpreter of older Tritons has no `run`, so this counts the grids asked for.
-        grids = Mock(wraps=kernel.__getitem__)
-        monkeypatch.setattr(launch, name, type("Counted", (), {"__getitem__": grids})())
-        launches.append(grids)
-    fused = parameters(*[(3, 2)] * 8, (100, 90), device=engine.device)
-    plain = parameters(*[(3, 2)] * 8, (100, 90), device=engine.device)
-    take_steps(case(fused, backend="fused"), fused, [0])
-    take_steps(case(plain, backend="foreach"), plain, [0])
-    assert 1 <= sum(grids.call_count for grids in launches) <= 3
-    assert_same(fused, plain, 1e-6)
+    def warmed_up(backend):
+        params = parameters(*[(3, 2)] * 27, (100, 90), device=engine.device)
+        decayed = [{"params": params[n::groups], "lr": 0.1 * 0.9**n} for n in range(groups)]
+        take_steps(optimizer := case(decayed, backend=backend), params, range(2))
+        return params, optimizer
+
+    (fused, optimizer), (plain, reference) = warmed_up("fused"), warmed_up("foreach")
+    launches, outside = [], Operations()
+
+    class Counted:
+        def __init__(self, kernel):
+            self.kernel = kernel
+
+        def __getitem__(self, grid):
+            def run(*arguments, **constants):
+                launches.append(grid)
+                before = len(outside.names)
+                self.kernel[grid](*arguments, **constants)
+                del outside.names[before:]  # the interpreter's own
+
+            return run
+
+    for name in ("sweep", "add_up"):
+        monkeypatch.setattr(launch, name, Counted(getattr(launch, name)))
+    with outside:
+        MultiTensorOptimizer._update(optimizer)  # without the step of a wrapper's inner optimizer
+    assert 1 <= len(launches) <= 3
+    # Nothing that computes, or that reads a value back.
+    assert set(outside.names) <= {"empty", "lift_fresh", "slice", "select", *UPLOADS}
+    with torch.no_grad():
+        MultiTensorOptimizer._update(reference)
+    assert_same([*fused, *(p.grad for p in fused)], [*plain, *(p.grad for p in plain)], 1e-6)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

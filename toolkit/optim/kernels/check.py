@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from toolkit.optim.adamax import Adamax
-from toolkit.optim.engine.backends import Kernel
+from toolkit.optim.engine.backends import KERNELS, Kernel
 from toolkit.optim.engine.base import MultiTensorOptimizer
-from toolkit.optim.engine.batch import COMPENSATION
+from toolkit.optim.engine.batch import COMPENSATION, is_half
 from toolkit.optim.lamb import LAMB
 from toolkit.optim.laprop import LaProp
 from toolkit.optim.lars import LARS
@@ -40,6 +40,13 @@ _FIRST_GROUP += [((0, 3), 0, 0)]
 _OTHER_GROUP = [((9, 5), 0, 0)]
 _MANY_BLOCKS = ((1500, 1500), 0, 0)  # more than one program adds up at a time
 _MARGIN = 16  # elements on each side of a tensor, where a stray write would show
+
+
+def kernels_of(rule: str, device: torch.device) -> list[Kernel]:
+    """One for each dtype of weights, as the optimizers' defaults take it."""
+    package, dtypes = KERNELS[device.type]
+    kahan = rule != "wrapper"  # which writes no weights
+    return [Kernel(package, rule, device, each, each, kahan and is_half(each)) for each in dtypes]
 
 
 def compare_with_foreach(kernel: Kernel) -> str | None:

@@ -7,7 +7,6 @@ from llvmlite import ir
 from numba import njit, prange, types
 from numba.extending import intrinsic
 
-from toolkit.optim.kernels.cpu.compiling import compiled, helper
 from toolkit.optim.engine.tables import (
     COMPENSATION,
     FIRST_STATE,
@@ -20,6 +19,7 @@ from toolkit.optim.engine.tables import (
     TENSOR,
     WEIGHT,
 )
+from toolkit.optim.kernels.cpu.compiling import compiled, helper
 
 MEASURE, APPLY = 0, 1
 

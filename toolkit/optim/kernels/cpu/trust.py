@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.optim.kernels.cpu.compiling import helper
 from toolkit.optim.engine.tables import RATIO
+from toolkit.optim.kernels.cpu.compiling import helper
 
 
 @helper
