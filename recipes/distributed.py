@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -12,7 +11,7 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
-_alone = ContextVar("alone", default=False)
+_alone = False  # a plain global, which torch.compile can trace
 
 
 def gather(rows: Tensor) -> Tensor:
@@ -33,17 +32,18 @@ def valued_over_ranks(loss: Tensor) -> Tensor:
 
 
 def spans_processes() -> bool:
-    return dist.is_initialized() and dist.get_world_size() > 1 and not _alone.get()
+    return not _alone and dist.is_initialized() and dist.get_world_size() > 1
 
 
 @contextmanager
 def among(processes: int) -> Iterator[None]:
     """A run on one device shares nothing, though an earlier run has left its process group."""
-    token = _alone.set(processes == 1)
+    global _alone
+    before, _alone = _alone, processes == 1
     try:
         yield
     finally:
-        _alone.reset(token)
+        _alone = before
 
 
 class _Gather(torch.autograd.Function):

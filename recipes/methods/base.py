@@ -16,6 +16,7 @@ from recipes.encoder.starting import starting_backbone
 from recipes.encoder.stored import KEY, StoredEncoder, check_fit
 from recipes.limits import MAX_SIDE, check_sizes
 from recipes.methods.clipping import clip_each_
+from recipes.methods.compiling import Compiler, Mode
 from recipes.methods.encoding import Encoding
 from recipes.methods.matching import check_batch_norms, check_view_count
 from recipes.methods.memory import check_pieces, naming_the_way_out
@@ -46,7 +47,8 @@ class Method(OptimizerMixin, Encoding):
             timm name or a Hugging Face model. True takes the published weights of `backbone`.
         probe: Train a linear probe on detached features, where there are labels.
         channels_last: Use that memory format.
-        compile: Run the backbone through torch.compile.
+        compile: Run the whole loss as one graph of torch.compile: true, or one of its modes. With
+            `micro_batch_size`, only what runs on each micro-batch is compiled.
         probe_lr: The online probe's own peak lr, at any batch size. By default the backbone's.
         clip_per_tensor: `trainer.gradient_clip_val` bounds each gradient's own norm.
         micro_batch_size: Run the backbone on this many images at a time, and again in the backward
@@ -75,7 +77,7 @@ class Method(OptimizerMixin, Encoding):
         pretrained: bool | str = False,
         probe: bool = True,
         channels_last: bool = False,
-        compile: bool = False,
+        compile: bool | Mode = False,
         probe_lr: float | None = None,
         clip_per_tensor: bool = False,
         micro_batch_size: int | None = None,
@@ -89,7 +91,7 @@ class Method(OptimizerMixin, Encoding):
         check_sizes(MAX_SIDE, image_size=image_size)
         self.optimization = optimization
         self.image_size, self.eval_crop = image_size, 1.0
-        self.probe, self.compiled = probe and not self.supervised, compile
+        self.probe = probe and not self.supervised
         if probe_lr is not None:
             check_positive(probe_lr=probe_lr)
         self.probe_lr, self.clip_per_tensor = probe_lr, clip_per_tensor
@@ -97,6 +99,7 @@ class Method(OptimizerMixin, Encoding):
         if micro_batch_size is not None:
             check_positive(micro_batch_size=micro_batch_size)
         self.micro_batch_size = micro_batch_size
+        self._compiler = Compiler(compile, micro_batch_size is not None) if compile else None
         if solve_classifier and not self.supervised:
             raise BadValue(f"solve_classifier is for supervised methods, not {type(self).__name__}")
         self.freeze_batch_norm, self.solve_classifier = freeze_batch_norm, solve_classifier
@@ -123,6 +126,16 @@ class Method(OptimizerMixin, Encoding):
         """The loss, and the backbone's features of the first view if they were computed."""
         raise NotImplementedError
 
+    def step_inputs(self, views: list[Tensor]) -> Sequence[Tensor]:
+        """More arguments for `loss`, computed outside its compiled graph.
+
+        A graph holds a Python number fixed, so whatever changes with the step enters here.
+        """
+        return ()
+
+    def micro_batched_modules(self) -> list[nn.Module]:
+        return [self.backbone]
+
     def on_train_start(self) -> None:
         if self.global_step == 0:
             make_up_for_few_steps(self, self._data)
@@ -130,7 +143,9 @@ class Method(OptimizerMixin, Encoding):
     def training_step(self, batch: Sequence[Any]) -> Tensor:
         views, labels, *targets = batch
         with among(self.trainer.world_size), naming_the_way_out(self.micro_batch_size):
-            loss, features = self.loss(views, labels, *targets)
+            inputs = views, labels, *targets, *self.step_inputs(views)
+            compiler = self._compiler
+            loss, features = compiler.loss(self, *inputs) if compiler else self.loss(*inputs)
         # For the bar, Lightning reads the value at every step, which waits for a card.
         self.log("train/loss", loss, prog_bar=loss.is_cpu)
         if self.probe and self.classifier is not None:
@@ -162,8 +177,8 @@ class Method(OptimizerMixin, Encoding):
             check_pieces(self.backbone, self.micro_batch_size, self._data.batch_size)
             for logger in self.trainer.loggers:
                 logger.log_hyperparams(self.run_settings or self._plain_settings())
-        if self.compiled:
-            self.backbone.compile()  # in place, so the names in checkpoints stay
+            if self._compiler:
+                self._compiler.set_up(self.micro_batched_modules())
 
     def _plain_settings(self) -> dict[str, Any]:
         settings = lightning_arguments.without_parser_marks(dict(self.hparams))

@@ -18,7 +18,11 @@ from toolkit.errors import BadValue
 
 @in_float32
 def dino_loss(
-    student: Tensor, teacher: Tensor, centre: Tensor, temperature: float, teacher_temperature: float
+    student: Tensor,
+    teacher: Tensor,
+    centre: Tensor,
+    temperature: float,
+    teacher_temperature: float | Tensor,
 ) -> Tensor:
     """Cross-entropy from each teacher view to every other student view; views x images x logits."""
     targets = ((teacher - centre) / teacher_temperature).softmax(dim=-1)
@@ -100,11 +104,16 @@ class DINO(TeacherMethod):
         if drop_path:
             set_drop_path(self.backbone, drop_path)
 
-    def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
+    def step_inputs(self, views: list[Tensor]) -> list[Tensor]:
+        dtype = torch.promote_types(self.running_centre.dtype, torch.float32)
+        return [torch.full((), self.scheduled(self.sharpness), dtype=dtype, device=self.device)]
+
+    def loss(self, views: list[Tensor], labels: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        (teacher_temperature,) = inputs or self.step_inputs(views)
         features = [self(view) for view in views]
         student = torch.stack([self.projector(rows) for rows in features])
         teacher = torch.stack([self.teach(view) for view in views[:2]])
-        temperatures = self.temperature, self.scheduled(self.sharpness)
+        temperatures = self.temperature, teacher_temperature
         loss = dino_loss(student, teacher, self.running_centre, *temperatures)
         mean = gather(teacher.to(self.running_centre.dtype).mean(dim=(0, 1))[None]).mean(dim=0)
         self.running_centre.lerp_(mean, 1 - self.centre_momentum)

@@ -108,12 +108,19 @@ class Distillation(Method):
         assert self.teacher is not None
         return [] if self.online else [self.teacher.rows(self._places[rows.numpy()])]
 
-    def loss(self, views: list[Tensor], labels: Tensor, *cached: Tensor) -> tuple[Tensor, Tensor]:
+    def step_inputs(self, views: list[Tensor]) -> list[Tensor]:
         assert self.teacher is not None
-        features, losses = [self(view) for view in views], []
-        for view, rows in zip(views, features, strict=True):
-            (wanted,) = cached or [self.teacher.of_view(view, self.inputs, self.micro_batch_size)]
-            losses.append(distillation_loss(self.head(rows), wanted, self.mean, self.spread))
+        taught = views if self.online else []
+        return [self.teacher.of_view(view, self.inputs, self.micro_batch_size) for view in taught]
+
+    def loss(self, views: list[Tensor], labels: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
+        """`targets` are the teacher's features: of each view, or else of the whole images."""
+        features = [self(view) for view in views]
+        targets = targets if self.online else targets * len(views)
+        losses = [
+            distillation_loss(self.head(rows), wanted, self.mean, self.spread)
+            for rows, wanted in zip(features, targets, strict=True)
+        ]
         return torch.stack(losses).mean(), features[0]
 
     def teardown(self, stage: str) -> None:

@@ -76,10 +76,14 @@ class LeJEPA(Method):
         drawn = torch.randn(self._directions_shape, generator=generator, dtype=torch.float32)
         return upload(normalize(drawn), self.device)
 
-    def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
+    def step_inputs(self, views: list[Tensor]) -> list[Tensor]:
+        return [self.directions()]
+
+    def loss(self, views: list[Tensor], labels: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        (directions,) = inputs or self.step_inputs(views)
         features = [self(view) for view in views]
         embeddings = torch.stack([self.projector(rows) for rows in features])
         sides = [view.shape[-1] for view in views]
         whole = [side == max(sides) for side in sides]
-        loss = lejepa_loss(embeddings, whole, self.directions(), self.sigreg_weight)
+        loss = lejepa_loss(embeddings, whole, directions, self.sigreg_weight)
         return valued_over_ranks(loss), features[0]

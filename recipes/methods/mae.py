@@ -96,18 +96,21 @@ class MAE(Method):
         side = self.patch_size * math.isqrt(self.decoder_positions.shape[1])
         if stage == "fit" and (size := self._data.views[0].size) != side:
             raise BadValue(f"this MAE paints {side}-pixel images, but its view has {size} pixels")
-        if self.compiled:  # the loss calls the blocks, not the whole backbone
-            self.backbone.get_submodule("blocks").compile()
-            self.decoder.compile()
+
+    def micro_batched_modules(self) -> list[nn.Module]:
+        return [self.backbone.get_submodule("blocks"), self.decoder]
 
     def shuffled_patches(self, images: Tensor) -> Tensor:
         """An order of each image's patches; the first ones stay visible."""
         shape = (len(images), self.decoder_positions.shape[1])
         return torch.rand(shape, device=images.device).argsort(dim=1)
 
-    def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, None]:
+    def step_inputs(self, views: list[Tensor]) -> list[Tensor]:
+        return [self.shuffled_patches(views[0])]  # a compiled graph would draw other numbers
+
+    def loss(self, views: list[Tensor], labels: Tensor, *inputs: Tensor) -> tuple[Tensor, None]:
         (images,) = views
-        order = self.shuffled_patches(images)
+        (order,) = inputs or self.step_inputs(views)
         # The decoder works on each image alone, and holds more than the backbone.
         predicted = micro_batched(self.paint, (images, order), self.micro_batch_size)
         patches = pixel_unshuffle(images, self.patch_size).flatten(2).mT

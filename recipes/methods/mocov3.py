@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from recipes.distributed import gather
+from recipes.distributed import gather, own_rank
 from recipes.encoder.vit import fix_positions, require_vit, xavier_
 from recipes.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
 from recipes.methods.contrast import pick_out_loss
@@ -75,5 +75,5 @@ class MoCoV3(TeacherMethod):
         features = [self(view) for view in views]
         q1, q2 = (self.predictor(self.projector(rows)) for rows in features)
         k1, k2 = (gather(self.teach(view)) for view in views)
-        shared = (self.temperature, self.global_rank * len(q1))
+        shared = (self.temperature, own_rank() * len(q1))
         return contrastive_loss(q1, k2, *shared) + contrastive_loss(q2, k1, *shared), features[0]

@@ -41,10 +41,8 @@ class TeacherMethod(Method):
     def adapt_to_channels(self) -> None:
         self.teacher[0] = copy.deepcopy(self.backbone).requires_grad_(False)
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if self.compiled:
-            self.teacher[0].compile()
+    def micro_batched_modules(self) -> list[nn.Module]:
+        return [self.backbone, self.teacher[0]]
 
     @torch.no_grad()
     def teach(self, images: Tensor) -> Tensor:
