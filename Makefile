@@ -49,7 +49,7 @@ gpu-training: .venv/.base
 published: .venv/.base
 	for method in simclr byol mocov3 barlow vicreg dino; do \
 		$(BIN)/layerwise fit --config cifar10/$${method}_resnet18 --data.root $(CIFAR) \
-			--trainer.devices 1 --trainer.precision bf16-mixed $(ARGS) || exit; \
+			--trainer.devices 1 $(ARGS) || exit; \
 	done
 
 $(BIN)/python:

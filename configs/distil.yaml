@@ -18,7 +18,6 @@ data:
   image_size: 160
   batch_size: 128
   eval_crop: 0.875
-  num_workers: 2
   views:
     # Mild, since the targets are the teacher's features of the whole image.
     - {crop_scale: [0.5, 1.0], jitter: [0.2, 0.2, 0.1, 0.0], jitter_probability: 0.5, grey: 0.0}

@@ -19,7 +19,6 @@ data:
   image_size: 224
   batch_size: 16
   eval_crop: 0.875
-  num_workers: 2
   views:
     - {crop_scale: [0.5, 1.0], jitter: [0.3, 0.3, 0.2, 0.0], grey: 0.0, interpolation: bicubic}
 trainer:

@@ -20,7 +20,6 @@ data:
   image_size: 160
   batch_size: 64
   eval_crop: 0.875
-  num_workers: 2
   views:
     - {copies: 2, crop_scale: [0.2, 1.0], blur: 0.5}
 trainer:

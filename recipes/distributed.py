@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
@@ -44,6 +45,30 @@ def among(processes: int) -> Iterator[None]:
         yield
     finally:
         _alone = before
+
+
+def true_on_all_ranks(value: bool, trainer: Trainer) -> bool:
+    if trainer.world_size == 1 or not dist.is_initialized():
+        return value
+    return trainer.strategy.reduce_boolean_decision(value, all=True)
+
+
+@contextmanager
+def waiting_for_the_slowest(trainer: Trainer | None) -> Iterator[None]:
+    """All ranks leave together, even if one works for longer than the run's collectives wait."""
+    if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
+        yield
+        return
+    group: Any = dist.new_group(timeout=timedelta(days=7))
+
+    def meet() -> None:
+        dist.all_reduce(token := torch.zeros(1, device=trainer.strategy.root_device), group=group)
+        token.item()  # on a GPU, this is what waits
+
+    meet()  # NCCL connects at the first collective
+    yield
+    meet()
+    dist.destroy_process_group(group)
 
 
 class _Gather(torch.autograd.Function):

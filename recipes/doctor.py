@@ -105,7 +105,8 @@ def _examine(device: str, name: str) -> tuple[str, list[str]]:
     titles = "".join(f"{str(dtype).removeprefix('torch.'):>10}" for dtype in dtypes)
     print(f"\n{device} ({name}): each kernel against foreach, and ms for a step of a small ViT")
     print(f"  {'':<16}{titles}{'fused':>8}{'foreach':>9}")
-    failures, gains = [], []
+    failures: list[str] = []
+    gains = []
     for rule, (optimizer, _) in OPTIMIZERS.items():
         problems = list(map(kernel_problem, kernels_of(rule, where)))
         failures += filter(None, problems)

@@ -23,7 +23,7 @@ def embed(
     images: str | Path | Dataset,
     output: str | Path,
     batch_size: int = 128,
-    num_workers: int = 0,
+    num_workers: int | None = None,
     max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
     intensity: Ranges | None = None,
@@ -39,7 +39,7 @@ def embed(
         images: A folder, a CSV, shards or a Dataset.
         output: The file to write, which may not exist yet.
         batch_size: Images in the model at a time.
-        num_workers: Processes that decode files.
+        num_workers: Processes that decode files. By default they follow the cores.
         max_bad_share: Unreadable files are left out up to this share; more is an error.
         backbone: For a weights file, the backbone's name. For one of your own, a module to put the
             weights in, or its class path.

@@ -30,6 +30,7 @@ from recipes.inputs import Ranges
 from recipes.limits import check_settings
 from recipes.run.hardware import best_device
 from toolkit.errors import BadValue
+from toolkit.support.devices import full_float32
 from toolkit.support.files import write_whole
 from toolkit.support.neighbours import vote
 
@@ -50,7 +51,7 @@ def evaluate(
     k: int = 20,
     temperature: float = 0.07,
     batch_size: int = 128,
-    num_workers: int = 0,
+    num_workers: int | None = None,
     max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
     intensity: Ranges | None = None,
@@ -96,13 +97,15 @@ def evaluate(
         encoder = Encoder.from_stored(one, backbone, image_size)
         encoder.eval_crop = eval_crop or encoder.eval_crop
         extractor = Extractor.for_images(encoder, splits.train, given, device, batching)
-        result, classifier = _judge(extractor, splits, k, temperature)
+        if not results:
+            print(extractor.describe_set_up(splits.train))
+        with full_float32():
+            result, classifier = _judge(extractor, splits, k, temperature)
         if all(result["linear_top1"] > other["linear_top1"] for other in results):
             best = name, replace(encoder, inputs=extractor.inputs, classifier=classifier)
             if isinstance(backbone, nn.Module):  # which the next model's weights will go into
                 best = copy.deepcopy(best)
         results.append({"model": str(name)} | result)
-        encoder.model.cpu()
 
     print_table(results)
     if "hold-out" in splits.note and any("classifier_top1" in result for result in results):

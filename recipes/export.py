@@ -3,12 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from recipes.encoder import Encoder, read_with_backbone
 from recipes.exporting import new_folder, write_export
 from recipes.exporting.for_onnx import as_onnx, check_installed
 from toolkit.errors import BadValue
+from toolkit.support.devices import moved_to
 
 
 def export(
@@ -49,8 +51,9 @@ def export(
     else:
         # At the size that it was used at, for which a ViT's positions may not have been built.
         encoder = Encoder.from_stored(stored, backbone, stored.image_size)
-        graph = as_onnx(encoder) if onnx else None
-        write_export(folder, encoder.as_stored(stored.name), encoder.model, graph)
+        with moved_to(encoder.model, torch.device("cpu")):  # a user's own may be on a GPU
+            graph = as_onnx(encoder) if onnx else None
+            write_export(folder, encoder.as_stored(stored.name), encoder.model, graph)
     if stored.teacher:
         print(
             "It is the teacher." if teacher else "It is the student; --teacher gives the teacher."

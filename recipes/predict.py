@@ -30,7 +30,7 @@ def predict(
     output: str | Path,
     *,
     batch_size: int = 128,
-    num_workers: int = 0,
+    num_workers: int | None = None,
     max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
     intensity: Ranges | None = None,

@@ -1,7 +1,7 @@
 """What this package raises on purpose. Each is also the built-in error that it stands for."""
 
-# Starts the note that says what to do about torch's own error.
-OUT_OF_MEMORY = "a training step ran out of memory"
+# Marks the note that says what to do about torch's own error.
+OUT_OF_MEMORY = "ran out of memory"
 
 
 class Refusal(Exception):

@@ -3,7 +3,7 @@
 # - ImageNet's mean and std, not CIFAR's: every encoder and export here takes the same input.
 # - Features are the mean of the patches, not the class token, which the loss does not train.
 # - The online probe starts with BatchNorm, so that one lr suits any scale of features.
-# - float32, not 16-mixed, so that it also runs on a CPU. On a card, set --trainer.precision.
+# - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 model:
   class_path: MAE
   init_args:

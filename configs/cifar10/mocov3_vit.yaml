@@ -2,7 +2,7 @@
 # Departures:
 # - LaProp, to show it on a transformer. --model.optimization.optimizer AdamW gives the source's.
 # - Patches of 4, no blur and a batch of 256, not 4,096: the source's are for ImageNet.
-# - float32, not 16-mixed, so that it also runs on a CPU. On a card, set --trainer.precision.
+# - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 model:
   class_path: MoCoV3
   init_args:

@@ -1,7 +1,7 @@
 # Linear evaluation of --model.pretrained RUN/last.ckpt. Follows MAE's probe (global batch 16,384).
 # Departures:
 # - Evaluation resizes bilinearly, not bicubically, as it does for every encoder here.
-# - bf16-mixed, not 16-mixed: it needs no loss scaling.
+# - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 # On few cards, add --trainer.accumulate_grad_batches N.
 model:
   class_path: LinearEvaluation
@@ -20,10 +20,8 @@ data:
   image_size: 224
   global_batch_size: 16384
   eval_crop: 0.875
-  num_workers: 8
   views:
     - {crop_scale: [0.08, 1.0], jitter_probability: 0.0, grey: 0.0, interpolation: bicubic}
 trainer:
   max_epochs: 90
   check_val_every_n_epoch: 5
-  precision: bf16-mixed

@@ -1,6 +1,6 @@
 # MoCo v3, ViT-S/16. Follows MoCo v3's 300-epoch settings (global batch 4,096).
 # Departures:
-# - bf16-mixed, not 16-mixed: it needs no loss scaling.
+# - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 # - An online probe and a kNN run beside it. They leave the encoder's training as it is.
 # On few cards, add --trainer.accumulate_grad_batches N; each loss then has 1/N of the negatives.
 model:
@@ -28,11 +28,9 @@ data:
   image_size: 224
   global_batch_size: 4096
   eval_crop: 0.875
-  num_workers: 8
   views:
     - {crop_scale: [0.08, 1.0], blur: 1.0}
     - {crop_scale: [0.08, 1.0], blur: 0.1, solarize: 0.2}
 trainer:
   max_epochs: 300
   check_val_every_n_epoch: 5
-  precision: bf16-mixed

@@ -14,6 +14,8 @@ from toolkit.support.devices import upload_together
 HUE = 3  # its place among brightness, contrast, saturation and hue
 # On a CPU, work through a batch in pieces of about this many values, which stay in the cache.
 _CPU_PIECE = 1 << 20
+# On a GPU the pieces bound the memory. Each takes a few times this many floats.
+_GPU_PIECE = 1 << 25
 
 
 class Draws(NamedTuple):
@@ -60,9 +62,8 @@ def render(
     inputs: Inputs,
 ) -> Tensor:
     """Images to normalised views. Without `boxes`, they have been cropped already."""
-    count, channels, height, width = images.shape
-    values = channels * max(height * width, size * size)
-    step = max(_CPU_PIECE // values if images.is_cpu else count, 1)
+    count, channels = images.shape[:2]
+    step = images_in_a_piece(images, size)
     view = torch.empty(count, channels, size, size, device=images.device)
     with torch.autocast(images.device.type, enabled=False):
         for start in range(0, count, step):
@@ -89,6 +90,12 @@ def render(
                 return colour.normalise(pixels, inputs)
             view[rows] = colour.normalise(pixels, inputs)
     return view
+
+
+def images_in_a_piece(images: Tensor, size: int) -> int:
+    _, channels, height, width = images.shape
+    values = channels * max(height * width, size * size)
+    return max((_CPU_PIECE if images.is_cpu else _GPU_PIECE) // values, 1)
 
 
 def _as_floats(images: Tensor, copy: bool) -> Tensor:

@@ -12,7 +12,7 @@ Interpolation = Literal["bilinear", "bicubic", "nearest"]
 ASPECT_RATIOS = (3 / 4, 4 / 3)
 BLUR_RADIUS = 6  # three times the largest sigma
 _ATTEMPTS = 10
-_MATRIX_BLUR_SIDE = 64  # up to here, two matrix products beat a convolution
+_MATRIX_BLUR_SIDE = 64  # on a CPU, two matrix products beat a convolution up to here
 
 
 def draw_boxes(count: int, height: int, width: int, scale: tuple[float, float]) -> Tensor:
@@ -104,9 +104,10 @@ def gaussian_blur(images: Tensor, kernels: Tensor) -> Tensor:
     """Separable, with reflected edges."""
     count, channels, height, width = images.shape
     radius = kernels.shape[1] // 2
-    if height == width <= _MATRIX_BLUR_SIDE:
-        matrices = _filtering(kernels, height)
-        return _on_both_sides(images, matrices, matrices)
+    # The number of images changes from step to step, and cuDNN would search anew for each.
+    if height == width <= _MATRIX_BLUR_SIDE or not images.is_cpu:
+        rows = _filtering(kernels, height)
+        return _on_both_sides(images, rows, rows if height == width else _filtering(kernels, width))
     kernels = kernels.repeat_interleave(channels, dim=0)
     planes = pad(images.reshape(1, -1, height, width), [radius] * 4, mode="reflect")
     planes = conv2d(planes, kernels[:, None, :, None], groups=count * channels)

@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from recipes.augment.rendering import HUE, Draws, render
+from recipes.augment.rendering import HUE, Draws, images_in_a_piece, render
 from recipes.augment.spatial import Interpolation, draw_boxes
 from recipes.inputs import Inputs
 from recipes.limits import MAX_SIDE, MAX_VIEWS, check_sizes
@@ -138,16 +138,20 @@ def _lots(count: int, setting: float) -> Tensor:
 
 
 def render_together(pending: Sequence[PendingView]) -> list[Tensor]:
-    """Views of one kind share their launches and uploads. A CPU has none, and takes each alone."""
+    """Small views of one kind share launches and uploads. A CPU has none, and takes each alone."""
     kinds: dict[object, list[int]] = {}
     for place, view in enumerate(pending):
         kind = (view.images.shape[1:], view.boxes is None, view.size, view.interpolation)
         kinds.setdefault(place if view.images.is_cpu else kind, []).append(place)
     views: dict[int, Tensor] = {}
-    for places in kinds.values():
-        alike = [pending[place] for place in places]
-        rendered = render(*_joined(alike)).split([len(view.images) for view in alike])
-        views.update(zip(places, rendered, strict=True))
+    for of_a_kind in kinds.values():
+        first = pending[of_a_kind[0]]
+        together = max(images_in_a_piece(first.images, first.size) // len(first.images), 1)
+        for start in range(0, len(of_a_kind), together):
+            places = of_a_kind[start : start + together]
+            alike = [pending[place] for place in places]
+            rendered = render(*_joined(alike)).split([len(view.images) for view in alike])
+            views.update(zip(places, rendered, strict=True))
     return [views[place] for place in range(len(pending))]
 
 

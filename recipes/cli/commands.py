@@ -60,7 +60,7 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--image_size", metavar="N", type=int, help="the input's side, if not the model's own")
     add("--batch_size", metavar="N", type=int, help="images in the model at a time (128)")
-    add("--num_workers", metavar="N", type=int, help="processes that decode files (0)")
+    add("--num_workers", metavar="N", type=int, help="processes that decode files (by the cores)")
     add("--max_bad_share", metavar="SHARE", type=float, help="of unreadable files to skip (0.1)")
     add("--backbone", metavar="NAME", help=_BACKBONE)
     add("--intensity", metavar="[LOW,HIGH]", type=json.loads, help="in place of the model's range")

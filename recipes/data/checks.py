@@ -19,7 +19,7 @@ _STORAGES = ("auto", "device", "stream")
 
 
 def check_data(data: "ImageData", views: list[Augment] | None) -> None:
-    whole, workers = data.global_batch_size, data.num_workers
+    whole, workers = data.global_batch_size, data.num_workers or 0
     if whole is not None and data.batch_size != DEFAULT_BATCH_SIZE:
         raise BadValue(BOTH_BATCH_SIZES)
     count = 2 if views is None else sum(view.copies for view in views)

@@ -16,15 +16,21 @@ from recipes.data.formats import File, decode
 from recipes.data.formats.picture import Picture
 from recipes.data.reading import as_unreadable
 from recipes.inputs import Inputs
+from recipes.memory import if_out_of_memory
 from toolkit.errors import BadValue
 
 UNLABELLED = -1
+STREAM_THEM = "Set data.storage to stream"
 _AT_ONCE = 50_000  # names: enough to be quick, and few enough to take little memory
 Indices = NDArray[np.int64]
 
 
 class Source(Protocol):
     """Images by number. Batching, caching and resuming know nothing else about them."""
+
+    @property
+    def suits_workers(self) -> bool:
+        """Whether copies of it in other processes read the same."""
 
     def name(self, number: int) -> str:
         """For messages and results."""
@@ -70,6 +76,10 @@ class Named:
     noun: ClassVar[str] = "image"
     paths: Paths | None = None
     prefix: str = ""  # the folder that holds them, as their paths begin
+
+    @property
+    def suits_workers(self) -> bool:
+        return True
 
     def name(self, number: int) -> str:
         return f"{self.noun} {number}" if self.paths is None else self.paths[number]
@@ -177,7 +187,8 @@ class Images:
         return self.cache.read(self, index) if self.cache else self.decode(index, min_side, seed)
 
     def on(self, device: torch.device | str) -> Self:
-        return self if self.pixels is None else replace(self, pixels=self.pixels.to(device))
+        with if_out_of_memory("keeping the images on the device", STREAM_THEM):
+            return self if self.pixels is None else replace(self, pixels=self.pixels.to(device))
 
     def labelled(self) -> Self:
         rows = np.flatnonzero(self.labels.numpy() != UNLABELLED)
@@ -194,6 +205,10 @@ class _Chain(Named):
     """One set after another."""
 
     sets: Sequence[Images]
+
+    @property
+    def suits_workers(self) -> bool:
+        return all(images.source.suits_workers for images in self.sets)
 
     def _find(self, number: int) -> tuple[Source, int]:
         for images in self.sets:

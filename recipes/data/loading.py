@@ -15,6 +15,8 @@ from recipes.data.named import open_named
 from recipes.data.sample import Sample
 from recipes.data.sources import Origin, describe
 from recipes.data.storage import Storage, read_with
+from recipes.data.worker_count import worker_count
+from recipes.distributed import waiting_for_the_slowest
 from recipes.inputs import Hold, Inputs
 
 
@@ -58,7 +60,7 @@ class Loading:
         model: Inputs,
         hold: Hold,
         loaded: Splits | None,
-        workers: int,
+        num_workers: int | None,
         trainer: Trainer | None,
     ) -> Splits:
         stored = self._resumed.state if self._resumed else {}
@@ -86,7 +88,13 @@ class Loading:
             side = self.storage.resident_side(loaded)
             rank_zero_info(about + ("" if side else self.storage.advice(loaded, sample)))
             processes = trainer.num_devices if trainer else 1
-            loaded = self.storage.cached(loaded, workers * processes, shows)
+            workers = min(
+                worker_count(num_workers, images, trainer)
+                for images in (loaded.train, loaded.val or loaded.train)
+            )
+            if self.storage.cache_dir:
+                with waiting_for_the_slowest(trainer):  # a node may have its cache already
+                    loaded = self.storage.cached(loaded, workers * processes, shows)
             if side:
                 loaded = self.storage.in_memory(loaded, side, workers, shows and leads)
             loaded = replace(loaded, note=loaded.note + note)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, Dataset
@@ -23,8 +24,10 @@ from recipes.data.sources import Origin, as_root, describe
 from recipes.data.sources.part import Columns
 from recipes.data.storage import Storage, read_with
 from recipes.data.training import TrainingBatches
+from recipes.data.worker_count import worker_count
 from recipes.data.workers import worker_loader
 from recipes.inputs import Hold, Inputs
+from recipes.memory import note_if_out_of_memory
 from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import datamodule_of
 
@@ -44,7 +47,8 @@ class ImageData(LightningDataModule):
         image_size: The side of the network's input.
         views: The views of each training image. By default two of the same kind.
         batch_size: Images for each process, unless `global_batch_size` is given.
-        num_workers: Processes that decode files, for each training process.
+        num_workers: Processes that decode files, for each rank. By default they follow its share of
+            the cores.
         storage: "device" decodes once and keeps the images on the training device; "stream" reads
             files as it goes. "auto" takes "device" up to 96 pixels and 4 GiB.
         labelled: Whether to use labels. By default a folder is judged by its layout.
@@ -74,7 +78,7 @@ class ImageData(LightningDataModule):
         image_size: int = 224,
         views: list[Augment] | None = None,
         batch_size: int = DEFAULT_BATCH_SIZE,
-        num_workers: int = 0,
+        num_workers: int | None = None,
         storage: Literal["auto", "device", "stream"] = "auto",
         labelled: bool | None = None,
         holdout: float = 0.1,
@@ -213,6 +217,10 @@ class ImageData(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
+        advice = "Lower data.batch_size"
+        if self.global_batch_size is not None:
+            advice = "Raise trainer.accumulate_grad_batches, or lower data.global_batch_size"
+        note_if_out_of_memory(exception, "the run", advice)
 
     @property
     def can_evaluate(self) -> bool:
@@ -227,6 +235,19 @@ class ImageData(LightningDataModule):
         fills = len(some) >= self.batch_size * math.prod(self._parts_of_a_step)
         return some if fills else self.splits.train
 
+    @property
+    def training_workers(self) -> int | None:
+        """None if the images are in memory."""
+        images = self.splits.train
+        if images.pixels is not None:
+            return None
+        pixels = sum((view.size or self.image_size) ** 2 for view in self.views)
+        return self._workers(images, pixels * images.dtype.itemsize)
+
+    def _workers(self, images: Images, bytes_per_channel: int) -> int:
+        batch_bytes = self.batch_size * images.inputs.channels * bytes_per_channel
+        return worker_count(self.num_workers, images, self.trainer, batch_bytes)
+
     def train_dataloader(self) -> TrainingBatches:
         if self.trainer is None:
             raise BadValue(
@@ -237,7 +258,7 @@ class ImageData(LightningDataModule):
             self.training_images,
             self.views,
             self.batch_size,
-            self.num_workers,
+            self.training_workers or 0,
             seed=self._seed.for_training(self.trainer),
             unreadable=self._loading.storage.unreadable(self.splits.train, self.splits),
             trainer=self.trainer,
@@ -286,7 +307,10 @@ class ImageData(LightningDataModule):
         strict: bool = True,
     ) -> DataLoader:
         """With `strict`, too many bad files are an error."""
-        count = self.num_workers if workers and images.pixels is None else 0
+        count = 0
+        if workers and images.pixels is None:
+            batches = math.ceil(len(rows) / self.batch_size)
+            count = min(self._workers(images, self.image_size**2 * torch.float32.itemsize), batches)
         plain = PlainImages(images, rows, self.image_size, self.eval_crop, blank_with_nan)
         if strict:
             plain.unreadable = self._loading.storage.unreadable(images, self.splits)

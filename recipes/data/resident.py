@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from recipes.data.images import Images
+from recipes.data.images import STREAM_THEM, Images
 from recipes.data.reading import UnreadableImage, centre_square
 from recipes.data.unreadable import UnreadableFiles
 from recipes.data.workers import BatchReader, Decoded
+from recipes.memory import if_out_of_memory
 
 MAX_IMAGE_SIZE = 96
 MAX_BYTES = 4 << 30
@@ -59,7 +60,8 @@ def stored_side(images: Images, image_size: int) -> int:
 def decode_all(
     images: Images, side: int, workers: int, unreadable: UnreadableFiles, progress: bool
 ) -> Images:
-    pixels = blank(images, len(images), side)
+    with if_out_of_memory("keeping the images in memory", STREAM_THEM):
+        pixels = blank(images, len(images), side)
     kept: list[int] = []
     for batch in CentreCropReader(images, side).batches(
         range(len(images)), 256, workers, unreadable, "Decoding" if progress else None

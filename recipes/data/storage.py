@@ -48,8 +48,7 @@ class Storage:
         return UnreadableFiles(max(len(images), min(everything, 50)), self.max_bad_share)
 
     def cached(self, splits: Splits, workers: int, progress: bool) -> Splits:
-        if self.cache_dir is None:
-            return splits
+        assert self.cache_dir is not None
         cache = DiskCache(self.cache_dir, self.side, round(self.cache_gb * 1e9))
         sets = [
             (side, self.unreadable(side, splits)) for side in (splits.train, splits.val) if side

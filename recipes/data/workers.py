@@ -49,7 +49,8 @@ class BatchReader(Dataset):
     ) -> Generator[Decoded, None, None]:
         """One pass over these rows, for a reader whose task is some rows."""
         if tasks := [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]:
-            with closing(ReaderPool(self, min(workers, len(tasks)))) as readers:
+            workers = min(workers, len(tasks)) if len(tasks) > 1 else 0
+            with closing(ReaderPool(self, workers)) as readers:
                 batches = readers.read(tasks, unreadable)
                 yield from track(batches, progress or "", len(tasks), disable=progress is None)
 

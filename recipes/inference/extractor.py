@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,24 +16,26 @@ from recipes.data.images import Images, Indices
 from recipes.data.resident import CentreCropReader
 from recipes.data.sample import Sample
 from recipes.data.unreadable import UnreadableFiles
+from recipes.data.worker_count import worker_count
 from recipes.data.workers import Decoded
 from recipes.encoder import Encoder
 from recipes.encoder.stem import feature_width
 from recipes.inference.rows import ABSENT, NO_KEY, Keys, RowFile, key_of
 from recipes.inputs import Hold, Inputs
 from recipes.limits import MAX_PROCESSES, check_settings
+from recipes.memory import if_out_of_memory
 from toolkit.errors import BadValue
-from toolkit.support.devices import upload
+from toolkit.support.devices import device_name, full_float32, moved_to, upload
 
 
 @dataclass(frozen=True)
 class Batching:
     batch_size: int
-    num_workers: int
+    num_workers: int | None
     max_bad_share: float
 
     def __post_init__(self) -> None:
-        workers, share = self.num_workers, self.max_bad_share
+        workers, share = self.num_workers or 0, self.max_bad_share
         check_settings(
             ("batch_size", self.batch_size, self.batch_size >= 1, "positive"),
             ("num_workers", workers, 0 <= workers <= MAX_PROCESSES, f"0 to {MAX_PROCESSES}"),
@@ -49,6 +51,7 @@ class Extractor:
     inputs: Inputs
     device: torch.device
     batching: Batching
+    memory_advice: str = "Lower batch_size"
 
     @classmethod
     def for_images(
@@ -78,7 +81,7 @@ class Extractor:
         """Changes with anything that the features depend on, other than the image."""
         encoder = self.encoder
         settings = encoder.architecture, encoder.image_size, encoder.eval_crop, self.inputs
-        return key_of([repr(settings), *self.encoder.model.state_dict(), *self._weights_keys])
+        return key_of([repr(settings), "float32", *encoder.model.state_dict(), *self._weights_keys])
 
     @property
     def identity(self) -> list[int]:
@@ -100,9 +103,10 @@ class Extractor:
         """In memory: those of the readable images, and their indices."""
         features = torch.empty(len(images), self.width)
         readable = np.zeros(len(images), bool)
-        for batch in self._batches(images, np.arange(len(images)), progress):
-            features[batch.indices] = self._checked(batch.pixels[0])
-            readable[batch.indices.numpy()] = True
+        with self._in_use():
+            for batch in self._batches(images, np.arange(len(images)), progress):
+                features[batch.indices] = self._checked(batch.pixels[0])
+                readable[batch.indices.numpy()] = True
         return features if readable.all() else features[readable], np.flatnonzero(readable)
 
     def fill(
@@ -121,13 +125,33 @@ class Extractor:
         index, rows = file.index(), np.arange(len(images))[share]
         lacking = rows[index.find(keys[rows]) == ABSENT]
         file.check_room(len(lacking))
-        for (pixels,), batch_rows, _ in self._batches(images, lacking, progress):
-            indices = batch_rows.numpy()
-            for place in np.flatnonzero(keys[indices] == NO_KEY):
-                keys[indices[place]] = key_of([bytes_of(pixels[place])])
-            if (is_new := index.find(keys[indices]) == ABSENT).any():
-                features = self._checked(pixels[is_new])
-                file.append(keys[indices[is_new]], (row_of or Tensor.float)(features).numpy())
+        with self._in_use():
+            for (pixels,), batch_rows, _ in self._batches(images, lacking, progress):
+                indices = batch_rows.numpy()
+                for place in np.flatnonzero(keys[indices] == NO_KEY):
+                    keys[indices[place]] = key_of([bytes_of(pixels[place])])
+                if (is_new := index.find(keys[indices]) == ABSENT).any():
+                    features = self._checked(pixels[is_new])
+                    file.append(keys[indices[is_new]], (row_of or Tensor.float)(features).numpy())
+
+    def workers_for(self, images: Images) -> int:
+        values = self.batching.batch_size * self.inputs.channels * self.encoder.image_size**2
+        batch_bytes = values * replace(images, inputs=self.inputs).dtype.itemsize
+        return worker_count(self.batching.num_workers, images, batch_bytes=batch_bytes)
+
+    def describe_set_up(self, images: Images) -> str:
+        workers = self.workers_for(images)
+        loading = f"{workers} loader worker{'s' * (workers != 1)}"
+        return f"Running on {device_name(self.device)} in float32, with {loading}"
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with (
+            if_out_of_memory("computing features", self.memory_advice),
+            moved_to(self.encoder.model, self.device),
+            full_float32(),
+        ):
+            yield
 
     def _checked(self, pixels: Tensor) -> Tensor:
         features = self.encode(pixels).float().cpu()
@@ -143,7 +167,7 @@ class Extractor:
         unreadable = UnreadableFiles(len(images), batching.max_bad_share)
         unreadable.record(len(images) - len(rows), [])  # or only an earlier pass's bad ones count
         batches = reader.batches(
-            rows, batching.batch_size, batching.num_workers, unreadable, progress
+            rows, batching.batch_size, self.workers_for(images), unreadable, progress
         )
         return (batch for batch in batches if len(batch.indices))
 

@@ -79,6 +79,7 @@ def writing(
     output.parent.mkdir(parents=True, exist_ok=True)
     try:
         with whole_file(output) as file:  # first, so that a target that is no use costs no work
+            print(extractor.describe_set_up(images))
             keys = keys_of(images)
             if done := int((rows.index().find(keys) != ABSENT).sum()):
                 print(f"Going on from the {done:,} images that are done")

@@ -13,6 +13,8 @@ from recipes.data import ImageData
 from recipes.data.choosing import Given
 from recipes.data.images import Images
 from recipes.data.reading import centre_square
+from recipes.data.worker_count import worker_count
+from recipes.distributed import waiting_for_the_slowest
 from recipes.encoder import Encoder
 from recipes.inference.extractor import Batching, Extractor, keys_of
 from recipes.inference.rows import ABSENT, Places, RowFile
@@ -38,7 +40,8 @@ class Teacher:
         self.trainer = trainer
         given = Given(intensity=data.inputs.ranges, prefix="data.")
         batch = min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128)
-        batching = Batching(batch, data.num_workers, data.max_bad_share)
+        workers = worker_count(data.num_workers, data.splits.train, trainer)
+        batching = Batching(batch, workers, data.max_bad_share)
         device = trainer.strategy.root_device
         try:
             self.extractor = Extractor.for_images(
@@ -46,6 +49,7 @@ class Teacher:
             )
         except BadValue as error:
             raise BadValue(f"the teacher cannot be used: {error}") from error
+        self.extractor.memory_advice = "Lower model.teacher_size, or take a smaller teacher"
         self.width, self.identity = self.extractor.width, self.extractor.identity
         self.file = RowFile(folder / f"teacher-{self.extractor.fingerprint:016x}.rows", self.width)
 
@@ -59,9 +63,8 @@ class Teacher:
         shares += [slice(trainer.local_rank, None, trainer.num_devices)] * (trainer.num_nodes > 1)
         shares += [slice(None)] * (trainer.world_size > 1)  # for keys that come from pixels
         for share in shares:
-            self.extractor.fill(self.file, images, keys, progress, share=share)
-            trainer.strategy.barrier()
-        self.extractor.encoder.model.cpu()  # until it is needed again
+            with waiting_for_the_slowest(trainer):
+                self.extractor.fill(self.file, images, keys, progress, share=share)
         return self.file.index().find(keys)
 
     def rows(self, places: Places) -> Tensor:

@@ -1,7 +1,9 @@
 """The LightningModule that every method builds on: it trains a backbone by a subclass's loss."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,11 +17,12 @@ from recipes.distributed import among
 from recipes.encoder.starting import starting_backbone
 from recipes.encoder.stored import KEY, StoredEncoder, check_fit
 from recipes.limits import MAX_SIDE, check_sizes
+from recipes.memory import if_out_of_memory
 from recipes.methods.clipping import clip_each_
 from recipes.methods.compiling import Compiler, Mode
 from recipes.methods.encoding import Encoding
 from recipes.methods.matching import check_batch_norms, check_view_count
-from recipes.methods.memory import check_pieces, naming_the_way_out
+from recipes.methods.memory import check_pieces, memory_advice
 from recipes.methods.opening import load_untrusted
 from recipes.methods.parts import check_positive, classification_loss
 from recipes.methods.probe import with_own_lr, without_gradients
@@ -142,10 +145,9 @@ class Method(OptimizerMixin, Encoding):
 
     def training_step(self, batch: Sequence[Any]) -> Tensor:
         views, labels, *targets = batch
-        with among(self.trainer.world_size), naming_the_way_out(self.micro_batch_size):
-            inputs = views, labels, *targets, *self.step_inputs(views)
-            compiler = self._compiler
-            loss, features = compiler.loss(self, *inputs) if compiler else self.loss(*inputs)
+        with among(self.trainer.world_size), self._advising_on_memory():
+            loss_of = partial(self._compiler.loss, self) if self._compiler else self.loss
+            loss, features = loss_of(views, labels, *targets, *self.step_inputs(views))
         # For the bar, Lightning reads the value at every step, which waits for a card.
         self.log("train/loss", loss, prog_bar=loss.is_cpu)
         if self.probe and self.classifier is not None:
@@ -155,8 +157,11 @@ class Method(OptimizerMixin, Encoding):
         return loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        with naming_the_way_out(self.micro_batch_size):
+        with self._advising_on_memory():
             super().backward(loss, *args, **kwargs)
+
+    def _advising_on_memory(self) -> AbstractContextManager[None]:
+        return if_out_of_memory("a training step", memory_advice(self.micro_batch_size))
 
     def predict_step(self, batch: Tensor | Sequence[Tensor]) -> Tensor:
         """Each image's features. `classifier` turns them into the logits of `classes`."""

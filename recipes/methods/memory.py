@@ -1,13 +1,9 @@
 """What a method says about `micro_batch_size`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
-from toolkit.errors import OUT_OF_MEMORY, BadValue
+from toolkit.errors import BadValue
 
 
 def check_pieces(backbone: nn.Module, size: int | None, batch_size: int) -> None:
@@ -22,16 +18,9 @@ def check_pieces(backbone: nn.Module, size: int | None, batch_size: int) -> None
     rank_zero_info(line)
 
 
-@contextmanager
-def naming_the_way_out(size: int | None) -> Iterator[None]:
-    """Adds a note, since Lightning's batch size finder and users' code look for torch's error."""
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            value = f"below {size}" if size else "to 64, for example"
-            error.add_note(
-                f"{OUT_OF_MEMORY}. Set model.micro_batch_size {value}: the backbone then takes "
-                "that many images at a time, and the loss still sees the whole batch"
-            )
-        raise
+def memory_advice(size: int | None) -> str:
+    value = f"below {size}" if size else "to 64, for example"
+    return (
+        f"Set model.micro_batch_size {value}: the backbone then takes that many images at a time, "
+        "and the loss still sees the whole batch"
+    )

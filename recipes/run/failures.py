@@ -10,6 +10,8 @@ from toolkit.errors import OUT_OF_MEMORY, BadValue, MissingPackage, Refusal
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid")
 # From gloo, from NCCL, and from the store where the ranks meet.
 _LOST_RANK = re.compile(r"gloo.*(by peer|Broken pipe)|remote process exited|^DistNetworkError")
+_MEMORY_ADVICE = re.compile(rf"\w[\w ]* {OUT_OF_MEMORY}\. ")
+_NOT_DETERMINISTIC = re.compile(r"([^:\s][^:\n]*) does not have a deterministic implementation")
 _KNOWN = {"recipes", "toolkit", "lightning", "lightning_utilities", "jsonargparse"}
 _KNOWN |= {"torch", "timm", "filelock", "fsspec"}
 _SPAWNED_REFUSAL = re.compile(r"^(?:toolkit|recipes)\.[\w.]+: (.*)\Z", re.MULTILINE | re.DOTALL)
@@ -37,8 +39,13 @@ def one_line(error: BaseException) -> str | None:
     """The message of a refusal of ours or of the system's. A bug has none."""
     text = str(error).strip()
     for line in [*getattr(error, "__notes__", ()), *text.splitlines()]:  # the latter if spawned
-        if line.startswith(OUT_OF_MEMORY):
+        if _MEMORY_ADVICE.match(line):
             return line
+    if found := _NOT_DETERMINISTIC.search(text):
+        return (
+            f"trainer.deterministic is true, but torch's {found[1]} is not deterministic on this "
+            "device. Set it to warn, which keeps the other operations deterministic"
+        )
     if type(error).__name__ == "ProcessRaisedException":  # under ddp_spawn, as text
         found = _SPAWNED_REFUSAL.search(text)
         return found and " ".join(found[1].split())

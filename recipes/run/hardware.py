@@ -1,10 +1,12 @@
-"""Whether torch can use the cards that it counts."""
+"""The devices of a run, and whether torch can use them."""
 
 import warnings
 
 import torch
+from lightning.pytorch import Trainer
 
 from toolkit.errors import BadValue
+from toolkit.support.devices import device_name
 
 
 def cuda_problem(index: int = 0) -> str | None:
@@ -44,3 +46,14 @@ def check_usable(device: torch.device) -> None:
             f"there is a GPU, but {problem}. Install a torch that suits the card and its driver "
             "(see pytorch.org), or add --trainer.accelerator cpu"
         )
+
+
+def describe_set_up(trainer: Trainer, workers: int | None) -> str:
+    """`workers` is None for images that are kept in memory."""
+    device, ranks = trainer.strategy.root_device, trainer.world_size
+    where = device_name(device) + f" ({ranks} ranks)" * (ranks > 1)
+    loading = f"{workers} loader worker{'s' * (workers != 1)}{' for each rank' * (ranks > 1)}"
+    return (
+        f"Training on {where} in precision {trainer.precision}, with "
+        f"{'the images in memory' if workers is None else loading}"
+    )

@@ -12,6 +12,7 @@ from recipes.data.module import data_of
 from recipes.run import run_dir
 from recipes.run.best import BestCheckpoint
 from recipes.run.catalogue import EDITION
+from recipes.run.hardware import describe_set_up
 from recipes.run.monitors import RecipeKNN
 from recipes.run.report import read_metrics, write_report
 from recipes.run.stored_run import STATE_KEY, StoredRun
@@ -57,6 +58,9 @@ class RunRecord(Callback):
         old = self.stored.settings if self.stored else {}
         changes = dict(_differences(old, yaml.safe_load(self.config)))
         changes.pop("ckpt_path", None)
+        for key in ("trainer.precision", "data.num_workers"):
+            if key in changes and changes[key][1] is None:  # left to us
+                del changes[key]
         return changes
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -66,6 +70,8 @@ class RunRecord(Callback):
         for key, (old, new) in self.changes.items() if stage == "fit" else ():
             if ".optimization." not in key:  # the mixin reports those
                 rank_zero_info(f"Changed {key}: {old} -> {new}")
+        if stage == "fit":
+            rank_zero_info(describe_set_up(trainer, data_of(trainer).training_workers))
         had = self.stored.state.get("objects", []) if self.stored and stage == "fit" else []
         if missing := [key for key in had if key not in self.objects]:
             rank_zero_warn(
@@ -177,6 +183,7 @@ class RunRecord(Callback):
             "baselines": self.baselines,
             "earlier": [*self.earlier, (str(self.folder.resolve()), trainer.global_step)],
             "config": self.config,
+            "precision": trainer.precision,
             "objects": self.objects,
             "edition": self.stored.edition if self.stored else EDITION,
             "working_dir": str(Path.cwd()),

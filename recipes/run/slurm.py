@@ -13,7 +13,8 @@ def is_active() -> bool:
 
 
 def is_first_task() -> bool:
-    return os.environ.get("SLURM_PROCID", "0") == "0"
+    """The ranks that torchrun starts within one task share its SLURM_PROCID."""
+    return os.environ.get("SLURM_PROCID", "0") == os.environ.get("RANK", "0") == "0"
 
 
 def was_requeued() -> bool:

@@ -86,6 +86,12 @@ class StoredRun:
         return min(max(self.state.get("edition", 1), 1), EDITION) if self.state else EDITION
 
     @property
+    def precision(self) -> str | int:
+        """What the run trained in, whether it was set or chosen for the machine."""
+        setting = self.settings.get("trainer", {}).get("precision")
+        return self.state.get("precision") or setting or "32-true"
+
+    @property
     def working_dir(self) -> Path:
         """Where the run's relative paths start."""
         if "working_dir" in self.state or not self.state:

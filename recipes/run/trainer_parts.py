@@ -7,6 +7,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LearningRateMonitor, ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from recipes.distributed import SyncNorms
@@ -20,6 +21,7 @@ from recipes.run.monitors import (
     ShortProgressBar,
     Throughput,
 )
+from recipes.run.precision import MixedPrecisionOnGPUs
 from recipes.run.record import RunRecord
 from recipes.run.rescue import Rescue
 from toolkit.callbacks import NoiseScaleMonitor
@@ -41,8 +43,15 @@ def trainer_arguments(parts: Namespace, record: RunRecord, first_step: int) -> d
         raise BadValue(f"trainer.devices is at most {MAX_PROCESSES}, got {settings.devices}")
     # A run has only a few input sizes, so cuDNN's search for each pays.
     search = not settings.deterministic if settings.benchmark is None else settings.benchmark
+    callbacks, precision = _callbacks(parts, record), settings.precision
+    if precision is None and not any(isinstance(p, Precision) for p in _listed(settings.plugins)):
+        if record.stored:
+            precision = record.stored.precision
+        else:
+            callbacks.insert(0, MixedPrecisionOnGPUs())
     return {
-        "callbacks": _callbacks(parts, record),
+        "callbacks": callbacks,
+        "precision": precision,
         "logger": _loggers(parts, record, first_step) or False,
         "plugins": _listed(settings.plugins) + [SyncNorms()] * settings.sync_batchnorm,
         # Under SLURM, Lightning would load any hpc_ckpt_*.ckpt that it found in a shared one.
@@ -58,9 +67,10 @@ def saves_checkpoints(settings: Namespace) -> bool:
 def requeue_signal(settings: Namespace) -> signal.Signals | None:
     if not SLURMEnvironment.detect():
         return None
-    plugins = _listed(settings.plugins)
-    slurm = next((p for p in plugins if isinstance(p, SLURMEnvironment)), SLURMEnvironment())
-    return slurm.requeue_signal if slurm.auto_requeue else None
+    for plugin in _listed(settings.plugins):
+        if isinstance(plugin, SLURMEnvironment):
+            return plugin.requeue_signal if plugin.auto_requeue else None
+    return signal.SIGUSR1
 
 
 def _callbacks(parts: Namespace, record: RunRecord) -> list[Callback]:

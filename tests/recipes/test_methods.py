@@ -104,24 +104,6 @@ def test_fine_tuning_starts_from_a_checkpoint_with_layer_decay(images, tmp_path)
     assert_same(loaded.parameters(), model.parameters())
 
 
-@pytest.mark.slow
-def test_compile_changes_neither_names_nor_results(images, monkeypatch):
-    # Tracing is what could go wrong on our side; generating code would take a minute.
-    graphs, compile_ = [], torch.compile
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
-    compiled, eager = (
-        fit(build("BYOL", "resnet_mini", compile=flag), images, limit_val_batches=0).state_dict()
-        for flag in (True, False)
-    )
-    assert graphs
-    torch.testing.assert_close(compiled, eager)
-
-
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

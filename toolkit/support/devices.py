@@ -1,11 +1,43 @@
-"""Getting small tensors onto a device without waiting for it."""
+"""Getting tensors and models onto a device, and computing exactly there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+
+
+@contextmanager
+def moved_to(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Afterwards the model is back where it was."""
+    home = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+    try:
+        model.to(device)
+        yield
+    finally:
+        model.to(home)
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Without TF32, which cuDNN uses by default and which moves features by about 1e-3."""
+    backends: Any = torch.backends
+    switches = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+    reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]
+    try:
+        for switch, _ in reduced:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch, precision in reduced:
+            switch.fp32_precision = precision
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,10 +1,14 @@
 """Any map-style Dataset of pictures, arrays or paths, with or without labels."""
 
 import os
+import pickle
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -43,6 +47,26 @@ class Items(Named):
         with _seeded(seed, number):
             item = self.dataset[number]
         return as_picture(_at(item, self.image_at), min_side)
+
+    @cached_property
+    def suits_workers(self) -> bool:
+        """Not with an open file or connection: forked workers would share its position."""
+        try:
+            with Path(os.devnull).open("wb") as nowhere:
+                _HandleFinder(nowhere, pickle.HIGHEST_PROTOCOL).dump(self.dataset)
+        except Exception:
+            return False
+        return True
+
+
+class _HandleFinder(pickle.Pickler):
+    """Fails on what cannot be pickled, but skips code and pixels, which a fork takes along."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            raise pickle.PicklingError("a forked worker cannot use a GPU")
+        skipped = (torch.Tensor, np.ndarray, Image.Image, FunctionType, type)
+        return (int, ()) if isinstance(value, skipped) and value is not int else NotImplemented
 
 
 def as_picture(image: Any, min_side: int | None) -> Picture:

@@ -144,7 +144,8 @@ class MultiTensorOptimizer(Optimizer):
 
         for batch in batches:
             batch.commit(gradients=self._writes_gradients)
-        self._ratios = [(u.params, u.ratios) for u in (*fused, *batches) if u.ratios is not None]
+        updates: list[FusedUpdate | Batch] = [*fused, *batches]
+        self._ratios = [(u.params, u.ratios) for u in updates if u.ratios is not None]
         if all(kernel for kernel, _ in by_kernel) and all(b.is_in_place for b in batches):
             self._plan = Plan(fused, self, self._kernel_settings())
 

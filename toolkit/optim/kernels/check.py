@@ -37,7 +37,6 @@ OPTIMIZERS: dict[str, tuple[Callable[..., MultiTensorOptimizer], list[dict[str, 
 # first group has whole blocks with a tail, misaligned views, a vector, a scalar and an empty shard.
 _FIRST_GROUP = [((91, 91), 0, 0), ((65, 65), 1, 0), ((65, 65), 0, 3), ((7,), 1, 1), ((), 0, 0)]
 _FIRST_GROUP += [((0, 3), 0, 0)]
-_OTHER_GROUP = [((9, 5), 0, 0)]
 _MANY_BLOCKS = ((1500, 1500), 0, 0)  # more than one program adds up at a time
 _MARGIN = 16  # elements on each side of a tensor, where a stray write would show
 
@@ -81,10 +80,9 @@ def _results(like: Kernel, kernel: Kernel | None) -> dict[str, Tensor]:
 
     build, variants = OPTIMIZERS[like.rule]
     first = [*_FIRST_GROUP, _MANY_BLOCKS] if like.device.type == "cuda" else _FIRST_GROUP
-    groups = [
-        {"params": [parameter(*tensor) for tensor in tensors], "kahan": like.compensated} | variant
-        for tensors, variant in [(first, {}), *((_OTHER_GROUP, variant) for variant in variants)]
-    ]
+    groups: list[dict[str, Any]] = [{"params": [parameter(*tensor) for tensor in first]}]
+    groups += [{"params": [parameter((9, 5), 0, 0)]} | variant for variant in variants]
+    groups = [group | {"kahan": like.compensated} for group in groups]
     optimizer = build(groups, lr=0.2, weight_decay=0.1)
     optimizer._plan_and_update(lambda batch: None)
     for gradient in memory["the gradients"]:

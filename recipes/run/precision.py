@@ -1,0 +1,24 @@
+"""The precision of a run that has not set one."""
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins import MixedPrecision, Precision
+
+from recipes.distributed import true_on_all_ranks
+
+
+class MixedPrecisionOnGPUs(Callback):
+    """bf16-mixed if every rank's GPU computes in bfloat16 natively, and 16-mixed otherwise.
+
+    It asks once the ranks have started, since CUDA does not survive the fork that starts them in
+    a notebook.
+    """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy = trainer.strategy
+        # FSDP and DeepSpeed bring precision plugins of their own.
+        if strategy.root_device.type == "cuda" and type(strategy.precision_plugin) is Precision:
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+            strategy.precision_plugin = MixedPrecision(
+                "bf16-mixed" if true_on_all_ranks(native, trainer) else "16-mixed", "cuda"
+            )
