@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A folder of CIFAR-10 (train/ and test/, with class folders), or its name to download it.
 CIFAR ?= cifar10
 
-.PHONY: train test quick install lint reference bench gpu-check gpu-kernels gpu-training published
+.PHONY: train test quick install lint reference bench gpu-check published
 
 train: .venv/.base
 	$(BIN)/layerwise fit --config quickstart $(ARGS)
@@ -35,15 +35,9 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.peer_losses
 	$(BIN)/python -m benchmarks.training_speed --root $(CIFAR)
 
-gpu-check: gpu-kernels gpu-training
-
-gpu-kernels: .venv/.dev
-	$(BIN)/layerwise doctor --require cuda
-	$(BIN)/python -m pytest -q -n 4 tests/toolkit/optim -k "triton or cuda or gpu"
-	$(BIN)/python -m benchmarks.gpu_step
-
-gpu-training: .venv/.base
-	$(BIN)/python -m benchmarks.gpu_training --root $(CIFAR) $(ARGS)
+# Installs nothing, so it runs offline: with .venv if there is one, or else with $(PYTHON).
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # solo-learn's 1,000-epoch schedules, one after another: days on one GPU.
 published: .venv/.base

@@ -9,7 +9,7 @@ from lightning_utilities.core import rank_zero
 
 from tests.images import write_splits
 
-# Or Lightning would take the GPU for tests that are written for the CPU. `make gpu-check` uses it.
+# Or Lightning would take the GPU for tests that are written for the CPU.
 if not os.environ.get("LAYERWISE_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if not torch.cuda.is_available():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Integral
+from types import MethodType
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def micro_batched(
 
 
 def _owner(module: Callable[..., Any]) -> nn.Module:
-    owner = getattr(module, "__self__", module)
+    owner = module.__self__ if isinstance(module, MethodType) else module
     if not isinstance(owner, nn.Module):
         raise BadType(
             "micro_batched takes a module or one of its methods, so that it can find the buffers "

@@ -13,9 +13,11 @@ from lightning.pytorch import Callback
 
 import recipes.run.record
 from recipes.augment import Augment
+from recipes.augment.view import render_together
 from recipes.embed import embed
 from recipes.evaluate import evaluate
 from recipes.fit import RecipeCLI
+from recipes.inputs import Inputs as ModelInputs
 from recipes.predict import predict
 from tests.card.device import CARD, Card, OnCard
 from tests.images import folder_of
@@ -159,6 +161,48 @@ def fit(arguments, *, on_the_card=True, save_at=(), report=False):
         "scaler": scaler and scaler.state_dict(),
         "folder": Path(folder_of(cli)),
     }
+
+
+def augment_together(count, copies):
+    """The views, and the most values in any float tensor that is made on the way."""
+    largest = 0
+
+    class Watchful(Card):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            nonlocal largest
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            is_new = isinstance(result, torch.Tensor) and not func.is_view
+            if is_new and result.is_floating_point() and "empty" not in func.__name__:
+                largest = max(largest, result.numel())
+            return result
+
+    torch.manual_seed(1)
+    images = torch.randint(256, (count, 3, 80, 80), dtype=torch.uint8)
+    with Watchful() as card, mock.patch("recipes.augment.rendering._GPU_PIECE", 8 * 3 * 80 * 80):
+        view, on_card = Augment(blur=0.5), images.to(CARD)
+        pending = [view.prepare(on_card, True, ModelInputs()) for _ in range(copies)]
+        views, most = render_together(pending), largest
+        operations = {event.operation for event in card.events}
+        return torch.stack([view.cpu() for view in views]), most, operations
+
+
+def use_own_backbone(images):
+    """Where it is after each command, with the second device as the best that there is."""
+    backbone = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 4, 3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()
+    )
+    torch.save(backbone.state_dict(), "own.pth")
+    used, left, own = set(), [], {"backbone": backbone, "image_size": 16}
+    backbone.register_forward_pre_hook(lambda _, inputs: used.add(inputs[0].device.type))
+    with Card(), ExitStack() as patches:
+        for command in ("evaluate", "predict", "embed"):
+            patches.enter_context(mock.patch(f"recipes.{command}.best_device", lambda: CARD))
+        evaluate("own.pth", images, save="saved", **own)
+        left.append(backbone[0].weight.device.type)
+        for command in (predict, embed):
+            command("saved", images, command.__name__, **own)
+            left.append(backbone[0].weight.device.type)
+    return used, left
 
 
 def use_a_model(model, images, name, *, on_the_card):

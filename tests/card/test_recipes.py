@@ -94,6 +94,22 @@ def test_augmentation_never_waits_and_equals_the_cpus(card, side):
     assert not waits
 
 
+@pytest.mark.parametrize(("count", "copies"), [(30, 2), (3, 6)])
+def test_augmentation_works_in_bounded_pieces_and_without_cudnn(card, count, copies):
+    views, largest, operations = card("augment_together", count, copies)
+    torch.manual_seed(1)
+    images = torch.randint(256, (count, 3, 80, 80), dtype=torch.uint8)
+    expected = torch.stack([Augment(blur=0.5)(images, cropped=True) for _ in range(copies)])
+    torch.testing.assert_close(views, expected)
+    assert largest <= 8 * 3 * 80 * 80
+    assert "bmm" in operations and not any("conv" in name for name in operations)
+
+
+def test_a_users_backbone_is_left_where_it_was(card, images):
+    used, left = card("use_own_backbone", images)
+    assert "card" in used and left == ["cpu"] * 3
+
+
 @pytest.mark.parametrize("storage", ["device", "stream"])
 def test_deep_bands_with_turns_end_as_on_the_cpu(card, storage):
     write_bands("d", count=16)

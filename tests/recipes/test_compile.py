@@ -52,7 +52,7 @@ def five_steps(name, images, backbone="vit_mini", settings=ONE_BLOCK, **trainer)
 @pytest.mark.parametrize("name", METHODS)
 def test_each_method_is_one_graph_with_the_eager_losses(name, images):
     """The five steps cross an epoch's end and a validation, and DINO's temperature moves."""
-    settings = ONE_BLOCK | ({"teacher_temperature_warmup_epochs": 2} if name == "DINO" else {})
+    settings = ONE_BLOCK | ({"temperature_warmup_epochs": 2} if name == "DINO" else {})
     (graph,) = assert_as_without_compile(five_steps(name, images, settings=settings))
     outputs = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
     assert any(output.ndim == 0 for output in outputs)  # it reaches as far as the loss

@@ -1,5 +1,7 @@
 """Code that runs only with CUDA, through Lightning's own order of calls, on mocked cards."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ from recipes.embed import embed
 from recipes.fit import RecipeCLI
 from recipes.run.hardware import cuda_problem
 from tests.images import tiny
-from tests.processes import ROOT
+from tests.processes import ROOT, python
 from toolkit import Rule, param_groups
 from toolkit.optim.engine import backends, tables
 from toolkit.support.devices import upload
@@ -29,6 +31,8 @@ def cards(monkeypatch):
         "get_device_capability": (8, 6),
         "get_device_name": "a mocked card",
         "get_arch_list": ["sm_75", "sm_80", "sm_90", "compute_90"],
+        "get_device_properties": SimpleNamespace(major=8),
+        "current_device": 0,
         "set_device": None,
     }
     for name in answers:
@@ -168,3 +172,56 @@ def test_doctor_finds_a_wrong_kernel_and_an_unusable_card(cards, monkeypatch, ca
     assert table.count("FAILS") == 14 and 'backend="foreach"' in summary
     assert "'lars' for torch.float32 disagrees with foreach" in summary
     assert "cuda:0 (8 x GPU, CUDA 13.0) cannot be used" in summary and "no usable cuda" in summary
+
+
+def test_the_suite_sees_no_gpu_unless_it_is_asked_to():
+    code = "import os, tests.conftest; print(repr(os.environ['CUDA_VISIBLE_DEVICES']))"
+    assert python("-c", code, CUDA_VISIBLE_DEVICES="0", LAYERWISE_TEST_GPU="").strip() == "''"
+    assert python("-c", code, CUDA_VISIBLE_DEVICES="0", LAYERWISE_TEST_GPU="1").strip() == "'0'"
+
+
+def reduced_precisions():
+    switches = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    return [switch.fp32_precision == "tf32" for switch in switches]
+
+
+def test_inference_uses_no_tf32_and_leaves_the_switches_as_they_were(images, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    seen = []
+
+    def note(module, inputs):
+        if len(inputs[0]) > 1:  # not a trial of one image
+            seen.extend(reduced_precisions())
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        embed(ROOT / "tests/released/0.1.0/encoder", images, "out.npz")
+    assert seen and not any(seen) and all(reduced_precisions())
+    assert torch.get_float32_matmul_precision() == "high" and torch.backends.cudnn.allow_tf32
+
+
+class Unrepeatable(nn.Module):
+    """With an operation that torch cannot make deterministic even on a CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 4)
+
+    def forward(self, images):
+        if self.training:
+            torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+        return self.layer(images.mean(dim=(2, 3)))
+
+
+@pytest.mark.usefixtures("no_report")
+def test_an_operation_that_is_not_deterministic_is_named_with_the_way_on(images, capsys):
+    backbone = f"--model.backbone={__name__}.Unrepeatable", "--model.backbone_args=null"
+    arguments = ["fit", *tiny(images, *backbone, "--trainer.max_steps=1")]
+    with pytest.raises(SystemExit, match="2"):
+        main([*arguments, "--trainer.deterministic=true"])
+    assert (
+        "torch's put_ is not deterministic on this device. Set it to warn"
+        in capsys.readouterr().err
+    )
+    with pytest.warns(UserWarning, match="put_ does not have a deterministic"):
+        main([*arguments, "--trainer.deterministic=warn"])

@@ -61,9 +61,7 @@ def set_up_on(cards, images, monkeypatch):  # noqa: F811
     def set_up(gpu, *more, config="photos", devices=1):
         cards.update(get_device_name=gpu, get_device_capability=(GPUS[gpu], 0))
         cards["get_arch_list"] = ["sm_70", "sm_90"]
-        properties = SimpleNamespace(major=GPUS[gpu])
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        cards["get_device_properties"] = SimpleNamespace(major=GPUS[gpu])
         monkeypatch.setenv("LOCAL_RANK", "0")
         monkeypatch.setattr(DDPStrategy, "setup_distributed", DDPStrategy.set_world_ranks)
         for strategy in (DDPStrategy, SingleDeviceStrategy):

@@ -29,6 +29,24 @@ def test_gradients_equal_one_process_on_the_joined_batch(results, name):
     assert whole < 1e-10 and in_pieces_and_blocks < 1e-10
 
 
+@pytest.mark.parametrize("name", ["SimCLR", "MoCoV3"])
+def test_a_compiled_loss_gathers_within_its_one_graph(results, name):
+    for run in (rank[f"compiled {name}"] for rank in results["ranks"]):
+        assert run["graphs"] == 1 and run["losses"] == pytest.approx(run["eager"], rel=1e-4)
+
+
+def test_a_rank_that_fills_its_cache_is_waited_for(images):
+    script = Path(__file__).with_name("slow_cache.py")
+    assert on_two_ranks(script, images).count("trained 2 steps") == 2
+
+
+def test_torchrun_trains_inside_a_slurm_job(images):
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "job", "SLURM_NTASKS": "2", "SLURM_PROCID": "0"}
+    more = "--run_dir=run", "--trainer.devices=2", "--trainer.max_steps=1"
+    on_two_ranks("-m", "recipes.cli", "fit", *tiny(images, *more), **job)
+    assert Path("run/last.ckpt").exists()
+
+
 @pytest.mark.parametrize("storage", ["device", "stream"])
 def test_ranks_draw_apart_and_resume_bit_for_bit(results, storage):
     first, second = results["ranks"]

@@ -20,6 +20,7 @@ from recipes.run import record as run_module
 from tests.images import run, tiny
 from tests.modules import SaveAt, trainer
 from tests.processes import ROOT
+from tests.recipes.graphs import Losses, traced_graphs
 from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL, build
 
 IMAGES, RANK = sys.argv[1], int(os.environ["RANK"])
@@ -79,6 +80,22 @@ for name in METHODS:
     with mock.patch.object(contrast, "BLOCK", 24):
         pieces = fit(name, Capture(), 4, pieces=3, devices=2, strategy="ddp", max_steps=2)
     captured[name] = capture, pieces, parts
+
+
+for name in ("SimCLR", "MoCoV3"):  # these gather across the ranks, and ask which one they are on
+    losses = {}
+    for compile in (False, True):
+        model = build(name, compile=compile, backbone_args={"depth": 1})
+        data = ImageData(IMAGES, None, 16, batch_size=4)
+        with traced_graphs() as graphs:
+            settings = {"devices": 2, "strategy": "ddp", "max_steps": 5, "limit_val_batches": 0}
+            trainer(callbacks=[seen := Losses()], **settings).fit(model, data)
+        losses[compile] = seen.seen
+    results[f"compiled {name}"] = {
+        "eager": losses[False],
+        "losses": seen.seen,
+        "graphs": len(graphs),
+    }
 
 
 class Views(Callback):
