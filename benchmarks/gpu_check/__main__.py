@@ -90,6 +90,7 @@ def main() -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("torch finds no GPU: `layerwise doctor` says why. --device cpu rehearses")
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the running part is ended
     args.logs.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:

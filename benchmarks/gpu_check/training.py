@@ -21,7 +21,7 @@ _CONFIGS = {
     "photos": None,
     "imagenet/mocov3_resnet50": None,
     "imagenet/mocov3_vit": None,
-    "cifar10/linear": "pretrained",
+    "imagenet/linear": "pretrained",
     "finetune": "pretrained",
     "adapt": "pretrained",
     "distil": "teacher",
@@ -31,7 +31,7 @@ _CONFIGS = {
 def check_configs(device: str, folder: Path) -> Checks:
     @cache
     def run(config: str) -> tuple[str, Path]:
-        more = [f"--model.{key}={run(_RESNET)[1]}"] if (key := _CONFIGS[config]) else []
+        more = [f"--model.{key}={run('photos')[1]}"] if (key := _CONFIGS[config]) else []
         watch, checkpoint = train(config, device, folder, *more)
         return str(watch), checkpoint
 

@@ -17,7 +17,7 @@ from toolkit.optim.engine.sharding import PLAIN
 
 ScalarsOf = Callable[[Group, list[Tensor], list[State]], list[Any]]
 
-_grad, _shape, _dtype, _nbytes = map(attrgetter, ("grad", "shape", "dtype", "nbytes"))
+_grad, _dtype, _nbytes = map(attrgetter, ("grad", "dtype", "nbytes"))
 
 
 class Operands(NamedTuple):
@@ -83,7 +83,7 @@ class FusedUpdate:
         """What must stay the same from step to step, and the table of addresses.
 
         This is most of a step's time in Python, so it reads nothing that follows from the rest:
-        a tensor at the same address is on the same device.
+        a tensor at the same address is on the same device, and strides and size give the shape.
         """
         tensors = [*weights, *grads, *stored]
         addresses = tables.address_table(tensors, len(weights), self.kernel.compensated)
@@ -91,8 +91,7 @@ class FusedUpdate:
             addresses[tables.WEIGHT].tobytes(),
             addresses[tables.COMPENSATION :].tobytes(),
             list(map(Tensor.stride, tensors)),
-            list(map(_shape, weights)),
-            list(map(_nbytes, grads + stored)),
+            list(map(_nbytes, tensors)),
             list(map(_dtype, weights + grads)),
             list(map(Tensor.get_device, grads)),
         ]

@@ -1,7 +1,7 @@
 """Tensors as plain arrays of addresses and scalars, so that one launch covers all of them."""
 
 from functools import lru_cache
-from itertools import chain, count
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,10 @@ def _check_allocated(tensors: list[Tensor]) -> None:
 
 
 def scalar_table(scalars: list[Any]) -> NDArray[np.float32]:
-    # Most tensors share one object with others, which is converted once.
-    identities = list(map(id, scalars))
-    distinct = dict(zip(identities, scalars, strict=True))
-    rows = np.fromiter(chain.from_iterable(distinct.values()), np.float32)
-    places = dict(zip(distinct, count()))
-    return rows.reshape(len(distinct), -1).take(list(map(places.__getitem__, identities)), axis=0)
+    # Neighbours mostly have the same scalars, which are converted once.
+    distinct, counts = zip(*((row, len(list(run))) for row, run in groupby(scalars)), strict=True)
+    rows = np.fromiter(chain.from_iterable(distinct), np.float32)
+    return rows.reshape(len(distinct), -1).repeat(counts, axis=0)
 
 
 @lru_cache(maxsize=256)
