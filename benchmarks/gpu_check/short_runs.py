@@ -1,6 +1,5 @@
 """A few steps of a packaged config, on pictures that come with the package."""
 
-import json
 import math
 import time
 from importlib.resources import files
@@ -65,12 +64,8 @@ def train(
 ) -> tuple[Watch, Path]:
     """With the machine's own precision, workers and backend. Also returns the checkpoint."""
     watch = watch or Watch()
-    warmup = json.dumps({"warmup_epochs": None, "warmup_steps": 2})
-    words = [
-        *(f"--config={config}", f"--data.root={pictures(device, folder)}"),
-        *(f"--data.batch_size={_SIZES[device][0]}", "--pixel_baseline=false"),
-        *(f"--model.optimization.schedule.init_args={warmup}", *more),
-    ]
+    words = [f"--config={config}", f"--data.root={pictures(device, folder)}"]
+    words += [f"--data.batch_size={_SIZES[device][0]}", "--pixel_baseline=false", *more]
     settings = {"accelerator": device, "devices": 1, "max_steps": STEPS, "callbacks": [watch]}
     settings |= {"default_root_dir": str(folder / "runs"), "enable_progress_bar": False}
     run = fit(words, trainer=settings | trainer)

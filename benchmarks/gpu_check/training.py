@@ -62,7 +62,7 @@ def check_resume(device: str, folder: Path) -> Checks:
         require(len(resumed.losses) == STEPS // 2, f"it took {len(resumed.losses)} more steps")
         require(resumed.precision == unbroken.precision, f"it went on in {resumed.precision}")
         error = (resumed.weights - unbroken.weights).abs().max().item()
-        return require(error <= 1e-5, f"the weights differ by {error:g} from an unbroken run's")
+        return require(error == 0, f"the weights differ by {error:g} from an unbroken run's")
 
     yield "half-way, deterministic", check
 
