@@ -81,27 +81,26 @@ class LaProp(MultiTensorOptimizer):
     ) -> list[Scalars]:
         lr, (beta1, beta2) = float(group["lr"]), group["betas"]
         m_gain, v_gain = lr * (1 - beta1), 1 - beta2
-        kinds = []
+        scalars, caution, previous = [], group["caution"], None
         for param, state in zip(params, states, strict=True):
+            kind = state["exp_avg_lr_1"], state["exp_avg_lr_2"], param.numel() if caution else 1
+            if kind != previous:  # mostly, all of a group's tensors share these
+                previous, a, b = kind, beta1 * kind[0] + m_gain, beta2 * kind[1] + v_gain
+                shared = Scalars(
+                    beta1=beta1,
+                    m_gain=m_gain,
+                    beta2=beta2,
+                    v_gain=v_gain,
+                    v_debias=1 / b,
+                    eps=group["eps"],
+                    step_size=lr / a if a else 0.0,
+                    shrink=1 - lr * group["weight_decay"],
+                    size=max(kind[2], 1),
+                )
             state["step"] += 1
-            a = state["exp_avg_lr_1"] = beta1 * state["exp_avg_lr_1"] + m_gain
-            b = state["exp_avg_lr_2"] = beta2 * state["exp_avg_lr_2"] + v_gain
-            kinds.append((a, b, param.numel() if group["caution"] else 1))
-        scalars = {
-            (a, b, size): Scalars(
-                beta1=beta1,
-                m_gain=m_gain,
-                beta2=beta2,
-                v_gain=v_gain,
-                v_debias=1 / b,
-                eps=group["eps"],
-                step_size=lr / a if a else 0.0,
-                shrink=1 - lr * group["weight_decay"],
-                size=max(size, 1),
-            )
-            for a, b, size in set(kinds)
-        }
-        return [scalars[kind] for kind in kinds]
+            state["exp_avg_lr_1"], state["exp_avg_lr_2"] = a, b
+            scalars.append(shared)
+        return scalars
 
     def _kernel(self, group: checks.Group) -> str:
         return "laprop_cautious" if group["caution"] else "laprop"

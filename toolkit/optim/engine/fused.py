@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -54,7 +55,8 @@ class FusedUpdate:
         stored = [tensor for batch in batches for tensor in batch.compensation or ()]
         for place in range(len(buffers)):
             stored += [tensor for batch in batches for tensor in batch.buffers[place]]
-        self._layout, self.first_addresses = self._inspect(weights, grads, stored)
+        self._layout = _layout(weights, grads, stored)
+        self.first_addresses = tables.address_table(weights, grads, stored, kernel.compensated)
         module = import_module(f"toolkit.optim.kernels.{kernel.package}.launch")
         self._launcher = module.Launcher(kernel, tuple(map(Tensor.numel, weights)), len(buffers))
 
@@ -64,11 +66,14 @@ class FusedUpdate:
         if not set(map(type, grads)).issubset(PLAIN):
             return None
         try:
-            stored = [tensor for buffer in self._buffers for tensor in map(buffer, states)]
-            layout, addresses = self._inspect(self.params, grads, stored)
+            stored = list(chain.from_iterable(map(buffer, states) for buffer in self._buffers))
+            if _layout(self.params, grads, stored) != self._layout:
+                return None
+            addresses = self.first_addresses.copy()
+            addresses[tables.GRAD] = tables.addresses_of(grads)
         except (KeyError, RuntimeError):  # state that was cleared, or a sparse or freed tensor
             return None
-        return Operands(addresses, states) if layout == self._layout else None
+        return Operands(addresses, states)
 
     def run(self, operands: Operands, scalars_of: ScalarsOf) -> Iterator[Tensor]:
         """Like `_foreach`, this yields the sums that must cover whole tensors."""
@@ -77,22 +82,18 @@ class FusedUpdate:
             scalars += scalars_of(group, params, operands.states[rows])
         self.ratios = yield from self._launcher.launch(operands.addresses, scalars, self.is_sharded)
 
-    def _inspect(
-        self, weights: list[Tensor], grads: list[Tensor], stored: list[Tensor]
-    ) -> tuple[list[Any], NDArray[np.int64]]:
-        """What must stay the same from step to step, and the table of addresses.
 
-        This is most of a step's time in Python, so it reads nothing that follows from the rest:
-        a tensor at the same address is on the same device, and strides and size give the shape.
-        """
-        tensors = [*weights, *grads, *stored]
-        addresses = tables.address_table(tensors, len(weights), self.kernel.compensated)
-        layout = [
-            addresses[tables.WEIGHT].tobytes(),
-            addresses[tables.COMPENSATION :].tobytes(),
-            list(map(Tensor.stride, tensors)),
-            list(map(_nbytes, tensors)),
-            list(map(_dtype, weights + grads)),
-            list(map(Tensor.get_device, grads)),
-        ]
-        return layout, addresses
+def _layout(weights: list[Tensor], grads: list[Tensor], stored: list[Tensor]) -> list[Any]:
+    """What must stay the same from step to step.
+
+    This is most of a step's time in Python, so it reads nothing that follows from the rest: a
+    tensor at the same address is on the same device, and strides and size give the shape.
+    """
+    tensors = [*weights, *grads, *stored]
+    return [
+        list(map(Tensor.data_ptr, weights + stored)),
+        list(map(Tensor.stride, tensors)),
+        list(map(_nbytes, tensors)),
+        list(map(_dtype, weights + grads)),
+        list(map(Tensor.get_device, grads)),
+    ]

@@ -17,15 +17,22 @@ RESULTS = 3
 TENSOR, START, LENGTH = range(3)
 
 
-def address_table(tensors: list[Tensor], columns: int, compensated: bool) -> NDArray[np.int64]:
-    """`tensors` come row by row."""
-    rows = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors)).reshape(-1, columns)
-    if rows.min() < 2**36:
-        _check_allocated(tensors)
-    table, stored = np.zeros((ROWS, columns), np.int64), rows[COMPENSATION:]
+def address_table(
+    weights: list[Tensor], grads: list[Tensor], stored: list[Tensor], compensated: bool
+) -> NDArray[np.int64]:
+    """`stored` comes row by row."""
+    rows = addresses_of([*weights, *grads, *stored]).reshape(-1, len(weights))
+    table, states = np.zeros((ROWS, len(weights)), np.int64), rows[COMPENSATION:]
     table[:COMPENSATION] = rows[:COMPENSATION]
-    table[COMPENSATION if compensated else FIRST_STATE :][: len(stored)] = stored
+    table[COMPENSATION if compensated else FIRST_STATE :][: len(states)] = states
     return table
+
+
+def addresses_of(tensors: list[Tensor]) -> NDArray[np.int64]:
+    addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+    if addresses.min() < 2**36:
+        _check_allocated(tensors)
+    return addresses
 
 
 def _check_allocated(tensors: list[Tensor]) -> None:
