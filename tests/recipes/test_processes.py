@@ -37,7 +37,7 @@ def test_a_compiled_loss_gathers_within_its_one_graph(results, name):
 
 def test_a_rank_that_fills_its_cache_is_waited_for(images):
     script = Path(__file__).with_name("slow_cache.py")
-    assert on_two_ranks(script, images).count("trained 2 steps") == 2
+    assert on_two_ranks(script, images).count("cached 33 images") == 2
 
 
 def test_torchrun_trains_inside_a_slurm_job(images):

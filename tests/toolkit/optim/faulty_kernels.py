@@ -3,6 +3,7 @@
 import json
 import warnings
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,9 +83,7 @@ def main():
                 results["alone"] = run(LaProp)
             dist.barrier()
     results["warnings"] = [str(warning.message) for warning in caught]
-    dist.all_gather_object(by_rank := [None, None], results)
-    if rank == 0:
-        print(json.dumps(by_rank))
+    Path(f"rank{rank}.json").write_text(json.dumps(results))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -118,8 +118,8 @@ def test_the_check_does_not_depend_on_the_users_modes(engine, request):
 
 
 def test_ranks_fall_back_together(engine):
-    output = on_two_ranks(Path(faulty_kernels.__file__), TRITON_INTERPRET="1")
-    first, second = json.loads(output.splitlines()[-1])
+    on_two_ranks(Path(faulty_kernels.__file__), TRITON_INTERPRET="1")
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2))
     for name, is_fused in {"sound": True, "faulty": False, "alone": False}.items():
         assert first[name] == second[name] and first[name][1] is is_fused, name
     assert first["faulty"] == first["foreach"]
