@@ -53,5 +53,6 @@ def _can_start_workers() -> bool:
         return False
     method = multiprocessing.get_start_method(allow_none=True)
     forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-    is_our_command = Path(sys.argv[0]).stem == "layerwise"
+    script = Path(sys.argv[0])
+    is_our_command = script.stem == "layerwise" or script.match("recipes/cli/__main__.py")
     return forks or is_our_command or multiprocessing.parent_process() is not None

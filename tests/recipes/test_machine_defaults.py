@@ -165,8 +165,9 @@ def test_a_script_is_not_run_again_by_workers_that_it_did_not_ask_for(cores, ima
     cores(8)
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
     assert workers_for(images) == 0
-    monkeypatch.setattr(sys, "argv", ["/somewhere/bin/layerwise"])
-    assert workers_for(images) == 7
+    for command in ("/somewhere/bin/layerwise", str(ROOT / "recipes/cli/__main__.py")):
+        monkeypatch.setattr(sys, "argv", [command])
+        assert workers_for(images) == 7
 
 
 class Pictures(Dataset):
