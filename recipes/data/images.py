@@ -152,6 +152,10 @@ class Images:
         return len(self.labels)
 
     @property
+    def suits_workers(self) -> bool:
+        return self.source.suits_workers
+
+    @property
     def dtype(self) -> torch.dtype:
         return torch.float32 if self.inputs.intensity else torch.uint8
 
@@ -208,7 +212,7 @@ class _Chain(Named):
 
     @property
     def suits_workers(self) -> bool:
-        return all(images.source.suits_workers for images in self.sets)
+        return all(images.suits_workers for images in self.sets)
 
     def _find(self, number: int) -> tuple[Source, int]:
         for images in self.sets:
@@ -243,6 +247,10 @@ class Splits:
     ignored: int = 0
     note: str = ""
     test: Images | None = None
+
+    @property
+    def suits_workers(self) -> bool:
+        return self.train.suits_workers and (self.val is None or self.val.suits_workers)
 
     def changed(self, change: Callable[[Images], Images]) -> Self:
         """With that change to the training and the validation images."""

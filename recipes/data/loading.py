@@ -88,10 +88,7 @@ class Loading:
             side = self.storage.resident_side(loaded)
             rank_zero_info(about + ("" if side else self.storage.advice(loaded, sample)))
             processes = trainer.num_devices if trainer else 1
-            workers = min(
-                worker_count(num_workers, images, trainer)
-                for images in (loaded.train, loaded.val or loaded.train)
-            )
+            workers = worker_count(num_workers, loaded, trainer)
             if self.storage.cache_dir:
                 with waiting_for_the_slowest(trainer):  # a node may have its cache already
                     loaded = self.storage.cached(loaded, workers * processes, shows)

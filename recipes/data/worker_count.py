@@ -10,7 +10,7 @@ from pathlib import Path
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from recipes.data.images import Images
+from recipes.data.images import Images, Splits
 
 _MAX_WORKERS = 16
 _MAX_PREFETCHED_BYTES = 8 << 30  # each worker keeps two batches ready
@@ -18,12 +18,15 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def worker_count(
-    setting: int | None, images: Images, trainer: Trainer | None = None, batch_bytes: int = 1
+    setting: int | None,
+    images: Images | Splits,
+    trainer: Trainer | None = None,
+    batch_bytes: int = 1,
 ) -> int:
     """The user's setting, or else one for each of this rank's cores but the one that trains."""
     if setting is not None:
         return setting
-    if not (_can_start_workers() and images.source.suits_workers):
+    if not (_can_start_workers() and images.suits_workers):
         return 0
     fitting = max(_MAX_PREFETCHED_BYTES // (2 * batch_bytes), 2)
     return max(min(_cores_of_this_rank(trainer) - 1, fitting, _MAX_WORKERS), 0)

@@ -40,7 +40,7 @@ class Teacher:
         self.trainer = trainer
         given = Given(intensity=data.inputs.ranges, prefix="data.")
         batch = min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128)
-        workers = worker_count(data.num_workers, data.splits.train, trainer)
+        workers = worker_count(data.num_workers, data.splits, trainer)
         batching = Batching(batch, workers, data.max_bad_share)
         device = trainer.strategy.root_device
         try:

@@ -198,6 +198,10 @@ class Archive(Pictures):
 def test_a_dataset_with_an_open_file_gets_no_workers(cores):
     cores(4)
     assert (workers_for(Pictures()), workers_for(Archive())) == (3, 0)
+    data = ImageData(Pictures(), Archive(), image_size=16, batch_size=4, storage="stream")
+    data.setup("validate")
+    assert (data.bank_dataloader().num_workers, data.val_dataloader().num_workers) == (3, 0)
+    assert worker_count.worker_count(None, data.splits) == 0
 
 
 @pytest.mark.parametrize("command", ["embed", "evaluate", "predict"])
