@@ -47,12 +47,6 @@ def among(processes: int) -> Iterator[None]:
         _alone = before
 
 
-def true_on_all_ranks(value: bool, trainer: Trainer) -> bool:
-    if trainer.world_size == 1 or not dist.is_initialized():
-        return value
-    return trainer.strategy.reduce_boolean_decision(value, all=True)
-
-
 @contextmanager
 def waiting_for_the_slowest(trainer: Trainer | None) -> Iterator[None]:
     """All ranks leave together, even if one works for longer than the run's collectives wait."""

@@ -1,10 +1,10 @@
 """The precision of a run that has not set one."""
 
+from typing import Final
+
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision, Precision
-
-from recipes.distributed import true_on_all_ranks
 
 
 class MixedPrecisionOnGPUs(Callback):
@@ -19,6 +19,6 @@ class MixedPrecisionOnGPUs(Callback):
         # FSDP and DeepSpeed bring precision plugins of their own.
         if strategy.root_device.type == "cuda" and type(strategy.precision_plugin) is Precision:
             native = torch.cuda.is_bf16_supported(including_emulation=False)
-            strategy.precision_plugin = MixedPrecision(
-                "bf16-mixed" if true_on_all_ranks(native, trainer) else "16-mixed", "cuda"
-            )
+            on_all_ranks = strategy.reduce_boolean_decision(native, all=True)
+            precision: Final = "bf16-mixed" if on_all_ranks else "16-mixed"
+            strategy.precision_plugin = MixedPrecision(precision, "cuda")

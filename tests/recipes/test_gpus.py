@@ -38,6 +38,8 @@ def cards(monkeypatch):
     for name in answers:
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers[name])
     monkeypatch.setattr(torch.version, "cuda", "13.0")
+    # The other ranks are not started, and would have GPUs of the same kind.
+    monkeypatch.setattr(DDPStrategy, "reduce_boolean_decision", lambda _, value, all=True: value)
     return answers
 
 
