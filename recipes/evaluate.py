@@ -24,13 +24,13 @@ from recipes.exporting import new_folder, write_export
 from recipes.inference.extractor import Batching, Extractor
 from recipes.inference.logistic import fit_logistic
 from recipes.inference.output import new_file
+from recipes.inference.precision import full_float32
 from recipes.inference.scores import scores
 from recipes.inference.table import print_table
 from recipes.inputs import Ranges
 from recipes.limits import check_settings
 from recipes.run.hardware import best_device
 from toolkit.errors import BadValue
-from toolkit.support.devices import full_float32
 from toolkit.support.files import write_whole
 from toolkit.support.neighbours import vote
 

@@ -20,12 +20,13 @@ from recipes.data.worker_count import worker_count
 from recipes.data.workers import Decoded
 from recipes.encoder import Encoder
 from recipes.encoder.stem import feature_width
+from recipes.inference.precision import full_float32
 from recipes.inference.rows import ABSENT, NO_KEY, Keys, RowFile, key_of
 from recipes.inputs import Hold, Inputs
 from recipes.limits import MAX_PROCESSES, check_settings
 from recipes.memory import if_out_of_memory
 from toolkit.errors import BadValue
-from toolkit.support.devices import device_name, full_float32, moved_to, upload
+from toolkit.support.devices import device_name, moved_to, upload
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Getting tensors and models onto a device, and computing exactly there."""
+"""Getting tensors and models onto a device."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,21 +23,6 @@ def moved_to(model: nn.Module, device: torch.device) -> Iterator[None]:
         yield
     finally:
         model.to(home)
-
-
-@contextmanager
-def full_float32() -> Iterator[None]:
-    """Without TF32, which cuDNN uses by default and which moves features by about 1e-3."""
-    backends: Any = torch.backends
-    switches = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
-    reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]
-    try:
-        for switch, _ in reduced:
-            switch.fp32_precision = "ieee"
-        yield
-    finally:
-        for switch, precision in reduced:
-            switch.fp32_precision = precision
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -35,11 +35,8 @@ class FusedUpdate:
     """
 
     def __init__(self, kernel: Kernel, batches: Sequence[Batch], buffers: Sequence[str]) -> None:
-        self.kernel, self.is_sharded, self.has_state = (
-            kernel,
-            bool(batches[0].shards),
-            bool(buffers),
-        )
+        self.kernel = kernel
+        self.is_sharded, self.has_state = bool(batches[0].shards), bool(buffers)
         self.params: list[Tensor] = []
         self.ratios: Tensor | None = None
         self._groups: list[tuple[Group, list[Tensor], slice]] = []
