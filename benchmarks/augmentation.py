@@ -14,10 +14,10 @@ from PIL import Image
 
 from benchmarks.common import against, median_seconds, photo, print_machine, print_table
 from recipes.augment import MEAN, STD, Augment
-from recipes.data.folders import FolderListing
 from recipes.data.images import Images
-from recipes.data.streaming import RandomCropReader
-from recipes.run.allocator import keep_freed_memory
+from recipes.data.loaders.streaming import RandomCropReader
+from recipes.data.sources.folders import FolderListing
+from recipes.process.allocator import keep_freed_memory
 
 JITTER = (0.8, 0.8, 0.8, 0.2)  # lightly's default, as are the probabilities
 

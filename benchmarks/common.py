@@ -67,3 +67,11 @@ def quiet_trainer(**settings: Any) -> Trainer:
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     defaults: dict[str, Any] = dict.fromkeys(off, False) | {"devices": 1}
     return Trainer(**defaults | settings)
+
+
+def packaged_clothes() -> Any:
+    """The splits of the quickstart's images."""
+    from recipes.data import ImageData
+
+    (data := ImageData("fashion-mnist-10k")).setup("fit")
+    return data.splits

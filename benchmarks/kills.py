@@ -21,8 +21,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torchvision.transforms.v2.functional import to_pil_image
 
-from benchmarks.common import print_table
-from recipes.data.named import open_named
+from benchmarks.common import packaged_clothes, print_table
 
 PHASES = ("start-up", "second rank", "first kNN", "step", "validation", "kNN", "saving", "report")
 STOPS = {
@@ -31,11 +30,14 @@ STOPS = {
     "SIGKILL": (signal.SIGKILL, ("rank 1", "rank 0", "all")),
 }
 PATIENCE = 120  # seconds, after which a run counts as hanging
-_SECOND_RANK = "Initializing distributed: GLOBAL_RANK: 0"
 
 
 class Announce(Callback):
     """Comes before the recipe's callbacks, so each phase is named as it begins."""
+
+    def __init__(self) -> None:
+        if "LOCAL_RANK" not in os.environ:  # Lightning is about to launch it
+            print("@second rank", flush=True)
 
     def _say(self, trainer: Trainer, phase: str) -> None:
         if trainer.is_global_zero:
@@ -77,7 +79,7 @@ class Outcome(NamedTuple):
 
 
 def write_images(root: Path) -> None:
-    splits = open_named("fashion-mnist-10k", root)
+    splits = packaged_clothes()
     for index in range(160):
         folder = (
             root / ("train" if index < 96 else "val") / str(int(splits.train.labels[index]) % 4)
@@ -135,8 +137,8 @@ class Run:
         with self._log.open() as log:
             waiting_since = time.monotonic()
             while (line := log.readline()) or process.poll() is None:
-                if line.startswith(("@", _SECOND_RANK)):
-                    yield line[1:].strip() if line.startswith("@") else "second rank"
+                if line.startswith("@"):
+                    yield line[1:].strip()
                     waiting_since = time.monotonic()
                 elif time.monotonic() - waiting_since > PATIENCE:
                     raise TimeoutError(self._log.read_text())

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from torchvision.models import resnet18
 
 from benchmarks.common import against, print_table, quiet_trainer
-from recipes.run.allocator import keep_freed_memory
+from recipes.process.allocator import keep_freed_memory
 from toolkit import Optimization, OptimizerMixin
 from toolkit.callbacks import NoiseScaleMonitor, TrustRatioMonitor
 from toolkit.optim import LARS

@@ -16,7 +16,7 @@ import timm.optim
 import torch
 
 from benchmarks.common import against, median_seconds, print_machine, print_table
-from recipes.run.allocator import keep_freed_memory
+from recipes.process.allocator import keep_freed_memory
 from toolkit.optim import Muon
 from toolkit.optim.engine.orthogonal import iteration_dtype
 

@@ -8,16 +8,15 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from benchmarks.common import against, print_machine, print_table
+from benchmarks.common import against, packaged_clothes, print_machine, print_table
 from benchmarks.recipe_runs import run_recipe
-from recipes.data.named import open_named
 
 BANDS, TELLING_BAND = 13, 10  # the eleventh
 
 
 def write_clothes(root: Path) -> None:
     """The packaged images as 8-bit PNG, and with 12 bits in 16-bit TIFF."""
-    splits = open_named("fashion-mnist-10k", root)
+    splits = packaged_clothes()
     for split, images in (("train", splits.train), ("val", splits.val)):
         assert images is not None and images.pixels is not None
         for index, (pixels, label) in enumerate(zip(images.pixels, images.labels, strict=True)):
@@ -31,7 +30,7 @@ def write_clothes(root: Path) -> None:
 
 def write_bands(root: Path, others: str) -> None:
     """A garment in one band. Each other band has noise or any garment, in a range of its own."""
-    splits, random = open_named("fashion-mnist-10k", root), np.random.default_rng(0)
+    splits, random = packaged_clothes(), np.random.default_rng(0)
     floors, gains = random.uniform(0, 2000, (BANDS, 1, 1)), random.uniform(4, 40, (BANDS, 1, 1))
     for split, images in (("train", splits.train), ("val", splits.val)):
         assert images is not None and images.pixels is not None

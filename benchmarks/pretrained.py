@@ -24,7 +24,7 @@ from recipes.fit import fit
 from recipes.inference.logistic import scaling
 
 RESNET = "timm/resnet18.a1_in1k"
-AT_32 = ["--data.image_size=32", "--data.num_workers=0"]
+AT_32 = ["--data.image_size=32", "--data.eval_crop=0.875", "--data.num_workers=0"]
 STUDENT = ["--config=distil", "--model.backbone=resnet_mini", "--model.teacher_size=98", *AT_32]
 WITHOUT_US = """
 import sys

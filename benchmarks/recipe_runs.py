@@ -1,4 +1,4 @@
-"""Run recipes inside a benchmark, decoding their images only once."""
+"""Run recipes inside a benchmark."""
 
 import contextlib
 import io
@@ -8,24 +8,23 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from benchmarks.common import silence_lightning
-from recipes.data.images import Splits
-from recipes.fit import RecipeCLI
+from recipes.config.request import Request
+from recipes.process.allocator import keep_freed_memory
 from recipes.run.report import read_metrics
+from recipes.run.runner import Runner
 
-_decoded: dict[tuple[str, int], Splits] = {}
+
+def runner_for(arguments: Sequence[str]) -> Any:
+    return Runner(Request.from_words(arguments))
 
 
 def run_recipe(arguments: Sequence[str], *callbacks: Callback) -> dict[str, list[float]]:
     """Train as `layerwise fit` does, and return every logged metric's values."""
     silence_lightning()
-    cli = RecipeCLI(["--trainer.enable_progress_bar=false", *arguments])
-    trainer: Any = cli.trainer
-    trainer.callbacks += callbacks
-    key = (str(cli.datamodule.root), cli.datamodule.image_size)
-    if key in _decoded:
-        cli.datamodule.splits = _decoded[key]
+    keep_freed_memory()
+    runner = runner_for(["--trainer.enable_progress_bar=false", *arguments])
+    runner.trainer.callbacks += callbacks
     with contextlib.redirect_stdout(io.StringIO()):
-        cli.run()
-    _decoded[key] = cli.datamodule.splits
-    metrics = read_metrics([(trainer.log_dir, None)])
+        runner.run()
+    metrics = read_metrics([(runner.trainer.log_dir, None)])
     return {name: values for name, (_, values) in metrics.items()}

@@ -22,8 +22,8 @@ from benchmarks.common import (
 )
 from recipes.augment import Augment
 from recipes.data import ImageData
-from recipes.data.streaming import RandomCropReader
-from recipes.run.allocator import keep_freed_memory
+from recipes.data.loaders.streaming import RandomCropReader
+from recipes.process.allocator import keep_freed_memory
 
 ORIGINALS = {
     "12-megapixel JPEG": ("jpg", (4032, 3024), 8),

@@ -31,7 +31,7 @@ def python_seconds(layout: tuple[str, float | None], device: str, rounds: int) -
     name, decay = layout
     with torch.device("meta"):
         model = timm.create_model(name)
-    groups = param_groups(model, layer_decay(model, decay) if decay else [])
+    groups = param_groups(model, layer_decay(model, decay) if decay else [], lr=1e-3)
     steps = {name: _stepper(build, groups, device) for name, build in OPTIMIZERS.items()}
     return median_seconds(steps, rounds)
 

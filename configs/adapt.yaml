@@ -24,9 +24,7 @@ model:
           schedule: {class_path: WarmupCosine, init_args: {warmup_epochs: 0}}
 data:
   root: photos
-  image_size: 224
   batch_size: 128
-  eval_crop: 0.875
   views:
     - {copies: 2, crop_scale: [0.4, 1.0], jitter: [0.4, 0.4, 0.2, 0.05], grey: 0.1}
 trainer:

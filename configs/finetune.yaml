@@ -16,9 +16,7 @@ model:
         init_args: {warmup_epochs: 2}
 data:
   root: photos
-  image_size: 224
   batch_size: 16
-  eval_crop: 0.875
   views:
     - {crop_scale: [0.5, 1.0], jitter: [0.3, 0.3, 0.2, 0.0], grey: 0.0, interpolation: bicubic}
 trainer:

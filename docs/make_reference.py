@@ -13,7 +13,7 @@ from typing import Any
 import docstring_parser
 
 from recipes.cli.commands import parser
-from recipes.run.catalogue import summaries
+from recipes.support.catalogue import summaries
 
 PAGE = Path(__file__).with_name("reference.md")
 # Each module's public names. None stands for its `__all__`.

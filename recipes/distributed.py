@@ -1,5 +1,6 @@
 """What the methods need across processes."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -25,7 +26,7 @@ def own_rank() -> int:
     return dist.get_rank() if spans_processes() else 0
 
 
-def valued_over_ranks(loss: Tensor) -> Tensor:
+def mean_across_ranks(loss: Tensor) -> Tensor:
     """The mean of all ranks' losses, with the gradient of this one's: DDP averages those."""
     if not spans_processes():
         return loss
@@ -48,7 +49,7 @@ def among(processes: int) -> Iterator[None]:
 
 
 @contextmanager
-def waiting_for_the_slowest(trainer: Trainer | None) -> Iterator[None]:
+def barrier_without_timeout(trainer: Trainer | None) -> Iterator[None]:
     """All ranks leave together, even if one works for longer than the run's collectives wait."""
     if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
         yield
@@ -56,8 +57,11 @@ def waiting_for_the_slowest(trainer: Trainer | None) -> Iterator[None]:
     group: Any = dist.new_group(timeout=timedelta(days=7))
 
     def meet() -> None:
-        dist.all_reduce(token := torch.zeros(1, device=trainer.strategy.root_device), group=group)
-        token.item()  # on a GPU, this is what waits
+        token = torch.zeros(1, device=trainer.strategy.root_device)
+        work: Any = dist.all_reduce(token, group=group, async_op=True)
+        while not work.is_completed():  # a blocking wait would hold up signal handlers
+            time.sleep(0.01)
+        work.wait()
 
     meet()  # NCCL connects at the first collective
     yield

@@ -64,7 +64,7 @@ def _devices() -> list[tuple[str, str, str | None]]:
     """The device, its description and its problem. Cards of one kind are listed once."""
     import torch
 
-    from recipes.run.hardware import cuda_problem
+    from recipes.process.hardware import cuda_problem
 
     cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     found: list[tuple[str, str, str | None]] = [("cpu", cpu, None)]

@@ -10,14 +10,12 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import Dataset
 
-from recipes.data.choosing import Given
-from recipes.encoder import Encoder
-from recipes.inference.extractor import Batching, Extractor
-from recipes.inference.output import every_image, new_file, writing
-from recipes.inputs import Ranges
-from recipes.run.hardware import best_device
+from recipes.inference.output import open_inputs, writing
+from recipes.support.data_options import options_without_section
+from recipes.support.paths import new_file
 
 
+@options_without_section
 def embed(
     checkpoint: str | Path,
     images: str | Path | Dataset,
@@ -26,9 +24,7 @@ def embed(
     num_workers: int | None = None,
     max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
-    intensity: Ranges | None = None,
-    image_column: str | None = None,
-    image_size: int | None = None,
+    **options: Any,
 ) -> None:
     """Write an .npz with `features` and `paths`, one row for each readable image.
 
@@ -40,23 +36,25 @@ def embed(
         output: The file to write, which may not exist yet.
         batch_size: Images in the model at a time.
         num_workers: Processes that decode files. By default they follow the cores.
-        max_bad_share: Unreadable files are left out up to this share; more is an error.
+        max_bad_share: Unreadable files are left out up to this fraction; more is an error.
         backbone: For a weights file, the backbone's name. For one of your own, a module to put the
             weights in, or its class path.
-        intensity: The values that become 0 and 1, in place of the model's range.
-        image_column: A table's column with the images or their paths.
-        image_size: The side of the input, in place of the model's own.
+        options: Any of `ImageData`'s that say how to read images, such as `image_size`,
+            `intensity` and `image_column`. Those that the model knows are by default its own.
     """
-    output, batching = new_file(output), Batching(batch_size, num_workers, max_bad_share)
-    encoder = Encoder.load(checkpoint, backbone, image_size)
-    given, found = Given(intensity=intensity, prefix=""), every_image(images, image_column)
-    extractor = Extractor.for_images(encoder, found, given, best_device(), batching)
+    output = new_file(output)
+    options |= {
+        "batch_size": batch_size,
+        "num_workers": num_workers,
+        "max_bad_share": max_bad_share,
+    }
+    extractor, found = open_inputs(checkpoint, images, backbone, options)
     with (
         writing(output, extractor, found, "Embedding") as (file, results),
         zipfile.ZipFile(file, "w") as archive,
     ):
         count, text = len(results), np.dtype(f"<U{max(map(len, results.names()), default=1)}")
-        _add(archive, "features", np.dtype("<f4"), (count, extractor.width), results.pieces())
+        _add(archive, "features", np.dtype("<f4"), (count, extractor.width), results.chunks())
         _add(archive, "paths", text, (count,), (np.array(name, text) for name in results.names()))
     print(f"Wrote {count:,} rows of {extractor.width} features to {output}{results.left_out}")
 
@@ -66,11 +64,11 @@ def _add(
     name: str,
     dtype: np.dtype,
     shape: tuple[int, ...],
-    pieces: Iterable[NDArray[Any]],
+    chunks: Iterable[NDArray[Any]],
 ) -> None:
     """As `np.savez` would, which needs the whole array in memory."""
     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        for piece in pieces:
-            file.write(piece.tobytes())
+        for chunk in chunks:
+            file.write(chunk.tobytes())

@@ -14,49 +14,39 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.utils.data import Dataset
 
-from recipes.data.choosing import Given
-from recipes.data.images import Images, Splits, some_of
-from recipes.data.named import is_named, open_named
-from recipes.data.sources import Origin, as_root, describe
-from recipes.data.sources.part import Columns
+from recipes.data.images import Images, some_of
+from recipes.data.sources import open_source
+from recipes.data.splits import Splits, split
 from recipes.encoder import Classifier, Encoder, read_with_backbone
-from recipes.exporting import new_folder, write_export
-from recipes.inference.extractor import Batching, Extractor
+from recipes.exporting import write_export
+from recipes.inference.extractor import Extractor
+from recipes.inference.float32 import full_float32
 from recipes.inference.logistic import fit_logistic
-from recipes.inference.output import new_file
-from recipes.inference.precision import full_float32
 from recipes.inference.scores import scores
 from recipes.inference.table import print_table
-from recipes.inputs import Ranges
-from recipes.limits import check_settings
-from recipes.run.hardware import best_device
+from recipes.process.hardware import best_device
+from recipes.support.data_options import DataOptions, option, options_without_section
+from recipes.support.limits import check_settings
+from recipes.support.paths import describe, new_file, new_folder
+from recipes.support.summary import format_summary
 from toolkit.errors import BadValue
-from toolkit.support.files import write_whole
+from toolkit.support.files import write_atomically
 from toolkit.support.neighbours import vote
 
 Result = dict[str, Any]
 
 
+@options_without_section
 def evaluate(
     models: str | Path | Sequence[str | Path],
     data: str | Path | Dataset,
     *,
-    image_size: int | None = None,
-    eval_crop: float | None = None,
     json: str | Path | None = None,
     save: str | Path | None = None,
-    labels: str | Path | None = None,
-    val_root: str | Path | Dataset | None = None,
-    holdout: float = 0.1,
     k: int = 20,
     temperature: float = 0.07,
-    batch_size: int = 128,
-    num_workers: int | None = None,
-    max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
-    intensity: Ranges | None = None,
-    image_column: str | None = None,
-    label_column: str | None = None,
+    **options: Any,
 ) -> Any:
     """Score kNN, a logistic regression and any classifier of the model's own, and print a table.
 
@@ -66,39 +56,36 @@ def evaluate(
     Args:
         models: One model or several: checkpoints, exports, weights files or published names.
         data: Labelled images, as for `data.root`.
-        eval_crop: The central share of each image to look at, in place of the model's own.
         json: A file to write the results to.
         save: A folder to export the model to, with the fitted classifier. Of several models it
             takes the one whose logistic regression scores best.
-        labels: A CSV with labels for the images in `data`.
-        val_root: Separate images to score on.
-        holdout: The share of each class to score on, when there are no such images.
         k: The number of neighbours.
         temperature: A neighbour's vote weighs exp(cosine similarity / temperature).
-        label_column: A table's column with the labels.
+        options: Any of `ImageData`'s that say how to read images, such as `labels`, `val_root`,
+            `holdout` and `image_size`.
     """
     is_one = isinstance(models, str | os.PathLike)
     names: list[Any] = [models] if is_one else list(models)  # type: ignore[arg-type]
     check_settings(
         ("models", names, len(names) > 0, "one or more"),
-        ("eval_crop", eval_crop, eval_crop is None or 0 < eval_crop <= 1, "in (0, 1]"),
-        ("holdout", holdout, 0 < holdout < 1, "between 0 and 1"),
         ("k", k, k >= 1, "positive"),
         ("temperature", temperature, temperature > 0, "positive"),
     )
-    batching = Batching(batch_size, num_workers, max_bad_share)
-    given, device = Given(intensity=intensity, prefix=""), best_device()
-    json_file, folder = json and new_file(json), save and new_folder(save)
-    stored = [read_with_backbone(name, backbone) for name in names]  # a slip shows before any work
-    splits = _labelled_splits(data, val_root, labels, Columns(image_column, label_column), holdout)
-
+    reading, device = DataOptions(**options), best_device()
+    root, json_file, folder = (
+        reading.checked_root(data),
+        json and new_file(json),
+        save and new_folder(save),
+    )
+    stored = [read_with_backbone(name, backbone) for name in names]  # a typo shows before any work
+    splits = _labelled_splits(root, reading)
     results: list[Result] = []
     for name, one in zip(names, stored, strict=True):
-        encoder = Encoder.from_stored(one, backbone, image_size)
-        encoder.eval_crop = eval_crop or encoder.eval_crop
-        extractor = Extractor.for_images(encoder, splits.train, given, device, batching)
-        if not results:
-            print(extractor.describe_set_up(splits.train))
+        encoder = Encoder.from_stored(one, backbone, reading.image_size)
+        extractor = Extractor.for_images(encoder, splits.train, reading, device)
+        if not results:  # the table has each model's size
+            machine = extractor.describe(splits.train)["Machine"]
+            print(format_summary({"Images": f"{describe(root)}: {splits}", "Machine": machine}))
         with full_float32():
             result, classifier = _judge(extractor, splits, k, temperature)
         if all(result["linear_top1"] > other["linear_top1"] for other in results):
@@ -108,38 +95,27 @@ def evaluate(
         results.append({"model": str(name)} | result)
 
     print_table(results)
-    if "hold-out" in splits.note and any("classifier_top1" in result for result in results):
+    if splits.is_held_out and any("classifier_top1" in result for result in results):
         print("A model's own classifier is judged fairly only if its run had this same hold-out.")
     outcome = results[0] if is_one else results
     if json_file:
         json_file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(json_file, f"{json_text.dumps(outcome, indent=2)}\n".encode())
+        write_atomically(json_file, f"{json_text.dumps(outcome, indent=2)}\n".encode())
     if folder:
         print(f"Saving {best[0]} with its logistic regression.")
         write_export(folder, best[1].as_stored(str(best[0])), best[1].model)
     return outcome
 
 
-def _labelled_splits(
-    data: Any, val_root: Any, table: Any, columns: Columns, holdout: float
-) -> Splits:
-    if is_named(data):
-        if val_root is not None or table or columns != Columns():
-            raise BadValue(f"val_root, labels and columns are for folders, not for {data}")
-        where, splits = data, open_named(data, Path("data"))
-    else:
-        root, val_root = as_root(data), None if val_root is None else as_root(val_root)
-        if table and not (isinstance(root, Path) and root.is_dir()):
-            raise BadValue(f"labels is for a folder of images, not for {describe(root)}")
-        origin = Origin(root, val_root, Path(table).expanduser() if table else None, columns)
-        where, splits = describe(root), origin.splits(holdout)
+def _labelled_splits(root: Any, options: DataOptions) -> Splits:
+    where = describe(options.labels or root)
+    splits = split(open_source(root, options), where, options.labelled, options.holdout)
     labelled = splits.changed(Images.labelled)
     if not (labelled.classes and labelled.train and labelled.val):
         raise BadValue(
-            f"evaluate needs labelled images to fit and others to score, and {where} has {splits}. "
-            "Give class folders, or a CSV as --labels"
+            f"evaluate needs labelled images to fit and others to score, and {describe(root)} has "
+            f"{splits}. Give class folders, or a CSV as {option('labels')}"
         )
-    print(f"{where}: {labelled}")
     return labelled
 
 

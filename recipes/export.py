@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from recipes.encoder import Encoder, read_with_backbone
-from recipes.exporting import new_folder, write_export
+from recipes.exporting import write_export
 from recipes.exporting.for_onnx import as_onnx, check_installed
+from recipes.support.paths import new_folder
 from toolkit.errors import BadValue
 from toolkit.support.devices import moved_to
 

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recipes.run import supervision
-from recipes.run.assembly import RecipeCLI
-from recipes.run.failures import as_refusal
-from recipes.run.process_state import left_as_found
-from toolkit.errors import BadType
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-__all__ = ["RecipeCLI", "Run", "fit"]
+from recipes.config.python_values import separate
+from recipes.config.request import Request
+from recipes.process.signals import supervised
+from recipes.process.state import left_as_found, quiet_lightning
+from recipes.run.runner import Runner
+from toolkit.errors import BadType, BadValue
+
+__all__ = ["Run", "fit"]
 
 
 @dataclass(frozen=True)
@@ -43,19 +46,29 @@ def fit(
             The data's `root` may be a Dataset and the model's `backbone` a module. The trainer's
             callbacks, logger, plugins, profiler, strategy and accelerator may be objects.
     """
-    if config is None:
-        config = sections.pop("arguments", [])  # its name in 0.1.0
-    if isinstance(config, str | os.PathLike):
-        config = ["--config", os.fspath(config)]
-    if not isinstance(config, Mapping | Sequence):
-        raise BadType(f"config must be a name, a path, a dict or a list of words, got {config!r}")
-    words, layers = ([], [config]) if isinstance(config, Mapping) else (list(map(str, config)), [])
+    request = _as_request(config, sections)
     try:
-        with left_as_found(), supervision.supervised():
-            cli = RecipeCLI(words, *layers, sections)
-            cli.run()
-            return Run(*cli.outcome())
-    except Exception as error:
-        if refusal := as_refusal(error, "lightning"):
-            raise refusal from error
-        raise
+        with left_as_found(), quiet_lightning():
+            with supervised():
+                runner = Runner(request)
+            runner.run()
+            return Run(*runner.outcome())
+    except MisconfigurationException as error:
+        raise BadValue(str(error)) from error
+
+
+def _as_request(config: Any, sections: Mapping[str, Any]) -> Request:
+    request = Request()
+    if isinstance(config, str | os.PathLike):
+        request.add_config(os.fspath(config))
+    elif isinstance(config, Mapping):
+        settings, request.objects = separate(config)
+        request.configs.append((None, settings))
+    elif isinstance(config, Sequence):
+        request = Request.from_words(list(map(str, config)))
+    elif config is not None:
+        raise BadType(f"config must be a name, a path, a dict or a list of words, got {config!r}")
+    settings, objects = separate(sections)
+    request.overrides.append(settings)
+    request.objects |= objects
+    return request

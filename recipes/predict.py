@@ -5,17 +5,15 @@ import io
 import re
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from recipes.data.choosing import Given
-from recipes.encoder import Encoder
-from recipes.inference.extractor import Batching, Extractor
-from recipes.inference.output import every_image, new_file, writing
-from recipes.inputs import Ranges
-from recipes.run.hardware import best_device
+from recipes.inference.output import open_inputs, writing
+from recipes.support.data_options import options_without_section
+from recipes.support.paths import new_file
 from toolkit.errors import BadValue
 
 # What a spreadsheet would run, or show as something else: a formula, 007, 1e5, 1.10 or 3-4.
@@ -24,18 +22,14 @@ _NUMBER_OR_DATE = re.compile(r"\s*[.,]?\d[\d.,:/ -]*(e[+-]?\d+|%)?\s*", re.IGNOR
 _SHOWN_AS_IT_IS = re.compile(r"0|[1-9]\d{0,10}")
 
 
+@options_without_section
 def predict(
     model: str | Path,
     images: str | Path | Dataset,
     output: str | Path,
     *,
-    batch_size: int = 128,
-    num_workers: int | None = None,
-    max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
-    intensity: Ranges | None = None,
-    image_column: str | None = None,
-    image_size: int | None = None,
+    **options: Any,
 ) -> None:
     """Write a CSV with the columns `path`, `class` and `probability`, for each readable image.
 
@@ -47,9 +41,9 @@ def predict(
         images: A folder, a CSV, shards or a Dataset.
         output: The file to write, which may not exist yet.
     """
-    output, batching = new_file(output), Batching(batch_size, num_workers, max_bad_share)
-    encoder = Encoder.load(model, backbone, image_size)
-    if (classifier := encoder.classifier) is None:
+    output = new_file(output)
+    extractor, found = open_inputs(model, images, backbone, options)
+    if (classifier := extractor.encoder.classifier) is None:
         raise BadValue(
             f"{model} has no linear classifier. Fit one to some labelled images with "
             f"`layerwise evaluate {model} DATA --save DIR`, and predict with DIR"
@@ -61,8 +55,6 @@ def predict(
         probability, number = classifier(features).softmax(dim=1).max(dim=1)
         return torch.stack([number.float(), probability], dim=1)
 
-    given, found = Given(intensity=intensity, prefix=""), every_image(images, image_column)
-    extractor = Extractor.for_images(encoder, found, given, best_device(), batching)
     weights, classes = (classifier.weight, classifier.bias), list(map(as_text, classifier.classes))
     with writing(output, extractor, found, "Predicting", best_class, weights) as (file, results):
         # Without a byte order mark, Excel misreads any letter beyond ASCII.
@@ -72,7 +64,7 @@ def predict(
         # Quoted, so that a spreadsheet that splits at semicolons leaves the names whole too.
         table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
         csv.writer(text).writerow(["path", "class", "probability"])
-        rows = chain.from_iterable(piece.tolist() for piece in results.pieces())
+        rows = chain.from_iterable(chunk.tolist() for chunk in results.chunks())
         for name, (number, probability) in zip(results.names(), rows, strict=True):
             table.writerow([as_text(name), classes[int(number)], round(probability, 6)])
         text.detach()

@@ -82,7 +82,7 @@ def changes():
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the report takes longer than these runs, and has its own tests."""
-    monkeypatch.setattr("recipes.run.record.write_report", lambda *_, **__: None)
+    monkeypatch.setattr("recipes.run.callbacks.record.write_report", lambda *_, **__: None)
 
 
 @pytest.fixture(scope="session")

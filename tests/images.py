@@ -8,7 +8,8 @@ import tifffile
 from lightning.pytorch import Callback
 from PIL import Image
 
-from recipes.fit import RecipeCLI
+from recipes.config.request import Request
+from recipes.run.runner import Runner
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
@@ -53,9 +54,13 @@ def tiny(root, *more, config="quickstart"):
     ]
 
 
+def runner_for(arguments):
+    return Runner(Request.from_words(list(map(str, arguments))))
+
+
 def run(arguments, *callbacks):
     """Train as `layerwise fit` does."""
-    cli = RecipeCLI(arguments)
+    cli = runner_for(arguments)
     cli.trainer.callbacks += callbacks
     cli.run()
     return cli

@@ -13,9 +13,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from recipes.cli import main
-from recipes.fit import RecipeCLI
 from tests.documents import examples, run_examples
-from tests.images import COLOURS, run, tiny, write_classes, write_splits
+from tests.images import COLOURS, run, runner_for, tiny, write_classes, write_splits
 from tests.modules import Record, trainer
 from tests.processes import ROOT
 
@@ -121,7 +120,7 @@ def test_yaml_examples(page, config, groups, views):
 def test_commands_parse(arguments, capsys):
     shutil.copytree(ROOT / "tests/released/0.1.0", "runs/RUN")
     with pytest.raises(SystemExit) as stop:
-        RecipeCLI([*arguments, "--print_config"])
+        runner_for([*arguments, "--print_config"])
     assert stop.value.code == 0 and "optimization:" in capsys.readouterr().out
 
 

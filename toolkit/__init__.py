@@ -16,11 +16,11 @@ from toolkit.schedules import (
 )
 
 if TYPE_CHECKING:
-    from toolkit.depth import layer_decay
     from toolkit.micro_batching import micro_batched
     from toolkit.mixin import OptimizerMixin
     from toolkit.optimization import Optimization
     from toolkit.rules import Rule, param_groups
+    from toolkit.rules.depth import layer_decay
 
 __all__ = [
     "Delayed",
@@ -45,7 +45,7 @@ _ON_FIRST_USE = {
     "Optimization": "optimization",
     "OptimizerMixin": "mixin",
     "Rule": "rules",
-    "layer_decay": "depth",
+    "layer_decay": "rules.depth",
     "micro_batched": "micro_batching",
     "param_groups": "rules",
 }

@@ -5,32 +5,29 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
+from toolkit.checkpoint import serialization
+from toolkit.checkpoint.hooks import wrap_hooks
+from toolkit.checkpoint.load import is_trusted, load_checkpoint, local_source, name_of
+from toolkit.checkpoint.serialization import from_plain, is_plain_form
 from toolkit.errors import BadType, BadValue
-from toolkit.optimization import Optimization, checkpoints
-from toolkit.optimization.cli_resume import warn_if_out_of_reach
-from toolkit.optimization.clocks import value_at
-from toolkit.optimization.curves import as_schedule
-from toolkit.optimization.helper import retire
-from toolkit.optimization.lr_finding import WATCHED
-from toolkit.optimization.planning import POSITIONS, remembered, running
-from toolkit.optimization.serialization import from_plain, is_plain_form
+from toolkit.migrate import MIGRATIONS, Checkpoint, migrate
+from toolkit.optimization import Optimization
+from toolkit.optimization.helper import finish_helpers
+from toolkit.optimization.integrations.lightning_cli import warn_if_out_of_reach
+from toolkit.optimization.integrations.lr_finder import WATCHED
+from toolkit.optimization.schedule.clocks import value_at
+from toolkit.optimization.schedule.curves import as_schedule
+from toolkit.optimization.schedule.planner import POSITIONS, active_schedulers, saved_positions
 from toolkit.rules.matching import as_list
-from toolkit.rules.naming import parameter_names
+from toolkit.rules.names import parameter_names
 from toolkit.schedules import Schedule
 from toolkit.support import lightning_internals as internals
-from toolkit.support.configs import unpacked
-from toolkit.support.stored_files import (
-    fetched,
-    is_trusted,
-    load_as_data,
-    name_of,
-    verify_checksums,
-)
+from toolkit.support.lightning_arguments import stored_arguments
+from toolkit.support.omegaconf import unpacked
 
 
 class OptimizerMixin:
@@ -50,31 +47,25 @@ class OptimizerMixin:
                 f"{cls.__name__} lists OptimizerMixin after LightningModule, whose own "
                 f"configure_optimizers would win. Write class {cls.__name__}(OptimizerMixin, ...)"
             )
-        # Not ordinary overrides: users' own hooks rarely call super().
-        for name, wrap in (
-            ("on_save_checkpoint", checkpoints.saving_plain_settings),
-            ("on_load_checkpoint", checkpoints.checking_the_file),
-            ("configure_callbacks", checkpoints.minding_the_command_line),
-        ):
-            if not hasattr(getattr(cls, name), "wrapped_by_the_mixin"):
-                setattr(cls, name, wrap(getattr(cls, name)))
+        wrap_hooks(cls)
 
-    @checkpoints.saving_plain_settings
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_save_checkpoint(checkpoint)  # type: ignore[misc]
 
-    @checkpoints.checking_the_file
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
 
-    @checkpoints.minding_the_command_line
     def configure_callbacks(self) -> Any:
         return super().configure_callbacks()  # type: ignore[misc]
 
     @property
     def hparams_initial(self) -> Any:
         """What loggers are given."""
-        return checkpoints.for_the_log(super().hparams_initial)  # type: ignore[misc]
+        logged = super().hparams_initial  # type: ignore[misc]
+        if isinstance(logged, dict):
+            for name, plain in serialization.plain_forms(logged).items():
+                logged[name] = serialization.readable(plain)
+        return logged
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "optimization":
@@ -98,7 +89,7 @@ class OptimizerMixin:
                 "optimizers that step together, use Rule(..., optimizer=...) in one"
             )
         warn_if_out_of_reach(self)
-        retire(self.trainer)
+        finish_helpers(self.trainer)
         configs = [one.configure(self) for one in each]
         _warn_of_untrained(self, configs)
         return configs[0] if isinstance(given, Optimization) else configs
@@ -111,9 +102,9 @@ class OptimizerMixin:
             optimizer: Which of several Optimizations counts the steps.
         """
         schedule = as_schedule(schedule, {"lr": 1.0})
-        if schedulers := running(self):
+        if schedulers := active_schedulers(self):
             return schedulers[optimizer].value(schedule)
-        return value_at(schedule, remembered(self).get(optimizer, {}))
+        return value_at(schedule, saved_positions(self).get(optimizer, {}))
 
     @internals.only_on_the_class
     def load_from_checkpoint(
@@ -129,26 +120,35 @@ class OptimizerMixin:
 
         `weights_only=False` says that you trust the file: only damage and its format are checked.
         """
-        source, trusted = fetched(checkpoint_path), is_trusted(weights_only)
-        inherited: Any = super()
+        source, trusted = local_source(checkpoint_path), is_trusted(weights_only)
+        checkpoint, name = load_checkpoint(source, trusted=trusted), name_of(source)
+        stored = stored_arguments(checkpoint)
+        cls._prepare_checkpoint(checkpoint, name)
+        # Lightning reads the file itself, so it is told of each argument that is to differ.
+        changed = {
+            key: from_plain(value) if is_plain_form(value) else value
+            for key, value in stored_arguments(checkpoint).items()
+            if is_plain_form(value) or key not in stored or value is not stored[key]
+        }
+        inherited: Any = super().load_from_checkpoint  # type: ignore[misc]
         load = partial(
-            inherited.load_from_checkpoint, source, map_location, hparams_file, strict, not trusted
+            inherited, source, map_location, hparams_file, strict, not trusted, **changed
         )
-        if trusted:
-            verify_checksums(source)
-            stored = torch.load(source, "meta", weights_only=False)
-            if not isinstance(source, Path):
-                source.seek(0)
-            return load(**checkpoints.restored_settings(stored) | kwargs)
-        return cls._load_untrusted(load_as_data(source), name_of(source), load, kwargs)
+        return load(**kwargs) if trusted else cls._load_untrusted(checkpoint, name, load, kwargs)
+
+    @classmethod
+    def _prepare_checkpoint(cls, checkpoint: Checkpoint, name: str) -> None:
+        """Migrate it in place. A subclass may have more to migrate and to check."""
+        migrate(checkpoint, name, MIGRATIONS)
 
     @classmethod
     def _load_untrusted(
-        cls, checkpoint: dict[str, Any], name: str, load: Callable[..., Any], given: dict[str, Any]
+        cls, checkpoint: Checkpoint, name: str, load: Callable[..., Any], given: dict[str, Any]
     ) -> Any:
-        """Vets the stored Optimizations. A subclass may know more about its other settings."""
-        checkpoints.vet_optimizations(checkpoint, name, given)
-        return load(**checkpoints.restored_settings(checkpoint) | given)
+        """Checks the stored Optimizations. A subclass may know more about its other settings."""
+        used = {k: v for k, v in stored_arguments(checkpoint).items() if k not in given}
+        serialization.check_optimizations(used, name)
+        return load(**given)
 
 
 def _warn_of_untrained(module: LightningModule, configs: list[Any]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toolkit.errors import BadType, BadValue
-from toolkit.support.configs import open_to_omegaconf, unpacked
+from toolkit.support.omegaconf import open_to_omegaconf, unpacked
 
 
 class Schedule(ABC):

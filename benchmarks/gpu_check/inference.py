@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from benchmarks.gpu_check import Checks, require
 from benchmarks.gpu_check.short_runs import pictures, train
+from recipes.data.sources import every_image
 from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.export import export
-from recipes.inference.extractor import Batching, Extractor
-from recipes.inference.output import every_image
+from recipes.inference.extractor import Extractor
+from recipes.support.data_options import DataOptions
 
 
 def check_inference(device: str, folder: Path) -> Checks:
@@ -28,8 +29,9 @@ def check_inference(device: str, folder: Path) -> Checks:
     @cache
     def on_the_cpu() -> NDArray[np.float32]:
         encoder = Encoder.load(checkpoint())
-        extractor = Extractor(encoder, encoder.inputs, torch.device("cpu"), Batching(128, 0, 0))
-        return extractor.features(every_image(images, None), progress=None)[0].numpy()
+        options = DataOptions(num_workers=0, max_bad_share=0)
+        extractor = Extractor(encoder, encoder.inputs, torch.device("cpu"), options)
+        return extractor.features(every_image(images, options), progress=None)[0].numpy()
 
     def embedded(model: Path) -> str:
         embed(model, images, output := folder / f"{model.stem}.npz")

@@ -2,6 +2,7 @@
 model:
   class_path: Supervised
   init_args:
+    solve_classifier: true
     layer_decay: 0.75
     label_smoothing: 0.1
     optimization:
@@ -15,6 +16,7 @@ model:
 data:
   root: cifar10
   image_size: 32
+  eval_crop: 1.0
   batch_size: 256
   views:
     - {crop_scale: [0.5, 1.0], jitter_probability: 0.0, grey: 0.0}

@@ -1,11 +1,13 @@
 # Linear evaluation of --model.pretrained RUN/last.ckpt. Follows MAE's probe, at a smaller batch.
 # Departures:
 # - A batch of 1,024: MAE's 16,384 would leave three steps in an epoch.
+# - The classifier starts as a logistic regression, so that it learns from few labels too.
 # - Evaluation resizes bilinearly, not bicubically, as it does for every encoder here.
 model:
   class_path: LinearEvaluation
   init_args:
     channels_last: true
+    solve_classifier: true
     optimization:
       optimizer:
         class_path: LARS
@@ -17,6 +19,7 @@ model:
 data:
   root: cifar10
   image_size: 32
+  eval_crop: 1.0
   global_batch_size: 1024
   views:
     - {crop_scale: [0.08, 1.0], jitter_probability: 0.0, grey: 0.0, interpolation: bicubic}

@@ -14,7 +14,6 @@ model:
     decoder_dim: 512
     decoder_depth: 8
     normalise_pixels: true
-    xavier: true
     optimization:
       optimizer:
         class_path: AdamW

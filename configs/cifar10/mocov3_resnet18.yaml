@@ -14,7 +14,6 @@ model:
     output_dim: 256
     temperature: 0.2
     momentum: [0.99, 1.0]
-    predictor_end: plain
     probe_lr: 0.1
     optimization:
       optimizer:

@@ -12,8 +12,6 @@ model:
     stable_vit: true
     projector_layers: 3
     temperature: 0.2
-    xavier: true
-    predictor_end: batch_norm
     optimization:
       optimizer:
         class_path: LaProp

@@ -11,7 +11,6 @@ model:
     channels_last: true
     temperature: 1.0
     momentum: [0.99, 1.0]
-    predictor_end: plain
     probe_lr: 0.1
     optimization:
       optimizer:

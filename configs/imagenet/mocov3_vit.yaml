@@ -12,8 +12,6 @@ model:
     projector_layers: 3
     temperature: 0.2
     momentum: [0.99, 1.0]
-    xavier: true
-    predictor_end: batch_norm
     optimization:
       optimizer:
         class_path: AdamW

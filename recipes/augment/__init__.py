@@ -2,6 +2,6 @@
 
 from recipes.augment.colour import normalise, to_pixels
 from recipes.augment.view import Augment
-from recipes.inputs import MEAN, STD
+from recipes.support.inputs import MEAN, STD
 
 __all__ = ["MEAN", "STD", "Augment", "normalise", "to_pixels"]

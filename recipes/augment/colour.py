@@ -7,7 +7,7 @@ count, grey is the mean of the bands, each band has its own contrast, and hue mo
 import torch
 from torch import Tensor
 
-from recipes.inputs import Inputs
+from recipes.support.inputs import Inputs
 from toolkit.support.devices import constant
 
 

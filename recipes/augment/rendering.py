@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from recipes.augment import colour, spatial
-from recipes.inputs import Inputs
+from recipes.support.inputs import Inputs
 from toolkit.support.devices import upload_together
 
 HUE = 3  # its place among brightness, contrast, saturation and hue

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from recipes.augment.rendering import HUE, Draws, images_in_a_piece, render
 from recipes.augment.spatial import Interpolation, draw_boxes
-from recipes.inputs import Inputs
-from recipes.limits import MAX_SIDE, MAX_VIEWS, check_sizes
+from recipes.support.inputs import Inputs
+from recipes.support.limits import MAX_SIDE, MAX_VIEWS, check_sizes
 from toolkit.errors import BadValue
 
 BLUR_SIGMAS = (0.1, 2.0)

@@ -1,17 +1,23 @@
-"""The `layerwise` command."""
+"""The `layerwise` command. It checks what it can before it imports torch, which takes seconds."""
 
 import gc
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.resources import files
+from typing import Any
 
 from recipes.cli.commands import parser
-from recipes.run.catalogue import print_configs
-from recipes.run.failures import one_line
-from recipes.run.supervision import supervised
+from recipes.config.request import Request
+from recipes.process.allocator import keep_freed_memory
+from recipes.process.failures import one_line
+from recipes.process.signals import supervised
+from recipes.support import paths
+from recipes.support.catalogue import print_configs
+from recipes.support.data_options import DataOptions, options_with_dashes, options_without_section
 
 
 @contextmanager
@@ -33,35 +39,47 @@ def _fit(arguments: Sequence[str]) -> None:
         text = files(__name__).joinpath("fit_help.txt").read_text(encoding="utf-8")
         print(text, end="", file=sys.stdout if arguments else sys.stderr)
         raise SystemExit(0 if arguments else 2)
-    with supervised():  # before the imports, which take seconds
-        with _quick_imports():
-            from recipes.fit import fit
+    with supervised(), _quick_imports():
+        Request.from_words(arguments).check()
+        from recipes.fit import fit
+    keep_freed_memory()  # for good, so only a command may
+    fit(arguments)
 
-        fit(arguments)
+
+@options_without_section
+def _check(given: dict[str, Any]) -> None:
+    """The arguments of any command that uses a model."""
+    if file := given.get("output") or given.get("json"):
+        paths.new_file(file)
+    if folder := given.get("save") or given.get("folder"):
+        paths.new_folder(folder)
+    for model in given.get("models") or [given.get("model") or given["checkpoint"]]:
+        paths.check_model_file(model)
+    if images := given.get("data") or given.get("images"):
+        reading = {key: value for key, value in given.items() if hasattr(DataOptions, key)}
+        DataOptions(**reading).checked_root(images)
 
 
+@options_with_dashes
 def _dispatch(arguments: Sequence[str]) -> None:
-    # Commands import what they need, so that help and listings do not wait for torch.
     if arguments and arguments[0] == "fit":
         return _fit(arguments[1:])
-    options = vars(parser().parse_args(arguments))
-    command = options.pop("command")
-    if command in ("embed", "evaluate", "export", "predict"):
-        with _quick_imports():
-            function = getattr(import_module(f"recipes.{command}"), command)
-        if len(options.get("models", ())) == 1:
-            (options["models"],) = options["models"]
-        function(**options)
-    elif command == "doctor":
-        from recipes.doctor import doctor
-
-        if not doctor(**options):
-            raise SystemExit(1)
-    else:
-        print_configs()
+    given = vars(parser().parse_args(arguments))
+    command = given.pop("command")
+    if command == "configs":
+        return print_configs()
+    if command != "doctor":
+        _check(given)
+    with _quick_imports():
+        function = getattr(import_module(f"recipes.{command}"), command)
+    if len(given.get("models", ())) == 1:
+        (given["models"],) = given["models"]
+    if function(**given) is False:  # the doctor has found a problem
+        raise SystemExit(1)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    usual, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:
@@ -72,3 +90,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise
         print(f"layerwise: error: {message}", file=sys.stderr)
         raise SystemExit(2) from None
+    finally:
+        warnings.formatwarning = usual
+
+
+def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"layerwise: warning: {message}\n"

@@ -3,10 +3,36 @@
 import argparse
 import json
 from functools import partial
+from typing import Any
 
 _MODEL = "a checkpoint, an export, a weights file, a timm name or a Hugging Face model"
 _IMAGES = "a folder, a CSV, parquet files or tar shards"
 _BACKBONE = "for a weights file, its backbone's name; or the class path of your own"
+
+
+def boolean(text: str) -> bool:
+    return bool(["false", "true"].index(text.lower()))
+
+
+# The fields of `DataOptions`.
+DATA_OPTIONS: dict[str, tuple[str, Any, str]] = {
+    "labels": ("CSV", str, "labels for the images in a folder"),
+    "image_column": ("NAME", str, "the table's column with the images or their paths"),
+    "label_column": ("NAME", str, "that with the labels"),
+    "labelled": ("true|false", boolean, "whether a folder's subfolders are classes"),
+    "val_root": ("DATA", str, "separate validation images"),
+    "holdout": ("FRACTION", float, "of each class to score on, without those (0.1)"),
+    "download_dir": ("DIR", str, "where the named data sets are kept (data)"),
+    "image_size": ("N", int, "the input's side; this and the next five are by default the model's"),
+    "eval_crop": ("FRACTION", float, "the central part of the shorter side to look at"),
+    "channels": ("N", int, "how many the model takes"),
+    "intensity": ("[LOW,HIGH]", json.loads, "the values that become 0 and 1"),
+    "mean": ("X", json.loads, "subtracted after that: one number, or a list"),
+    "std": ("X", json.loads, "then divides"),
+    "batch_size": ("N", int, "images in the model at a time (128)"),
+    "num_workers": ("N", int, "processes that decode files (by the cores)"),
+    "max_bad_share": ("FRACTION", float, "of unreadable files to skip (0.1)"),
+}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -24,13 +50,8 @@ def parser() -> argparse.ArgumentParser:
     add("data", metavar="DATA", help=f"labelled images: {_IMAGES}, or a named set")
     add("--save", metavar="DIR", help="export the best model, with its fitted classifier")
     add("--json", metavar="FILE", help="write all the figures, those of each class too")
-    add("--labels", metavar="CSV", help="labels for the images in DATA")
-    add("--label_column", metavar="NAME", help="the table's column with the labels")
-    add("--val_root", metavar="DATA", help="separate images to score on")
-    add("--holdout", metavar="SHARE", type=float, help="the share to score on, without those (0.1)")
     add("--k", metavar="N", type=int, help="the number of neighbours (20)")
     add("--temperature", metavar="T", type=float, help="that of their votes (0.07)")
-    add("--eval_crop", metavar="SHARE", type=float, help="the central share, if not the model's")
     _add_reading(evaluate)
 
     for name, model, summary, output in (
@@ -47,7 +68,7 @@ def parser() -> argparse.ArgumentParser:
     add("checkpoint", metavar="MODEL", help=_MODEL)
     add("folder", metavar="FOLDER", help="where to write model.safetensors and config.json")
     add("--onnx", action="store_true", help="add model.onnx, for batches of any size")
-    add("--teacher", action="store_true", help="take a method's moving average, not its student")
+    add("--teacher", action="store_true", help="take a method's EMA teacher, not its student")
     add("--encoder_only", action="store_true", help="leave a trained classifier out")
     add("--backbone", metavar="NAME", help=_BACKBONE)
 
@@ -58,10 +79,6 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--image_size", metavar="N", type=int, help="the input's side, if not the model's own")
-    add("--batch_size", metavar="N", type=int, help="images in the model at a time (128)")
-    add("--num_workers", metavar="N", type=int, help="processes that decode files (by the cores)")
-    add("--max_bad_share", metavar="SHARE", type=float, help="of unreadable files to skip (0.1)")
     add("--backbone", metavar="NAME", help=_BACKBONE)
-    add("--intensity", metavar="[LOW,HIGH]", type=json.loads, help="in place of the model's range")
-    add("--image_column", metavar="NAME", help="the table's column with the images or their paths")
+    for name, (metavar, kind, meaning) in DATA_OPTIONS.items():
+        add(f"--{name}", metavar=metavar, type=kind, help=meaning)

@@ -1,10 +1,12 @@
 """Sets of images with labels, whatever they come from."""
 
 import os
+import unicodedata
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -12,11 +14,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from recipes.data.formats import File, decode
+from recipes.data.formats import decode
 from recipes.data.formats.picture import Picture
-from recipes.data.reading import as_unreadable
-from recipes.inputs import Inputs
-from recipes.memory import if_out_of_memory
+from recipes.data.formats.reading import as_unreadable
+from recipes.support.inputs import Inputs
+from recipes.support.out_of_memory import oom_hint
 from toolkit.errors import BadValue
 
 UNLABELLED = -1
@@ -95,8 +97,6 @@ class Named:
 
 @dataclass(frozen=True)
 class Files(Named):
-    decoder: Callable[[File, int | None], Picture] = decode
-
     def stamp(self, number: int) -> str:
         """With the time of any change: a copy may keep its size and modification time."""
         path = self.name(number)
@@ -105,7 +105,7 @@ class Files(Named):
         return f"{absolute} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
-        return self.decoder(self.name(number), min_side)
+        return decode(self.name(number), min_side)
 
 
 def prefix_of(folder: os.PathLike[str] | str) -> str:
@@ -191,8 +191,12 @@ class Images:
         return self.cache.read(self, index) if self.cache else self.decode(index, min_side, seed)
 
     def on(self, device: torch.device | str) -> Self:
-        with if_out_of_memory("keeping the images on the device", STREAM_THEM):
+        with oom_hint("keeping the images on the device", STREAM_THEM):
             return self if self.pixels is None else replace(self, pixels=self.pixels.to(device))
+
+    def read_with(self, inputs: Inputs) -> Self:
+        as_they_are = inputs.channels == 3 and inputs.intensity is None
+        return replace(self, inputs=inputs, pixels=self.pixels if as_they_are else None)
 
     def labelled(self) -> Self:
         rows = np.flatnonzero(self.labels.numpy() != UNLABELLED)
@@ -239,30 +243,14 @@ def joined(sets: Sequence[Images]) -> Images:
     return Images.of(_Chain(sets), np.full(sum(map(len, sets)), UNLABELLED))
 
 
-@dataclass(frozen=True)
-class Splits:
-    train: Images
-    val: Images | None = None
-    classes: Sequence[str] = ()
-    ignored: int = 0
-    note: str = ""
-    test: Images | None = None
-
-    @property
-    def suits_workers(self) -> bool:
-        return self.train.suits_workers and (self.val is None or self.val.suits_workers)
-
-    def changed(self, change: Callable[[Images], Images]) -> Self:
-        """With that change to the training and the validation images."""
-        train = change(self.train)
-        return replace(self, train=train, val=(self.val and change(self.val)) or None)
-
-    def __str__(self) -> str:
-        found = f"{len(self.train):,} training images"
-        if self.val is not None:
-            found += f", {len(self.val):,} validation images"
-        labels = f"{len(self.classes):,} classes" if self.classes else "no labels"
-        return f"{found}, {labels}, {self.ignored:,} files ignored{self.note}"
+def checksums(texts: Iterable[str]) -> NDArray[np.uint32]:
+    """The same on every system. macOS spells accents as two characters, and others as one."""
+    sums, texts = [np.zeros(0, np.uint32)], iter(texts)
+    while some := list(islice(texts, 50_000)):
+        text = unicodedata.normalize("NFC", "\0".join(some)).replace(os.sep, "/")
+        names = text.encode(errors="surrogatepass").split(b"\0")
+        sums.append(np.fromiter(map(zlib.crc32, names), np.uint32))
+    return np.concatenate(sums)
 
 
 def evenly(rows: Indices, limit: int) -> Indices:
@@ -272,4 +260,5 @@ def evenly(rows: Indices, limit: int) -> Indices:
 def some_of(names: Sequence[object], count: int | None = None, shown: int = 5) -> str:
     """The first few, for a message."""
     more = (count or len(names)) - min(len(names), shown)
-    return ", ".join(map(str, names[:shown])) + f" and {more:,} more" * (more > 0)
+    first = ", ".join(map(str, names[:shown]))
+    return f"{first} and {more:,} more" if more > 0 else first

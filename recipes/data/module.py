@@ -1,7 +1,7 @@
 """The recipes' data module."""
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,25 +9,28 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import DataLoader, Dataset
 
 from recipes.augment import Augment
-from recipes.data.checks import DEFAULT_BATCH_SIZE, DEFAULT_CACHE_GB, check_batch, check_data
-from recipes.data.choosing import Given
-from recipes.data.evaluation import PADDING, PlainImages
-from recipes.data.images import Images, Indices, Splits, evenly
-from recipes.data.loading import Loading
-from recipes.data.named import is_named, open_named
-from recipes.data.seeding import BatchSeed
-from recipes.data.sources import Origin, as_root, describe
-from recipes.data.sources.part import Columns
-from recipes.data.storage import Storage, read_with
-from recipes.data.training import TrainingBatches
-from recipes.data.worker_count import worker_count
-from recipes.data.workers import worker_loader
-from recipes.inputs import Hold, Inputs
-from recipes.memory import note_if_out_of_memory
+from recipes.data.fingerprint import changes_since, fingerprint
+from recipes.data.images import Images, Indices, evenly
+from recipes.data.loaders.evaluation import PADDING, PlainImages
+from recipes.data.loaders.seeding import BatchSeed
+from recipes.data.loaders.storage import DEFAULT_CACHE_GB, Sizes, Storage
+from recipes.data.loaders.training import TrainingBatches, check_batch_values, checked_views
+from recipes.data.loaders.worker_count import worker_count
+from recipes.data.loaders.workers import worker_loader
+from recipes.data.preprocess.resolve import for_new_run
+from recipes.data.preprocess.sample import Sample
+from recipes.data.sources import open_source
+from recipes.data.sources.part import Part
+from recipes.data.splits import Splits, split
+from recipes.support.data_options import DataOptions, option
+from recipes.support.inputs import USUAL_SIDE, Inputs
+from recipes.support.limits import check_settings
+from recipes.support.out_of_memory import add_oom_hint
+from recipes.support.paths import describe, is_named
 from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import datamodule_of
 
@@ -44,20 +47,20 @@ class ImageData(LightningDataModule):
         root: A folder, a CSV, parquet files or tar shards, a map-style Dataset, or one of
             fashion-mnist-10k, cifar10, cifar100, stl10 and imagenette.
         val_root: Separate validation images, of any of those kinds but a named set.
-        image_size: The side of the network's input.
+        image_size: The side of the network's input. By default the pretrained model's, or else 224.
         views: The views of each training image. By default two of the same kind.
-        batch_size: Images for each process, unless `global_batch_size` is given.
-        num_workers: Processes that decode files, for each rank. By default they follow its share of
-            the cores.
+        batch_size: Images for each process. By default 256, or all if there are fewer.
+        num_workers: Processes that decode files, for each rank. By default they follow the cores.
         storage: "device" decodes once and keeps the images on the training device; "stream" reads
             files as it goes. "auto" takes "device" up to 96 pixels and 4 GiB.
         labelled: Whether to use labels. By default a folder is judged by its layout.
-        holdout: The share of each class kept for validation when there is no such split.
-        eval_crop: The central share of the shorter side that evaluation looks at.
+        holdout: The fraction of each class kept for validation when there is no such split.
+        eval_crop: The central fraction of the shorter side that evaluation looks at. By default the
+            pretrained model's, or else 1.
         bank_size: At most this many training images vote in the kNN.
-        max_bad_share: Unreadable files are skipped up to this share; more is an error.
+        max_bad_share: Unreadable files are skipped up to this fraction; more is an error.
         download_dir: Where torchvision keeps the named sets.
-        global_batch_size: Images for each optimizer step, shared among the processes and the
+        global_batch_size: Images for each optimizer step, divided among the processes and the
             accumulated batches. Give it in place of `batch_size`.
         labels: A CSV with labels for the images in `root`.
         image_column: The column, or the key of an item, with the image or its path.
@@ -69,20 +72,21 @@ class ImageData(LightningDataModule):
         std: Then divides.
         cache_dir: Keep each image there, decoded and reduced to what the views need.
         cache_gb: The most that the cache may take.
+        shrink_batch: With fewer images than one batch, lower its size. The packaged configs do so.
     """
 
     def __init__(
         self,
         root: Root,
         val_root: Root | None = None,
-        image_size: int = 224,
+        image_size: int | None = None,
         views: list[Augment] | None = None,
-        batch_size: int = DEFAULT_BATCH_SIZE,
+        batch_size: int | None = None,
         num_workers: int | None = None,
         storage: Literal["auto", "device", "stream"] = "auto",
         labelled: bool | None = None,
         holdout: float = 0.1,
-        eval_crop: float = 1.0,
+        eval_crop: float | None = None,
         bank_size: int = 50_000,
         max_bad_share: float = 0.1,
         download_dir: str = "data",
@@ -96,136 +100,197 @@ class ImageData(LightningDataModule):
         std: float | list[float] | None = None,
         cache_dir: str | None = None,
         cache_gb: float = DEFAULT_CACHE_GB,
+        shrink_batch: bool = False,
     ) -> None:
         super().__init__()
-        self.named = is_named(root)
-        self.root = Path(str(root)) if self.named else as_root(root)
-        self.val_root = None if val_root is None else as_root(val_root)
-        self.name = describe(self.root)
-        self.image_size, self.eval_crop = image_size, eval_crop
-        self.batch_size, self.num_workers, self.storage = batch_size, num_workers, storage
-        self.labelled, self.holdout, self.bank_size = labelled, holdout, bank_size
-        self.max_bad_share, self.download_dir = max_bad_share, Path(download_dir).expanduser()
-        self.global_batch_size, self.cache_gb = global_batch_size, cache_gb
-        self.labels, self.cache_dir = (
-            Path(p).expanduser() if p else None for p in (labels, cache_dir)
+        if batch_size is not None and global_batch_size is not None:
+            raise BadValue(
+                f"give {option('batch_size')} or {option('global_batch_size')}, not both. To take "
+                "a global batch in smaller parts, raise trainer.accumulate_grad_batches"
+            )
+        self.shrink_batch = shrink_batch or (batch_size is None and global_batch_size is None)
+        self.batch_size = batch_size = 256 if batch_size is None else batch_size
+        given = locals()
+        self.options = DataOptions(
+            **{field.name: given[field.name] for field in fields(DataOptions)}
         )
-        self.image_column, self.label_column = image_column, label_column
-        check_data(self, views)
-        self.views = [
-            replace(view, size=view.size or image_size)
-            for view in views or [Augment(copies=2)]
-            for _ in range(view.copies)
-        ]
-        self._given = Given(channels, intensity, mean, std)
-        self.splits: Splits
-        self.test_images: Images
+        self.root = self.options.checked_root(root)
+        self.name, self.bank_size = describe(self.root), bank_size
+        self.global_batch_size = whole = global_batch_size
+        check_settings(
+            (option("global_batch_size"), whole, whole is None or whole >= 1, "positive"),
+            (option("bank_size"), bank_size, bank_size >= 1, "positive"),
+        )
+        if is_named(self.root) and storage == "stream":
+            raise BadValue(f"{option('storage')} is for folders, not for {root}")
+        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else None
+        self._storage = Storage(storage, self.cache_dir, cache_gb, max_bad_share)
+        self._views = checked_views(views)
+        self.image_size, self.eval_crop = image_size or USUAL_SIDE, eval_crop or 1.0
+        self.inputs = Inputs()
+        self._loaded: Splits | None = None
+        self._loaded_for: object = None
         self._seed = BatchSeed()
         self._skips_unlabelled = False
 
-    @cached_property
-    def _loading(self) -> Loading:
-        columns = Columns(self.image_column, self.label_column, self.labelled)
-        sizes = self.views, self.image_size, self.eval_crop
-        return Loading(
-            Origin(self.root, self.val_root, self.labels, columns),
-            self.download_dir if self.named else None,
-            self.holdout,
-            self._given,
-            Storage(self.storage, *sizes, self.cache_dir, self.cache_gb, self.max_bad_share),
-        )
-
     @property
-    def inputs(self) -> Inputs:
-        """The input settings, once the data is set up."""
-        return self.splits.train.inputs
+    def views(self) -> list[Augment]:
+        return [replace(view, size=view.size or self.image_size) for view in self._views]
+
+    @cached_property
+    def _parts(self) -> dict[str, Part]:
+        trainer = self.trainer
+        shows = trainer is None or (trainer.progress_bar_callback and trainer.is_global_zero)
+        return open_source(self.root, self.options, bool(shows))
 
     def prepare_data(self) -> None:
-        if self.named and not hasattr(self, "splits"):
-            open_named(str(self.root), self.download_dir)
+        if is_named(self.root):
+            _ = self._parts  # which downloads it
 
     def setup(self, stage: str) -> None:
-        trainer = self.trainer
-        processes, accumulation = self._parts_of_a_step
+        trainer, parts = self.trainer, self._parts_of_a_step
         if self.global_batch_size is not None:
-            self.batch_size, rest = divmod(self.global_batch_size, processes * accumulation)
+            self.batch_size, rest = divmod(self.global_batch_size, math.prod(parts))
             if rest:
                 raise BadValue(
-                    f"data.global_batch_size {self.global_batch_size} cannot be shared evenly "
-                    f"among {processes} processes x {accumulation} accumulated batches"
+                    f"{option('global_batch_size')} {self.global_batch_size} cannot be divided "
+                    f"evenly among {parts[0]} processes x {parts[1]} accumulated batches"
                 )
         model = trainer and trainer.lightning_module
         self._skips_unlabelled = getattr(model, "skips_unlabelled", False)
-        self.load(stage)
-        if stage == "fit" and trainer:
-            self._seed.begin(trainer)
-
-    def go_on_from(self, inputs: Inputs, state: dict[str, Any]) -> None:
-        """Keep a checkpoint's input settings and hold-out. `state` is its part for the data.
-
-        Lightning reads a checkpoint after `setup`, so a method then calls this and `load`.
-        """
-        self._loading.go_on_from(inputs, state)
-
-    def load(self, stage: str) -> None:
-        """The images, as the Trainer's model takes them. What is loaded already stays."""
-        trainer = self.trainer
-        model: Any = trainer and trainer.lightning_module
-        hold = getattr(model, "hold", Hold.UNTRAINED)
-        self.splits = self._loading.splits(
-            getattr(model, "inputs", Inputs()),
-            Hold.PRETRAINED if (hold, stage) == (Hold.IN_USE, "fit") else hold,
-            getattr(self, "splits", None),
-            self.num_workers,
-            trainer,
-        )
-        device = trainer.strategy.root_device if trainer else "cpu"
-        self.splits = self.splits.changed(lambda images: images.on(device))
+        self.resolve(model, stage)
         if stage == "fit":
-            check_batch(self, *self._parts_of_a_step)
-        elif stage in ("test", "predict"):
-            self._find_test_images(needs_labels=stage == "test")
+            batch_size = min(self.batch_size, len(self.found.train))
+            check_batch_values(batch_size, self.views, self.inputs)
+            if trainer is None:
+                self.fit_batch_to_images()
+            else:
+                self._seed.begin(trainer)
+
+    def resolve(self, model: Any, stage: str) -> None:
+        """Decide the split and the preprocessing. A model's own are the defaults.
+
+        No image is loaded yet, since Lightning reads a checkpoint only after `setup`.
+        """
+        options, self._stage = self.options, stage
+        if hasattr(model, "resolve_inputs"):
+            self.image_size = options.image_size or model.image_size
+            self.eval_crop = options.eval_crop or model.eval_crop
+        holdout = options.holdout if getattr(model, "holdout_is_known", True) else 0
+        self.found = split(
+            self._parts, describe(options.labels or self.root), options.labelled, holdout
+        )
+        self._sample = Sample.of(self.found.train, 2 * self._sizes.side)
+        if hasattr(model, "resolve_inputs"):
+            self._resolved = model.resolve_inputs(options, self._sample, stage)
+        else:
+            self._resolved = for_new_run(options, self._sample, None)
+        self.inputs = self._resolved.inputs
+        if (wanted := (self.inputs, self._sizes, holdout)) != self._loaded_for:
+            self._loaded, self._loaded_for = None, wanted
+        self._fingerprint = fingerprint(self.found)
+        vars(self).pop("test_images", None)
+
+    @property
+    def _sizes(self) -> Sizes:
+        return Sizes(self.views, self.image_size, self.eval_crop)
+
+    @property
+    def splits(self) -> Splits:
+        """The images that were `found`, ready to use. The first call decodes or caches them."""
+        trainer = self.trainer
+        if self._loaded is None:
+            if self._resolved.warning:
+                rank_zero_warn(self._resolved.warning)
+            splits = self.found.changed(lambda images: images.read_with(self.inputs))
+            self._loaded = self._storage.load(
+                splits, self._sizes, self.options.num_workers, trainer
+            )
+        device, pixels = (
+            trainer.strategy.root_device if trainer else torch.device("cpu"),
+            self._loaded.train.pixels,
+        )
+        if pixels is not None and pixels.device != device:
+            self._loaded = self._loaded.changed(lambda images: images.on(device))
+        return self._loaded
+
+    def fit_batch_to_images(self) -> None:
+        processes, accumulation = self._parts_of_a_step
+        train = self.splits.train
+        usable = len(train.labelled() if self._skips_unlabelled else train)
+        if self.shrink_batch and usable >= processes * accumulation:
+            self.batch_size = min(self.batch_size, usable // (processes * accumulation))
+        if len(train) < (needed := self.batch_size * processes * accumulation):
+            setting = option(
+                "batch_size" if self.global_batch_size is None else "global_batch_size"
+            )
+            raise BadValue(
+                f"{self.name} has {len(train)} training images, fewer than one global batch of "
+                f"{needed} ({self.batch_size} x {processes} processes x {accumulation} "
+                f"accumulated): lower {setting}"
+            )
+
+    def describe(self) -> dict[str, str]:
+        """Rows for a summary. They count the images that are really used."""
+        splits = self.splits
+        images = f"{self.name}: {replace(splits, train=self.training_images)}"
+        sides = (self.found.train, self.found.val), (splits.train, splits.val)
+        found, kept = (len(train) + len(val or ()) for train, val in sides)
+        if kept < found:
+            images += f"; {found - kept:,} left out as unreadable"
+        images += self._storage.advice(splits, self._sizes, self._sample)
+        return {
+            "Images": images,
+            "Input": f"{self.image_size} pixels, {self._resolved.description}",
+        }
 
     @property
     def _parts_of_a_step(self) -> tuple[int, int]:
         trainer = self.trainer
         return (trainer.world_size, trainer.accumulate_grad_batches) if trainer else (1, 1)
 
-    def _find_test_images(self, needs_labels: bool) -> None:
-        splits = self.splits
-        test = None if self.named else self._loading.origin.test_images(splits)
-        test = test and read_with(test, self.inputs)
-        self.test_images = test or splits.val or splits.train
-        if needs_labels and not ((test or splits.val) and (self.test_images.labels >= 0).any()):
+    @cached_property
+    def test_images(self) -> Images:
+        """The split named test, or else the validation images, or else all."""
+        part = self.found.test
+        test = part and part.labelled_as(self.found.classes, "test").read_with(self.inputs)
+        images = test or self.splits.val
+        if self._stage == "test" and not (images and images.labelled()):
             raise BadValue(f"a test needs labels, and {self.name} has no labelled test images")
-        which = "test" if test else "validation" if splits.val else "training"
-        rank_zero_info(f"{self.name}: using the {len(self.test_images):,} {which} images")
+        which = "test" if test else "validation" if images else "training"
+        images = images or self.splits.train
+        rank_zero_info(f"{self.name}: using the {len(images):,} {which} images")
+        return images
 
     def teardown(self, stage: str) -> None:
         if self.trainer and isinstance(self.trainer.train_dataloader, TrainingBatches):
             self.trainer.train_dataloader.close()
         self._seed.end()
-        self._loading.end()
 
     def state_dict(self) -> dict[str, Any]:
-        skips = {"skips_unlabelled": self._skips_unlabelled}
-        return self._seed.state_dict() | self._loading.state() | skips
+        own = {"images": self._fingerprint, "skips_unlabelled": self._skips_unlabelled}
+        return self._seed.state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seed.load_state_dict(state_dict)
-        self._skips_unlabelled = bool(state_dict.get("skips_unlabelled"))  # its epochs stay as long
+        self._skips_unlabelled = bool(state_dict["skips_unlabelled"])  # its epochs stay as long
+        stored = state_dict["images"] if self.trainer and self._stage == "fit" else None
+        if stored is not None and (change := changes_since(stored, self._fingerprint, self.found)):
+            rank_zero_info(change)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
-        advice = "Lower data.batch_size"
+        advice = f"Lower {option('batch_size')}"
         if self.global_batch_size is not None:
-            advice = "Raise trainer.accumulate_grad_batches, or lower data.global_batch_size"
-        note_if_out_of_memory(exception, "the run", advice)
+            advice = (
+                f"Raise trainer.accumulate_grad_batches, or lower {option('global_batch_size')}"
+            )
+        add_oom_hint(exception, "the run", advice)
 
     @property
     def can_evaluate(self) -> bool:
         """Whether both splits have labels, as any accuracy needs."""
-        val = self.splits.val
+        val = self.found.val
         return val is not None and bool((val.labels >= 0).any())
 
     @property
@@ -246,7 +311,7 @@ class ImageData(LightningDataModule):
 
     def _workers(self, images: Images, bytes_per_channel: int) -> int:
         batch_bytes = self.batch_size * images.inputs.channels * bytes_per_channel
-        return worker_count(self.num_workers, images, self.trainer, batch_bytes)
+        return worker_count(self.options.num_workers, images, self.trainer, batch_bytes)
 
     def train_dataloader(self) -> TrainingBatches:
         if self.trainer is None:
@@ -254,13 +319,14 @@ class ImageData(LightningDataModule):
                 "ImageData makes its training batches for a Trainer: give it to `fit` as "
                 "datamodule=..., in place of its loader"
             )
+        self.fit_batch_to_images()
         return TrainingBatches(
             self.training_images,
             self.views,
             self.batch_size,
             self.training_workers or 0,
-            seed=self._seed.for_training(self.trainer),
-            unreadable=self._loading.storage.unreadable(self.splits.train, self.splits),
+            seed=self._seed.for_training(),
+            unreadable=self._storage.unreadable(self.splits.train, self.splits),
             trainer=self.trainer,
         )
 
@@ -269,7 +335,7 @@ class ImageData(LightningDataModule):
         return self._padded_loader(*self._validation_rows())
 
     def monitor_dataloader(self) -> DataLoader:
-        """The same without padding, for monitors, which share it among the ranks themselves."""
+        """The same without padding, for monitors, which divide it among the ranks themselves."""
         return self.plain_loader(*self._validation_rows())
 
     def _validation_rows(self) -> tuple[Images, Indices]:
@@ -278,7 +344,6 @@ class ImageData(LightningDataModule):
         return images, rows if self.splits.val else evenly(rows, 2048)
 
     def test_dataloader(self) -> DataLoader:
-        """`test_images`: the split named test, or else the validation images, or else all."""
         return self._padded_loader(self.test_images, np.arange(len(self.test_images)))
 
     def predict_dataloader(self) -> DataLoader:
@@ -313,7 +378,7 @@ class ImageData(LightningDataModule):
             count = min(self._workers(images, self.image_size**2 * torch.float32.itemsize), batches)
         plain = PlainImages(images, rows, self.image_size, self.eval_crop, blank_with_nan)
         if strict:
-            plain.unreadable = self._loading.storage.unreadable(images, self.splits)
+            plain.unreadable = self._storage.unreadable(images, self.splits)
             plain.readers = max(count, 1) * self._parts_of_a_step[0]
         return worker_loader(plain, count, batch_size=self.batch_size)
 

@@ -6,24 +6,24 @@ from pathlib import Path
 
 from torch import nn
 
-from recipes.encoder.backbones import USUAL_SIDE, Architecture
+from recipes.encoder.backbones import Architecture
+from recipes.encoder.budget import ModelBudget, within
 from recipes.encoder.classifier import Classifier
-from recipes.encoder.naming import read_model
+from recipes.encoder.lookup import read_model
 from recipes.encoder.stem import change_channels, channels_of
 from recipes.encoder.stored import (
     KEY,
     StoredEncoder,
+    allowed_arguments,
     check_fit,
     check_may_build,
-    read_checkpoint,
-    vetted_arguments,
 )
 from recipes.encoder.vit import with_positions_for
-from recipes.inputs import Inputs
-from recipes.limits import MAX_SIDE, ModelBudget, check_sizes, within
+from recipes.support.inputs import USUAL_SIDE, Inputs
+from recipes.support.limits import MAX_SIDE, check_sizes
 from toolkit.errors import BadValue
 
-__all__ = ["KEY", "Classifier", "Encoder", "Inputs", "read_checkpoint"]
+__all__ = ["KEY", "Classifier", "Encoder", "Inputs"]
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Encoder:
     Args:
         architecture: How to build the backbone again.
         image_size: The side of its input.
-        eval_crop: The central share of an image's shorter side that it looks at.
+        eval_crop: The central fraction of an image's shorter side that it looks at.
         model: From a batch of normalised images to a row of features for each.
         inputs: How a file's values become that input.
         classifier: From those features to logits, if the model came with one.
@@ -117,4 +117,4 @@ def _chosen(stored: StoredEncoder, backbone: nn.Module | str | None) -> Architec
         return was
     if backbone is None:
         check_may_build(was.name, stored.name)
-    return replace(was, args=vetted_arguments(was.name, was.args, stored.name))
+    return replace(was, args=allowed_arguments(was.name, was.args, stored.name))

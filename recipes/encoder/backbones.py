@@ -16,7 +16,8 @@ import torchvision
 from torch import nn
 
 from recipes.encoder import hugging_face
-from recipes.limits import MAX_SIDE, check_sizes, within
+from recipes.encoder.budget import within
+from recipes.support.limits import MAX_SIDE, check_sizes
 from toolkit.errors import BadType, BadValue, FileProblem, Refusal
 
 # Stock timm models too, so that their exports need nothing of ours.
@@ -38,7 +39,7 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-DEFAULT_BACKBONE, USUAL_SIDE = "resnet18", 224
+DEFAULT_BACKBONE = "resnet18"
 OWN = "own"  # in place of a library
 # A method's settings beside a backbone that came ready built, which they could not change.
 READY_BUILT: dict[str, Any] = {"small_stem": False, "patch_size": None, "backbone_args": None}
@@ -97,6 +98,13 @@ class Architecture:
         elif by_patches:
             args = {"image_size": image_size} | args
         return cls(library, name, args, small_stem)
+
+    def __str__(self) -> str:
+        name = self.name if self.is_own else f"{self.library}/{self.name}"
+        for preset, (stock, args) in PRESETS.items():
+            if name == stock and args.items() <= self.args.items():
+                return preset
+        return name
 
     @property
     def is_own(self) -> bool:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 PROBE_EPS = 1e-6  # of the BatchNorm before a method's linear layer
-_SUPERVISED = ("Supervised", "LinearEvaluation")  # for checkpoints that do not say
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Classifier:
             return None
         if not all(values.isfinite().all() for values in own.values()):
             return None
-        is_probe = not about.get("supervised", about["method"] in _SUPERVISED)
+        is_probe = not about["supervised"]
         return cls(list(map(str, about["classes"])), own["weight"], own["bias"], is_probe)
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from recipes.extras import optional
+from recipes.support.extras import optional
 from toolkit.errors import BadValue
 
 LIBRARY = "transformers"

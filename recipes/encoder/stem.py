@@ -9,10 +9,10 @@ import torch
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
-from recipes.limits import MAX_CHANNELS
+from recipes.support.limits import MAX_CHANNELS
+from toolkit.checkpoint.allowlist import is_own
 from toolkit.errors import BadValue
 from toolkit.support.modes import evaluating
-from toolkit.support.stored_settings import is_own
 
 _WRONG_INPUT = (AssertionError, RuntimeError, ValueError)
 

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 
 from recipes.encoder.backbones import OWN, Architecture, find_stock, is_placeholder, without_sources
 from recipes.encoder.classifier import Classifier
-from recipes.inputs import Inputs
-from recipes.limits import MAX_SIDE, check_sizes
+from recipes.migrate import migrate_checkpoint, migrate_export
+from recipes.support.inputs import Inputs
+from recipes.support.limits import MAX_SIDE, check_sizes
+from recipes.support.paths import EXPORT_CONFIG, EXPORT_WEIGHTS
+from toolkit.checkpoint.allowlist import Allowed, check_allowed
 from toolkit.errors import BadValue, MismatchedWeights, MissingFile, Refusal
-from toolkit.support.stored_files import check_format, load_as_data
-from toolkit.support.stored_settings import Slot, vet
 
 KEY = "encoder"  # in a checkpoint
-EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
 Weights = dict[str, Tensor]
 _PREFIX, _TEACHER = "backbone.", "teacher.0."  # of their weights among a method's
 
-_OWN_MODULES = Slot((nn.Module,), packages=())
+_OWN_MODULES = Allowed((nn.Module,), packages=())
 _NAME_THE_BACKBONE = (
     "name the backbone yourself, with --config for fit, --backbone for embed or backbone= in Python"
 )
@@ -49,13 +49,12 @@ class StoredEncoder:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any], name: str) -> Self:
-        if KEY not in checkpoint:
-            raise BadValue(f"{name} is not a checkpoint of a recipe")
         with reading(name):
+            migrate_checkpoint(checkpoint, name)
             about, everything = checkpoint[KEY], checkpoint["state_dict"]
             return cls(
                 name,
-                _architecture(about["architecture"], name),
+                stored_architecture(about["architecture"], name),
                 about["image_size"],
                 about["eval_crop"],
                 _below(_PREFIX, everything),
@@ -63,15 +62,6 @@ class StoredEncoder:
                 Classifier.of_method(everything, about),
                 _below(_TEACHER, everything),
             )
-
-    @classmethod
-    def from_whole_checkpoint(cls, checkpoint: dict[str, Any], name: str) -> Self:
-        """For one whose heads and teacher will be loaded too, so their weights are checked."""
-        encoder = cls.from_checkpoint(checkpoint, name)
-        with reading(name):
-            everything = checkpoint["state_dict"].items()
-            check_weights({key: w for key, w in everything if not key.startswith(_PREFIX)}, name)
-        return encoder
 
     @classmethod
     def from_export(cls, folder: Path) -> Self:
@@ -82,9 +72,9 @@ class StoredEncoder:
                 )
         with reading(name := str(folder)):
             config = json.loads((folder / EXPORT_CONFIG).read_bytes())
-            check_format(config.get("format", 1), name)
+            migrate_export(config, name)
             content = (folder / EXPORT_WEIGHTS).read_bytes()
-            if "format" in config and config["sha256"] != hashlib.sha256(content).hexdigest():
+            if config["sha256"] not in (None, hashlib.sha256(content).hexdigest()):
                 raise BadValue(
                     f"{folder / EXPORT_WEIGHTS} is damaged or changed: it fails its checksum"
                 )
@@ -95,7 +85,7 @@ class StoredEncoder:
                 classifier = Classifier(list(map(str, config["classes"])), next(layer), next(layer))
             return cls(
                 name,
-                _architecture(config, name),
+                stored_architecture(config, name),
                 config["input_size"],
                 config["eval_crop"],
                 weights,
@@ -108,11 +98,17 @@ def _below(prefix: str, weights: Weights) -> Weights:
     return {key.removeprefix(prefix): w for key, w in weights.items() if key.startswith(prefix)}
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    checkpoint = load_as_data(Path(path).expanduser())
+def prepare_checkpoint(checkpoint: dict[str, Any], name: str) -> None:
+    """Migrate one whose heads and optimizer will be loaded too, and check all its tensors."""
     if KEY not in checkpoint:
-        raise BadValue(f"{path} is not a checkpoint of a recipe")
-    return checkpoint
+        raise BadValue(f"{name} is not a checkpoint of a recipe")
+    with reading(name):
+        migrate_checkpoint(checkpoint, name)
+        check_weights(checkpoint["state_dict"], name)
+        for optimizer in checkpoint.get("optimizer_states", ()):
+            for state in optimizer["state"].values():
+                check_weights(state, name)
+        stored_architecture(checkpoint[KEY]["architecture"], name)
 
 
 @contextmanager
@@ -161,12 +157,12 @@ def check_fit(model: nn.Module, weights: Mapping[str, Any], name: str, strict: b
         )
 
 
-def vetted_arguments(backbone: str, args: Any, name: str) -> dict[str, Any]:
+def allowed_arguments(backbone: str, args: Any, name: str) -> dict[str, Any]:
     """Stored `backbone_args`, which may name no class, file or address."""
     args = dict(args or {})
     if find_stock(backbone):
         args = without_sources(args)  # the stored weights take their place
-    vet({"backbone_args": args}, {}, name, _NAME_THE_BACKBONE)
+    check_allowed({"backbone_args": args}, {}, name, _NAME_THE_BACKBONE)
     return args
 
 
@@ -174,10 +170,10 @@ def check_may_build(backbone: str, name: str) -> None:
     """Of backbones that are not stock, a file may name only the user's own imported classes."""
     if not is_placeholder(backbone):
         spec = {"backbone": {"class_path": backbone}}
-        vet(spec, {"backbone": _OWN_MODULES}, name, _NAME_THE_BACKBONE)
+        check_allowed(spec, {"backbone": _OWN_MODULES}, name, _NAME_THE_BACKBONE)
 
 
-def _architecture(stored: dict[str, Any], name: str) -> Architecture:
+def stored_architecture(stored: dict[str, Any], name: str) -> Architecture:
     library, model = stored["library"], stored["name"]
     if library == OWN:
         return Architecture(OWN, str(model), dict(stored["args"]), bool(stored["small_stem"]))
@@ -185,5 +181,5 @@ def _architecture(stored: dict[str, Any], name: str) -> Architecture:
         raise BadValue(
             f"{name} names the backbone {full[:80]!r}, which is no installed stock model"
         )
-    args = vetted_arguments(full, stored["args"], name)
+    args = allowed_arguments(full, stored["args"], name)
     return Architecture(library, model, args, bool(stored["small_stem"]))

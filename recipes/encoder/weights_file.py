@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from recipes.encoder.backbones import Architecture
-from recipes.encoder.published import usual_preprocessing
+from recipes.encoder.pretrained import usual_preprocessing
 from recipes.encoder.stem import channels_of
 from recipes.encoder.stored import StoredEncoder, Weights
 from recipes.encoder.vit import stored_side
-from recipes.inputs import Inputs
+from recipes.support.inputs import Inputs
 from toolkit.errors import MismatchedWeights
 
 _MAX_DEPTH = 3  # of dicts within dicts

@@ -12,24 +12,13 @@ import torch
 from torch import nn
 
 from recipes.encoder import hugging_face
-from recipes.encoder.stored import EXPORT_CONFIG, EXPORT_WEIGHTS, StoredEncoder
+from recipes.encoder.stored import StoredEncoder
 from recipes.exporting.for_timm import timms_config
-from toolkit.errors import ExistingFile
-from toolkit.support.files import whole_file
-from toolkit.support.stored_files import FORMAT
+from recipes.support.paths import EXPORT_CONFIG, EXPORT_ONNX, EXPORT_WEIGHTS
+from toolkit.migrate import FORMAT
+from toolkit.support.files import atomic_file
 
-EXPORT_ONNX = "model.onnx"
 _HEAD = "linear_classifier"  # among the weights, unless timm has a place for it
-
-
-def new_folder(folder: str | Path) -> Path:
-    """An earlier export's ONNX file would pass for this one's, so that counts too."""
-    path = Path(folder).expanduser()
-    taken = [path / name for name in (EXPORT_WEIGHTS, EXPORT_CONFIG, EXPORT_ONNX)]
-    for file in (*taken, *[path] * path.is_file()):
-        if file.exists():
-            raise ExistingFile(f"{file} exists already: remove it or choose another folder")
-    return path
 
 
 def write_export(
@@ -45,7 +34,7 @@ def write_export(
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as opened:
         for name, content in files.items():
-            file = opened.enter_context(whole_file(folder / name))
+            file = opened.enter_context(atomic_file(folder / name))
             file.write(content)
             file.flush()
     classes = len(stored.classifier.classes) if stored.classifier else 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recipes.encoder import Encoder
-from recipes.extras import optional
+from recipes.support.extras import optional
 from toolkit.errors import BadValue
 
 _MAX_BYTES = 2**31 - 2**24  # of weights in one file

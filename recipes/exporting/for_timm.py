@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from recipes.encoder.stored import StoredEncoder
-from recipes.inputs import Resizing
+from recipes.support.inputs import Resizing
 
 
 def timms_config(stored: StoredEncoder, model: nn.Module) -> dict[str, Any]:

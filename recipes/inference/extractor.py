@@ -11,37 +11,23 @@ import torch
 from torch import Tensor
 
 from recipes.augment import normalise
-from recipes.data.choosing import Given, choose_inputs
 from recipes.data.images import Images, Indices
-from recipes.data.resident import CentreCropReader
-from recipes.data.sample import Sample
-from recipes.data.unreadable import UnreadableFiles
-from recipes.data.worker_count import worker_count
-from recipes.data.workers import Decoded
+from recipes.data.loaders.resident import CentreCropReader
+from recipes.data.loaders.unreadable import UnreadableFiles
+from recipes.data.loaders.worker_count import worker_count
+from recipes.data.loaders.workers import Decoded
+from recipes.data.preprocess.resolve import for_trained_model
+from recipes.data.preprocess.sample import Sample
 from recipes.encoder import Encoder
 from recipes.encoder.stem import feature_width
-from recipes.inference.precision import full_float32
+from recipes.inference.float32 import full_float32
 from recipes.inference.rows import ABSENT, NO_KEY, Keys, RowFile, key_of
-from recipes.inputs import Hold, Inputs
-from recipes.limits import MAX_PROCESSES, check_settings
-from recipes.memory import if_out_of_memory
+from recipes.process.hardware import describe_machine
+from recipes.support.data_options import DataOptions, option
+from recipes.support.inputs import Inputs
+from recipes.support.out_of_memory import oom_hint
 from toolkit.errors import BadValue
-from toolkit.support.devices import device_name, moved_to, upload
-
-
-@dataclass(frozen=True)
-class Batching:
-    batch_size: int
-    num_workers: int | None
-    max_bad_share: float
-
-    def __post_init__(self) -> None:
-        workers, share = self.num_workers or 0, self.max_bad_share
-        check_settings(
-            ("batch_size", self.batch_size, self.batch_size >= 1, "positive"),
-            ("num_workers", workers, 0 <= workers <= MAX_PROCESSES, f"0 to {MAX_PROCESSES}"),
-            ("max_bad_share", share, 0 <= share <= 1, "a share from 0 to 1"),
-        )
+from toolkit.support.devices import moved_to, upload
 
 
 @dataclass
@@ -51,25 +37,28 @@ class Extractor:
     encoder: Encoder
     inputs: Inputs
     device: torch.device
-    batching: Batching
-    memory_advice: str = "Lower batch_size"
+    options: DataOptions
+    memory_advice: str | None = None
 
     @classmethod
     def for_images(
-        cls, encoder: Encoder, like: Images, given: Given, device: torch.device, batching: Batching
+        cls, encoder: Encoder, like: Images, options: DataOptions, device: torch.device
     ) -> "Extractor":
         """With the encoder's input settings, and a range for these images if it has none."""
+        encoder.eval_crop = options.eval_crop or encoder.eval_crop
         sample = Sample.of(like, 2 * encoder.image_size)
-        inputs, note, doubt, is_measured = choose_inputs(given, sample, encoder.inputs, Hold.IN_USE)
+        inputs, description, warning, is_measured = for_trained_model(
+            options, sample, encoder.inputs
+        )
         if is_measured:
-            doubt = (
+            warning = (
                 f"the encoder has no intensity range for such images, so they are read with "
-                f"{note}. To read other images alike, give that range as --{given.prefix}intensity"
+                f"{description}. To read other images alike, give it as {option('intensity')}"
             )
-        if doubt:
-            warnings.warn(doubt, stacklevel=1)
-        extractor = cls(encoder, inputs, device, batching)
-        _ = extractor.width  # which refuses a size that the model cannot take
+        if warning:
+            warnings.warn(warning, stacklevel=1)
+        extractor = cls(encoder, inputs, device, options)
+        _ = extractor.width  # which raises an error for a size that the model cannot take
         return extractor
 
     @cached_property
@@ -117,13 +106,13 @@ class Extractor:
         keys: Keys,
         progress: str | None,
         row_of: Callable[[Tensor], Tensor] | None = None,
-        share: slice = slice(None),
+        shard: slice = slice(None),
     ) -> None:
-        """Add a row for each image of the `share` that has none: its features, or `row_of` them.
+        """Add a row for each image of the `shard` that has none: its features, or `row_of` them.
 
         An image without a key is read, and gets one in `keys` from its pixels.
         """
-        index, rows = file.index(), np.arange(len(images))[share]
+        index, rows = file.index(), np.arange(len(images))[shard]
         lacking = rows[index.find(keys[rows]) == ABSENT]
         file.check_room(len(lacking))
         with self._in_use():
@@ -136,19 +125,19 @@ class Extractor:
                     file.append(keys[indices[is_new]], (row_of or Tensor.float)(features).numpy())
 
     def workers_for(self, images: Images) -> int:
-        values = self.batching.batch_size * self.inputs.channels * self.encoder.image_size**2
+        values = self.options.batch_size * self.inputs.channels * self.encoder.image_size**2
         batch_bytes = values * replace(images, inputs=self.inputs).dtype.itemsize
-        return worker_count(self.batching.num_workers, images, batch_bytes=batch_bytes)
+        return worker_count(self.options.num_workers, images, batch_bytes=batch_bytes)
 
-    def describe_set_up(self, images: Images) -> str:
-        workers = self.workers_for(images)
-        loading = f"{workers} loader worker{'s' * (workers != 1)}"
-        return f"Running on {device_name(self.device)} in float32, with {loading}"
+    def describe(self, images: Images) -> dict[str, str]:
+        """Rows for a summary."""
+        machine = describe_machine(self.device, "float32", self.workers_for(images))
+        return {"Input": f"{self.encoder.image_size} pixels, {self.inputs}", "Machine": machine}
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         with (
-            if_out_of_memory("computing features", self.memory_advice),
+            oom_hint("computing features", self.memory_advice or f"Lower {option('batch_size')}"),
             moved_to(self.encoder.model, self.device),
             full_float32(),
         ):
@@ -164,11 +153,10 @@ class Extractor:
         # From the originals: what a run keeps of them is made for its own model.
         originals = replace(images, inputs=self.inputs, pixels=None, cache=None)
         reader = CentreCropReader(originals, self.encoder.image_size, self.encoder.eval_crop)
-        batching = self.batching
-        unreadable = UnreadableFiles(len(images), batching.max_bad_share)
+        unreadable = UnreadableFiles(len(images), self.options.max_bad_share)
         unreadable.record(len(images) - len(rows), [])  # or only an earlier pass's bad ones count
         batches = reader.batches(
-            rows, batching.batch_size, self.workers_for(images), unreadable, progress
+            rows, self.options.batch_size, self.workers_for(images), unreadable, progress
         )
         return (batch for batch in batches if len(batch.indices))
 

@@ -10,15 +10,19 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipes.data.images import Images, Indices
-from recipes.data.sources import Origin, as_root
-from recipes.data.sources.part import Columns
+from recipes.data.sources import every_image
+from recipes.encoder import Encoder
 from recipes.inference.extractor import Extractor, bytes_of, keys_of
 from recipes.inference.rows import ABSENT, Places, RowFile, key_of
-from toolkit.errors import ExistingFile
-from toolkit.support.files import whole_file
+from recipes.process.hardware import best_device
+from recipes.support.data_options import DataOptions, option
+from recipes.support.paths import describe
+from recipes.support.summary import counted, format_summary
+from toolkit.errors import BadValue
+from toolkit.support.files import atomic_file
 
 _AT_ONCE = 1024  # rows
 
@@ -38,7 +42,7 @@ class Results:
     def names(self) -> Iterator[str]:
         return map(self.images.name, self.readable)
 
-    def pieces(self) -> Iterator[NDArray[np.float32]]:
+    def chunks(self) -> Iterator[NDArray[np.float32]]:
         for start in range(0, len(self), _AT_ONCE):
             yield self.file.read(self.places[start : start + _AT_ONCE])
 
@@ -48,15 +52,19 @@ class Results:
         return f"; {count:,} left out as unreadable" if count else ""
 
 
-def new_file(output: str | Path) -> Path:
-    path = Path(output).expanduser()
-    if path.exists():
-        raise ExistingFile(f"{path} exists already: remove it or choose another name")
-    return path
-
-
-def every_image(images: Any, image_column: str | None) -> Images:
-    return Origin(as_root(images), columns=Columns(image_column, labelled=False)).everything()
+def open_inputs(
+    model: str | Path, images: Any, backbone: nn.Module | str | None, given: dict[str, Any]
+) -> tuple[Extractor, Images]:
+    """For `embed` and `predict`, which also get their summary printed."""
+    if "holdout" in given:
+        raise BadValue(f"every image gets a row, so unset {option('holdout')}")
+    options = DataOptions(**given)
+    root = options.checked_root(images)
+    encoder, found = Encoder.load(model, backbone, options.image_size), every_image(root, options)
+    extractor = Extractor.for_images(encoder, found, options, best_device())
+    rows = {"Model": str(model), "Images": f"{describe(root)}: {counted(len(found), 'image')}"}
+    print(format_summary(rows | extractor.describe(found)))
+    return extractor, found
 
 
 @contextmanager
@@ -78,11 +86,10 @@ def writing(
     rows = RowFile(output.with_name(f".{output.name}.{work:016x}.rows"), width, known_as=output)
     output.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with whole_file(output) as file:  # first, so that a target that is no use costs no work
-            print(extractor.describe_set_up(images))
+        with atomic_file(output) as file:  # first, so that a target that is no use costs no work
             keys = keys_of(images)
             if done := int((rows.index().find(keys) != ABSENT).sum()):
-                print(f"Going on from the {done:,} images that are done")
+                print(f"Continuing from the {done:,} images that are done")
             extractor.fill(rows, images, keys, progress, row_of)
             places = rows.index().find(keys)
             readable = np.flatnonzero(places != ABSENT)

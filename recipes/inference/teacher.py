@@ -5,20 +5,19 @@ from pathlib import Path
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from recipes.augment import to_pixels
 from recipes.data import ImageData
-from recipes.data.choosing import Given
 from recipes.data.images import Images
-from recipes.data.reading import centre_square
-from recipes.data.worker_count import worker_count
-from recipes.distributed import waiting_for_the_slowest
+from recipes.data.loaders.worker_count import worker_count
+from recipes.data.preprocess.crop import centre_square
+from recipes.distributed import barrier_without_timeout
 from recipes.encoder import Encoder
-from recipes.inference.extractor import Batching, Extractor, keys_of
+from recipes.inference.extractor import Extractor, keys_of
 from recipes.inference.rows import ABSENT, Places, RowFile
-from recipes.inputs import Inputs
+from recipes.support.data_options import DataOptions
+from recipes.support.inputs import Inputs
 from toolkit.errors import BadValue
 
 _PIXELS_IN_A_BATCH = 64 * 224**2
@@ -38,15 +37,15 @@ class Teacher:
 
     def __init__(self, encoder: Encoder, data: ImageData, folder: Path, trainer: Trainer) -> None:
         self.trainer = trainer
-        given = Given(intensity=data.inputs.ranges, prefix="data.")
-        batch = min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128)
-        workers = worker_count(data.num_workers, data.splits, trainer)
-        batching = Batching(batch, workers, data.max_bad_share)
+        options = DataOptions(
+            intensity=data.inputs.ranges,
+            batch_size=min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128),
+            num_workers=worker_count(data.options.num_workers, data.found, trainer),
+            max_bad_share=data.options.max_bad_share,
+        )
         device = trainer.strategy.root_device
         try:
-            self.extractor = Extractor.for_images(
-                encoder, data.splits.train, given, device, batching
-            )
+            self.extractor = Extractor.for_images(encoder, data.found.train, options, device)
         except BadValue as error:
             raise BadValue(f"the teacher cannot be used: {error}") from error
         self.extractor.memory_advice = "Lower model.teacher_size, or take a smaller teacher"
@@ -59,12 +58,14 @@ class Teacher:
         self.file.path.parent.mkdir(parents=True, exist_ok=True)
         progress = "Teacher" if trainer.progress_bar_callback and trainer.is_global_zero else None
         # All ranks share the work. Machines without a common disk then add what they lack.
-        shares = [slice(trainer.global_rank, None, trainer.world_size)]
-        shares += [slice(trainer.local_rank, None, trainer.num_devices)] * (trainer.num_nodes > 1)
-        shares += [slice(None)] * (trainer.world_size > 1)  # for keys that come from pixels
-        for share in shares:
-            with waiting_for_the_slowest(trainer):
-                self.extractor.fill(self.file, images, keys, progress, share=share)
+        shards = [slice(trainer.global_rank, None, trainer.world_size)]
+        if trainer.num_nodes > 1:
+            shards.append(slice(trainer.local_rank, None, trainer.num_devices))
+        if trainer.world_size > 1:
+            shards.append(slice(None))  # for keys that come from pixels
+        for shard in shards:
+            with barrier_without_timeout(trainer):
+                self.extractor.fill(self.file, images, keys, progress, shard=shard)
         return self.file.index().find(keys)
 
     def rows(self, places: Places) -> Tensor:
@@ -80,15 +81,13 @@ class Teacher:
         return self.rows(places[places != ABSENT]), images.labels[places != ABSENT]
 
     @torch.no_grad()
-    def of_view(self, view: Tensor, inputs: Inputs, piece: int | None) -> Tensor:
+    def of_view(self, view: Tensor, inputs: Inputs, micro_batch: int | None) -> Tensor:
         """For a student's view, which was normalised with `inputs`."""
         own = self.extractor
         pixels = to_pixels(view.float(), inputs)
         pixels = centre_square(pixels, own.encoder.image_size, resizing=own.inputs.resizing)
         if (channels := own.inputs.channels) != inputs.channels:  # one is grey, and the other RGB
             pixels = pixels.mean(dim=1, keepdim=True).expand(-1, channels, -1, -1)
-        return torch.cat([own.encode(part).clone() for part in pixels.split(piece or len(view))])
-
-    def announce(self) -> None:
-        size = self.extractor.encoder.image_size
-        rank_zero_info(f"The teacher sees {size} pixels. Its features are kept in {self.file.path}")
+        return torch.cat(
+            [own.encode(part).clone() for part in pixels.split(micro_batch or len(view))]
+        )

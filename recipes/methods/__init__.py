@@ -2,6 +2,7 @@
 
 from recipes.methods.barlow import BarlowTwins
 from recipes.methods.base import Method
+from recipes.methods.base.ema import TeacherMethod
 from recipes.methods.byol import BYOL
 from recipes.methods.dino import DINO
 from recipes.methods.distillation import Distillation
@@ -11,7 +12,6 @@ from recipes.methods.mae import MAE
 from recipes.methods.mocov3 import MoCoV3
 from recipes.methods.simclr import SimCLR
 from recipes.methods.supervised import Supervised
-from recipes.methods.teacher import TeacherMethod
 from recipes.methods.vicreg import VICReg
 
 __all__ = [

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from recipes.limits import MAX_WIDTH, check_sizes
+from recipes.methods.base.ema import TeacherMethod
 from recipes.methods.parts import in_float32, mlp
-from recipes.methods.teacher import TeacherMethod
+from recipes.support.limits import MAX_WIDTH, check_sizes
 
 
 @in_float32

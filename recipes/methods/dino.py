@@ -9,9 +9,9 @@ from torch.nn.functional import linear, normalize
 
 from recipes.distributed import gather
 from recipes.encoder.vit import set_drop_path
-from recipes.limits import MAX_PROTOTYPES, MAX_WIDTH, check_sizes
+from recipes.methods.base.ema import TeacherMethod
 from recipes.methods.parts import check_positive, in_float32
-from recipes.methods.teacher import TeacherMethod
+from recipes.support.limits import MAX_PROTOTYPES, MAX_WIDTH, check_sizes
 from toolkit import WarmupConstant
 from toolkit.errors import BadValue
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from recipes.data.images import evenly
 from recipes.encoder import KEY, Encoder
 from recipes.inference.teacher import Teacher, usual_cache
-from recipes.limits import MAX_SIDE, check_sizes
 from recipes.methods.base import Method
 from recipes.methods.parts import from_the_runs_seed, in_float32
+from recipes.support.limits import MAX_SIDE, check_sizes
 from toolkit.errors import BadValue
 from toolkit.support import lightning_internals as internals
 
@@ -90,9 +90,14 @@ class Distillation(Method):
             self._build_head(self.teacher.width)
         self._taught_by = self.teacher.identity
 
+    def describe(self) -> dict[str, str]:
+        assert self.teacher is not None
+        size, file = self.teacher.extractor.encoder.image_size, self.teacher.file.path
+        teacher = f"{self.teacher_name} at {size} pixels, with its features kept in {file}"
+        return super().describe() | {"Teacher": teacher}
+
     def on_fit_start(self) -> None:
         assert self.teacher is not None
-        self.teacher.announce()
         images = self._data.splits.train
         if not self.online:
             self._places = self.teacher.places(images)
@@ -134,7 +139,7 @@ class Distillation(Method):
         super().on_load_checkpoint(checkpoint)
         trainer = internals.attached_trainer(self)
         resumes = trainer and trainer.state.fn == "fit"
-        if resumes and checkpoint[KEY].get("taught_by") != self._taught_by:
+        if resumes and checkpoint[KEY]["taught_by"] != self._taught_by:
             raise BadValue(
                 f"cannot resume with {self.teacher_name}: the checkpoint's teacher had other "
                 "weights or another size. To go on with this one, give the checkpoint as "

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from recipes.distributed import gather, valued_over_ranks
-from recipes.limits import MAX_WIDTH, check_sizes
+from recipes.distributed import gather, mean_across_ranks
 from recipes.methods.base import Method
 from recipes.methods.parts import in_float32, mlp
+from recipes.support.limits import MAX_WIDTH, check_sizes
 from toolkit.errors import BadValue
 from toolkit.support.devices import upload
 
@@ -86,4 +86,4 @@ class LeJEPA(Method):
         sides = [view.shape[-1] for view in views]
         whole = [side == max(sides) for side in sides]
         loss = lejepa_loss(embeddings, whole, directions, self.sigreg_weight)
-        return valued_over_ranks(loss), features[0]
+        return mean_across_ranks(loss), features[0]

@@ -3,11 +3,11 @@
 from typing import Any, Self
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from recipes.methods.base import Method
-from recipes.methods.parts import classification_loss, linear_classifier
+from recipes.methods.parts import classification_loss
+from toolkit.errors import BadValue
 
 
 class LinearEvaluation(Method):
@@ -20,12 +20,16 @@ class LinearEvaluation(Method):
         super().__init__(*args, **kwargs)
         self.backbone.requires_grad_(False).eval()
 
-    def on_fit_start(self) -> None:
-        if not self.pretrained and self.trainer.ckpt_path is None:
-            rank_zero_warn("model.pretrained is not set, so this evaluates an untrained backbone")
+    def configure_optimizers(self) -> Any:
+        if not (self.pretrained or self.is_trained):
+            raise BadValue(
+                "linear evaluation would score a random backbone: give model.pretrained the "
+                "checkpoint or the model to evaluate"
+            )
+        return super().configure_optimizers()
 
     def make_classifier(self, classes: int) -> nn.Module:
-        classifier = linear_classifier(self.width, classes)
+        classifier = super().make_classifier(classes)
         # LARS steps in proportion to the weights, so their starting size sets its pace.
         nn.init.trunc_normal_(classifier.get_parameter("1.weight"), std=0.01)
         return classifier

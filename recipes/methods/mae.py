@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pixel_unshuffle
 
 from recipes.encoder.vit import fix_positions, require_vit, sincos_positions, xavier_
-from recipes.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
 from recipes.methods.base import Method
 from recipes.methods.parts import in_float32
+from recipes.support.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
 from toolkit import micro_batched
 from toolkit.errors import BadValue
 
@@ -33,7 +33,7 @@ class MAE(Method):
     """Hide most patches, encode the rest, and paint the hidden ones with a small decoder.
 
     Args:
-        mask_ratio: The share of patches to hide.
+        mask_ratio: The fraction of patches to hide.
         decoder_dim: The decoder's width.
         decoder_depth: Its number of blocks.
         decoder_heads: Its number of attention heads.
@@ -53,7 +53,7 @@ class MAE(Method):
         decoder_depth: int = 8,
         decoder_heads: int = 16,
         normalise_pixels: bool = True,
-        xavier: bool = False,
+        xavier: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)

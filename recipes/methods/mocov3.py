@@ -8,10 +8,10 @@ from torch.nn.functional import normalize
 
 from recipes.distributed import gather, own_rank
 from recipes.encoder.vit import fix_positions, require_vit, xavier_
-from recipes.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
-from recipes.methods.contrast import pick_out_loss
+from recipes.methods.base.ema import TeacherMethod
+from recipes.methods.base.info_nce import info_nce
 from recipes.methods.parts import check_positive, in_float32, mlp
-from recipes.methods.teacher import TeacherMethod
+from recipes.support.limits import MAX_DEPTH, MAX_WIDTH, check_sizes
 from toolkit.errors import BadValue
 
 PredictorEnd = Literal["bias", "plain", "batch_norm"]
@@ -21,9 +21,7 @@ PredictorEnd = Literal["bias", "plain", "batch_norm"]
 def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float, offset: int = 0) -> Tensor:
     """InfoNCE times 2T. Query i belongs to key `offset` + i."""
     targets = torch.arange(len(queries), device=queries.device) + offset
-    return (
-        2 * temperature * pick_out_loss(normalize(queries), normalize(keys), temperature, targets)
-    )
+    return 2 * temperature * info_nce(normalize(queries), normalize(keys), temperature, targets)
 
 
 class MoCoV3(TeacherMethod):
@@ -35,9 +33,10 @@ class MoCoV3(TeacherMethod):
         projector_layers: The paper has 2 for ResNets and 3 for ViTs.
         temperature: Divides the cosine similarities.
         stable_vit: Freeze a ViT's patch embedding, and fix its positions at sines and cosines.
-        xavier: Start a ViT that is not pretrained from uniform Xavier weights, as the authors do.
-        predictor_end: The authors' predictor has no last bias ("plain"), and for a ViT it ends in
-            BatchNorm.
+        xavier: Start a backbone that is not pretrained from uniform Xavier weights. By default a
+            ViT does, as the authors'.
+        predictor_end: What follows the predictor's last layer. By default as the authors':
+            "batch_norm" for a ViT, and otherwise "plain", without a bias.
     """
 
     def __init__(
@@ -48,14 +47,17 @@ class MoCoV3(TeacherMethod):
         projector_layers: int = 2,
         temperature: float = 0.2,
         stable_vit: bool = False,
-        xavier: bool = False,
-        predictor_end: PredictorEnd = "bias",
+        xavier: bool | None = None,
+        predictor_end: PredictorEnd | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         check_sizes(MAX_WIDTH, hidden_dim=hidden_dim, output_dim=output_dim)
         check_sizes(MAX_DEPTH, projector_layers=projector_layers)
         check_positive(temperature=temperature)
+        is_vit = type(self.backbone).__name__ == "VisionTransformer"  # timm's or torchvision's
+        xavier = is_vit if xavier is None else xavier
+        predictor_end = predictor_end or ("batch_norm" if is_vit else "plain")
         if predictor_end not in get_args(PredictorEnd):
             raise BadValue(f"predictor_end is bias, plain or batch_norm, got {predictor_end!r}")
         if xavier and not self.pretrained:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipes.encoder.classifier import PROBE_EPS
 from toolkit.errors import BadValue
 
 
@@ -22,18 +21,6 @@ def mlp(*widths: int, last_norm: bool = False, last_bias: bool = True) -> nn.Seq
     if last_norm:
         layers.append(nn.BatchNorm1d(widths[-1], affine=False))
     return nn.Sequential(*layers)
-
-
-def linear_classifier(width: int, classes: int) -> nn.Sequential:
-    """MAE's probe: BatchNorm without affine terms, then a linear layer.
-
-    It starts at zero and draws no random number, so adding it changes nothing else in a run.
-    """
-    with torch.random.fork_rng(devices=[]):
-        linear = nn.Linear(width, classes)
-    for param in linear.parameters():
-        nn.init.zeros_(param)
-    return nn.Sequential(nn.BatchNorm1d(width, affine=False, eps=PROBE_EPS), linear)
 
 
 @contextmanager
@@ -70,7 +57,7 @@ def classification_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) 
     ).mean()
 
 
-def check_positive(**settings: float) -> None:
+def check_positive(**settings: float | None) -> None:
     for name, value in settings.items():
-        if not value > 0:
+        if value is not None and not value > 0:
             raise BadValue(f"{name} must be positive, got {value}")

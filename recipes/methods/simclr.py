@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from recipes.distributed import gather, own_rank, valued_over_ranks
-from recipes.limits import MAX_WIDTH, check_sizes
+from recipes.distributed import gather, mean_across_ranks, own_rank
 from recipes.methods.base import Method
-from recipes.methods.contrast import pick_out_loss
+from recipes.methods.base.info_nce import info_nce
 from recipes.methods.parts import check_positive, in_float32, mlp
+from recipes.support.limits import MAX_WIDTH, check_sizes
 
 
 @in_float32
@@ -24,7 +24,7 @@ def nt_xent_loss(
     embeddings = normalize(torch.cat([first, second]))
     candidates = embeddings if rank is None else gather(embeddings)
     own = torch.arange(len(embeddings), device=first.device) + (rank or 0) * len(embeddings)
-    return pick_out_loss(embeddings, candidates, temperature, own.roll(len(first)), own)
+    return info_nce(embeddings, candidates, temperature, own.roll(len(first)), own)
 
 
 class SimCLR(Method):
@@ -61,4 +61,4 @@ class SimCLR(Method):
         features = [self(view) for view in views]
         first, second = map(self.projector, features)
         loss = nt_xent_loss(first, second, self.temperature, rank=own_rank())
-        return valued_over_ranks(loss), features[0]
+        return mean_across_ranks(loss), features[0]

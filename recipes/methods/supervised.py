@@ -13,7 +13,6 @@ class Supervised(Method):
     """Train the backbone and a linear classifier together. Logs `val/top1`.
 
     Args:
-        layer_decay: Multiply the lr by this for each block below the classifier.
         label_smoothing: As in torch's cross-entropy.
     """
 
@@ -21,14 +20,8 @@ class Supervised(Method):
     accuracy_name = "val/top1"
     supervised = skips_unlabelled = True
 
-    def __init__(
-        self,
-        *args: Any,
-        layer_decay: float | None = None,
-        label_smoothing: float = 0.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, layer_decay=layer_decay, **kwargs)  # type: ignore[misc]
+    def __init__(self, *args: Any, label_smoothing: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         if not 0 <= label_smoothing < 1:
             raise BadValue(f"label_smoothing must be in [0, 1), got {label_smoothing}")
         self.label_smoothing = label_smoothing

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn.functional import mse_loss, relu
 
 from recipes.distributed import gather
-from recipes.limits import MAX_WIDTH, check_sizes
 from recipes.methods.base import Method
 from recipes.methods.parts import in_float32, mlp
+from recipes.support.limits import MAX_WIDTH, check_sizes
 
 
 @in_float32

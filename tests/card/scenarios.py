@@ -11,16 +11,15 @@ import timm
 import torch
 from lightning.pytorch import Callback
 
-import recipes.run.record
+import recipes.run.callbacks.record
 from recipes.augment import Augment
 from recipes.augment.view import render_together
 from recipes.embed import embed
 from recipes.evaluate import evaluate
-from recipes.fit import RecipeCLI
-from recipes.inputs import Inputs as ModelInputs
 from recipes.predict import predict
+from recipes.support.inputs import Inputs as ModelInputs
 from tests.card.device import CARD, Card, OnCard
-from tests.images import folder_of
+from tests.images import folder_of, runner_for
 from tests.modules import SaveAt
 from tests.optimizer_cases import CASES, parameters, take_steps
 from tests.released.runs import Inputs
@@ -145,9 +144,9 @@ class Phases(Callback):
 
 def fit(arguments, *, on_the_card=True, save_at=(), report=False):
     """Train as `layerwise fit` does."""
-    drawing = recipes.run.record.write_report if report else lambda *_, **__: None
-    with Card() as card, mock.patch.object(recipes.run.record, "write_report", drawing):
-        cli = RecipeCLI([*arguments, *["--trainer.strategy=card"] * on_the_card])
+    drawing = recipes.run.callbacks.record.write_report if report else lambda *_, **__: None
+    with Card() as card, mock.patch.object(recipes.run.callbacks.record, "write_report", drawing):
+        cli = runner_for([*arguments, *["--trainer.strategy=card"] * on_the_card])
         phases, inputs = Phases(card), _UnseenInputs()
         cli.trainer.callbacks += [phases, inputs, SaveAt(*save_at)]
         cli.run()

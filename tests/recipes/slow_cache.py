@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from recipes.data import ImageData
-from recipes.data.cache import DiskCache
+from recipes.data.loaders.cache import DiskCache
 from tests.modules import trainer
 
 RANK, fill = int(os.environ["RANK"]), DiskCache.fill

@@ -8,10 +8,9 @@ from lightning.pytorch import Callback
 from recipes.augment import Augment
 from recipes.cli import main
 from recipes.data import ImageData
-from recipes.fit import RecipeCLI
 from recipes.methods import SimCLR
-from recipes.run.catalogue import find_config, packaged
-from tests.images import folder_of, run, tiny, write_classes
+from recipes.support.catalogue import find_config, packaged
+from tests.images import folder_of, run, runner_for, tiny, write_classes
 from tests.modules import Record
 from tests.optimizer_cases import assert_same
 from tests.processes import ROOT, python
@@ -158,7 +157,7 @@ def test_mistakes_get_a_short_message(arguments, named, images, capsys):
 @pytest.mark.parametrize("option", ["--trainer.devices=257", "--data.num_workers=257"])
 def test_too_many_processes_are_refused_before_any_starts(option):
     with pytest.raises(Refusal, match="256"):
-        RecipeCLI(["--config=quickstart", option])
+        runner_for(["--config=quickstart", option])
 
 
 def test_a_batch_of_absurd_views_is_refused(images):
@@ -196,13 +195,13 @@ def test_a_changed_head_at_a_resume_is_one_line(capsys):
     assert message.count("\n") == 1
 
 
-@pytest.mark.parametrize("flag", ["--config", "-c", "--conf"])
+@pytest.mark.parametrize("flag", ["--config", "-c"])
 def test_options_win_wherever_they_stand(flag):
     Path("more.yaml").write_text("data: {batch_size: 7, holdout: 0.3}")
     options = ["--model.temperature=0.9", "--data.global_batch_size=4"]
-    cli = RecipeCLI([*options, flag, "quickstart", f"{flag}=more.yaml"])
+    cli = runner_for([*options, flag, "quickstart", f"{flag}=more.yaml"])
     assert cli.model.temperature == 0.9
-    assert (cli.datamodule.global_batch_size, cli.datamodule.holdout) == (4, 0.3)
+    assert (cli.datamodule.global_batch_size, cli.datamodule.options.holdout) == (4, 0.3)
 
 
 def test_the_help_is_one_screen_of_real_options_and_needs_no_torch(capsys):
@@ -231,7 +230,7 @@ def test_the_help_is_one_screen_of_real_options_and_needs_no_torch(capsys):
 )
 def test_null_on_the_command_line_unsets_a_nested_setting(arguments, changed):
     options = [f"--model.optimization.{argument}" for argument in arguments]
-    built = RecipeCLI(["--config=quickstart", *options]).model.optimization
+    built = runner_for(["--config=quickstart", *options]).model.optimization
     expected = {"lr_scaling": "linear", "schedule": WarmupCosine(warmup_epochs=1)} | changed
     assert {key: getattr(built, key) for key in expected} == expected
 
@@ -239,8 +238,10 @@ def test_null_on_the_command_line_unsets_a_nested_setting(arguments, changed):
 def test_a_config_as_windows_saves_it_gives_the_same_run():
     text = find_config("quickstart").read_text().replace("1.0e-4", "1e-4").replace("\n", "\r\n")
     Path("mine.yaml").write_bytes(f"\ufeff# café\r\n{text}".encode())
-    clean, mine = (RecipeCLI(["--config", name]) for name in ("quickstart", "mine.yaml"))
-    assert mine.parser.dump(mine.config) == clean.parser.dump(clean.config)
+    clean, mine = (runner_for(["--config", name]) for name in ("quickstart", "mine.yaml"))
+    assert mine.settings == clean.settings | {
+        "data": clean.settings["data"] | {"shrink_batch": False}
+    }
     assert_same(mine.model.parameters(), clean.model.parameters())
 
 

@@ -9,9 +9,8 @@ from lightning.pytorch import Callback
 
 from recipes import methods
 from recipes.export import export
-from recipes.fit import RecipeCLI
-from recipes.methods import contrast
-from tests.images import run, tiny
+from recipes.methods.base import info_nce as contrast
+from tests.images import run, runner_for, tiny
 from tests.modules import SaveAt
 from tests.recipes.graphs import Losses, traced_graphs
 from tests.recipes.method_cases import METHODS, build
@@ -115,7 +114,7 @@ def test_the_mode_reaches_torch(images, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda loss, mode, **_: modes.append(mode) or loss)
     run(tiny(images, "--model.compile=max-autotune", "--trainer.max_steps=2"))
     assert modes == ["max-autotune"]
-    assert RecipeCLI(tiny(images, "--model.compile=true")).model.hparams.compile is True
+    assert runner_for(tiny(images, "--model.compile=true")).model.hparams.compile is True
 
 
 @pytest.mark.parametrize(

@@ -55,13 +55,13 @@ def test_it_is_the_command_lines_run_whatever_ran_before(images, short_fit):
     assert (dict(os.environ), torch.backends.cudnn.benchmark) == before
     assert not torch.are_deterministic_algorithms_enabled()
 
-    runs = [short_fit(), fit(tiny(images)), fit(arguments=tiny(images)), fit(settings)]
+    runs = [short_fit(), fit(tiny(images)), fit(settings)]
     for run in runs:
         assert_same(weights(run.checkpoint), weights("command/last.ckpt"))
         assert yaml.safe_load((run.folder / "config.yaml").read_text()) == settings
         assert run.checkpoint == run.folder / "last.ckpt" and run.folder.is_absolute()
         assert run.metrics == runs[0].metrics != other.metrics
-    assert len({run.folder for run in runs}) == 4 and runs[0].metrics["val/knn_top1"] == 1
+    assert len({run.folder for run in runs}) == 3 and runs[0].metrics["val/knn_top1"] == 1
     assert {type(value) for value in runs[0].metrics.values()} == {float}
 
 

@@ -13,9 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from recipes.cli import main
 from recipes.embed import embed
-from recipes.fit import RecipeCLI
-from recipes.run.hardware import cuda_problem
-from tests.images import tiny
+from recipes.process.hardware import cuda_problem
+from tests.images import runner_for, tiny
 from tests.processes import ROOT, python
 from toolkit import Rule, param_groups
 from toolkit.optim.engine import backends, tables
@@ -57,7 +56,7 @@ def model_on_its_way_to_a_card(arguments, monkeypatch):
     monkeypatch.setattr(DDPStrategy, "setup_distributed", DDPStrategy.set_world_ranks)
     monkeypatch.setattr(DDPStrategy, "model_to_device", move)
     more = ["--trainer.accelerator=gpu", "--trainer.devices=8", "--data.storage=stream"]
-    cli = RecipeCLI([*arguments, *more])
+    cli = runner_for([*arguments, *more])
     with pytest.raises(ReachedTheCard):
         cli.run()
     return cli.model
@@ -84,7 +83,7 @@ def test_every_batchnorm_is_synchronised(images, monkeypatch):
 def test_synchronised_norms_keep_timms_activations_and_stay_frozen(images, monkeypatch):
     more = ["--data.batch_size=2", "--model.backbone=test_efficientnet"]
     arguments = tiny(images, *more, config="cifar10/linear")
-    model, plain = model_on_its_way_to_a_card(arguments, monkeypatch), RecipeCLI(arguments).model
+    model, plain = model_on_its_way_to_a_card(arguments, monkeypatch), runner_for(arguments).model
     inputs = torch.randn(2, 3, 32, 32)
     assert isinstance(model.backbone.bn1, SyncBatchNormAct)
     assert torch.equal(model(inputs), plain(inputs))
@@ -113,7 +112,7 @@ def test_a_card_that_is_too_old(cards, capability, usable):
 def test_cudnn_searches_for_its_fastest_kernels(options, expected, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.backends.cudnn.benchmark = not expected
-    RecipeCLI(["--config=quickstart", *options])
+    runner_for(["--config=quickstart", *options])
     assert torch.backends.cudnn.benchmark is expected
 
 

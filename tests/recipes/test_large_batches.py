@@ -11,7 +11,8 @@ from torch import nn
 from recipes.augment import Augment
 from recipes.cli import main
 from recipes.data import ImageData
-from recipes.methods import contrast, mocov3, simclr
+from recipes.methods import mocov3, simclr
+from recipes.methods.base import info_nce as contrast
 from recipes.run.report import read_metrics
 from tests.images import folder_of, run, tiny
 from tests.modules import trainer

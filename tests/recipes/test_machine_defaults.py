@@ -15,12 +15,12 @@ from lightning_utilities.core import rank_zero
 from PIL import Image
 from torch.utils.data import Dataset, get_worker_info
 
-from recipes.data import ImageData, worker_count
+from recipes.data import ImageData
+from recipes.data.loaders import worker_count
 from recipes.embed import embed
 from recipes.evaluate import evaluate
-from recipes.fit import RecipeCLI
 from recipes.predict import predict
-from tests.images import folder_of, run, tiny
+from tests.images import folder_of, run, runner_for, tiny
 from tests.modules import SaveAt
 from tests.processes import ROOT
 from tests.recipes.test_gpus import ReachedTheCard, cards  # noqa: F401
@@ -66,7 +66,7 @@ def set_up_on(cards, images, monkeypatch):  # noqa: F811
         for strategy in (DDPStrategy, SingleDeviceStrategy):
             monkeypatch.setattr(strategy, "model_to_device", move)
         where = [f"--data.root={images}", f"--trainer.devices={devices}", "--data.storage=stream"]
-        cli = RecipeCLI([f"--config={config}", *where, "--data.batch_size=2", *more])
+        cli = runner_for([f"--config={config}", *where, "--data.batch_size=2", *more])
         with pytest.raises(ReachedTheCard):
             cli.run()
         return cli
@@ -132,11 +132,11 @@ def test_a_continued_run_keeps_its_precision_unless_told(images, changes):
         assert (cli.trainer.precision, cli.trainer.global_step) == ("bf16-mixed", steps)
     assert not any("precision" in line for line in changes)
     last = f"--ckpt_path={folder_of(cli)}/last.ckpt"
-    assert RecipeCLI([last, "--trainer.precision=32-true"]).trainer.precision == "32-true"
+    assert runner_for([last, "--trainer.precision=32-true"]).trainer.precision == "32-true"
 
 
 def test_a_released_run_stays_in_float32():
-    set_up = RecipeCLI([f"--ckpt_path={ROOT}/tests/released/0.1.0/simclr/last.ckpt"])
+    set_up = runner_for([f"--ckpt_path={ROOT}/tests/released/0.1.0/simclr/last.ckpt"])
     assert set_up.trainer.precision == "32-true"
     assert not any("Precision" in type(each).__name__ for each in set_up.trainer.callbacks)
 

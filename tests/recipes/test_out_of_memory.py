@@ -7,7 +7,7 @@ from torch import nn
 
 from recipes.augment import view
 from recipes.cli import main
-from recipes.data import resident
+from recipes.data.loaders import resident
 from tests.images import tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from recipes.data import ImageData
-from recipes.fit import RecipeCLI
 from recipes.methods.vicreg import vicreg_loss
-from recipes.run.catalogue import find_config, packaged
-from tests.images import folder_of, run, tiny
+from recipes.support.catalogue import find_config, packaged
+from tests.images import folder_of, run, runner_for, tiny
 from tests.modules import Record
 from tests.processes import ROOT
 from tests.recipes.method_cases import build
@@ -26,7 +25,7 @@ SMALL = ["--model.backbone=resnet_mini", "--model.hidden_dim=16", "--trainer.lim
 
 
 def model_of(name):
-    return RecipeCLI([f"--config={name}", "--data.root=fashion-mnist-10k"]).model
+    return runner_for([f"--config={name}", "--data.root=fashion-mnist-10k"]).model
 
 
 @pytest.mark.parametrize("name", packaged())
@@ -140,7 +139,7 @@ def test_either_batch_size_overrides_a_configs(images, config, options, batch):
 
 def test_batch_sizes_that_cannot_hold_are_refused(images):
     with pytest.raises(ValueError, match="not both"):
-        RecipeCLI(tiny(images, "--data.global_batch_size=16"))
+        runner_for(tiny(images, "--data.global_batch_size=16"))
     with pytest.raises(ValueError, match="not both"):
         ImageData(str(images), batch_size=4, global_batch_size=16)
     more = ["--data.global_batch_size=16", "--trainer.accumulate_grad_batches=3"]

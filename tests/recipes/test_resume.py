@@ -7,8 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from recipes.fit import RecipeCLI
-from tests.images import folder_of, run, tiny
+from tests.images import folder_of, run, runner_for, tiny
 from tests.modules import Record, SaveAt
 from tests.optimizer_cases import assert_same
 
@@ -49,7 +48,7 @@ def test_from_any_step(images, config, more):
     unbroken = run(arguments)
     assert unbroken.trainer.global_step == 6
     for step in (2, 3, 4):  # within an epoch, at its end, and within the next
-        broken = RecipeCLI(arguments)
+        broken = runner_for(arguments)
         broken.trainer.callbacks.append(TerminateAt(step))
         with pytest.raises(SystemExit):
             broken.run()

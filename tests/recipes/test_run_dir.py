@@ -11,11 +11,10 @@ import torch
 from lightning.pytorch import Callback
 
 from recipes.cli import main
-from recipes.fit import RecipeCLI
+from recipes.process import lock
 from recipes.run import run_dir
 from recipes.run.report import read_metrics
-from recipes.run.supervision import supervised
-from tests.images import folder_of, run, tiny, write_splits
+from tests.images import folder_of, run, runner_for, tiny, write_splits
 from tests.modules import Record
 from tests.processes import python
 from tests.recipes.test_resume import TerminateAt, assert_ends_alike
@@ -41,7 +40,7 @@ def crash():
 
 
 def stopped(arguments, callback, error=SystemExit):
-    cli = RecipeCLI(arguments)
+    cli = runner_for(arguments)
     cli.trainer.callbacks.insert(0, callback)
     with pytest.raises(error) as raised:
         cli.run()
@@ -101,13 +100,13 @@ def test_a_finished_run_says_so_and_goes_on_only_if_given_longer(images, limits,
 def test_two_live_runs_cannot_share_a_folder(images, monkeypatch):
     arguments, outputs = tiny(images, "--run_dir=run"), []
     second = (
-        "import pathlib, recipes.run.run_dir as r; r._LOCK_SECONDS = 0\n"
+        "import pathlib, recipes.process.lock as r; r._LOCK_SECONDS = 0\n"
         "try: r.claimed(pathlib.Path('run')).__enter__()\nexcept OSError as error: print(error)"
     )
     run(arguments, At("on_train_batch_start", 1, lambda: outputs.append(python("-c", second))))
     assert outputs == ["another run is using run: stop it, or use another\n"]
-    monkeypatch.setattr(run_dir, "_LOCK_SECONDS", 0)
-    with run_dir.claimed(Path("run")), pytest.raises(OSError, match="another run is using"):
+    monkeypatch.setattr(lock, "_LOCK_SECONDS", 0)
+    with lock.claimed(Path("run")), pytest.raises(OSError, match="another run is using"):
         run(arguments)
 
 
@@ -185,7 +184,7 @@ def test_a_killed_worker_gives_a_save_and_a_message(images, hook, step, limits):
     more = ["--data.storage=stream", "--data.num_workers=1", "--trainer.check_val_every_n_epoch=1"]
     arguments = tiny(images, *limits, *more, "--data.batch_size=4", "--trainer.max_steps=8")
     others, record = set(multiprocessing.active_children()), Record()
-    with pytest.raises(ChildProcessError, match="a data worker died"), supervised():
+    with pytest.raises(ChildProcessError, match="a data worker died"):
         run([*arguments, "--run_dir=run"], At(hook, step, kill_the_workers), record)
     assert saved_step() == len(record.rows) < 8
     assert_ends_alike(run([*arguments, "--run_dir=run"]), run(arguments))

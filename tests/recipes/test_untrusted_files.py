@@ -14,9 +14,9 @@ import yaml
 
 from recipes.encoder import Encoder
 from recipes.export import export
-from recipes.fit import RecipeCLI, fit
+from recipes.fit import fit
 from recipes.methods import SimCLR
-from tests.images import tiny
+from tests.images import runner_for, tiny
 from tests.modules import trainer
 from tests.optimizer_cases import assert_same
 from tests.processes import ROOT
@@ -28,15 +28,15 @@ NOT_IMPORTED = {"class_path": "strangers.Thing"}
 
 
 def resume(path):
-    return RecipeCLI([f"--ckpt_path={path}", "--trainer.max_steps=5"])
+    return runner_for([f"--ckpt_path={path}", "--trainer.max_steps=5"])
 
 
 def start_from(path):
-    return RecipeCLI(["--config=cifar10/finetune", f"--model.pretrained={path}"])
+    return runner_for(["--config=cifar10/finetune", f"--model.pretrained={path}"])
 
 
 def under_a_trainer(path):
-    cli = RecipeCLI([f"--config={RELEASED / 'config.yaml'}"])
+    cli = runner_for([f"--config={RELEASED / 'config.yaml'}"])
     trainer(max_steps=5).fit(cli.model, cli.datamodule, ckpt_path=path, weights_only=True)
 
 
@@ -117,11 +117,11 @@ def assert_refused_beside_a_checkpoint(settings, cause):
     Path("run").mkdir()
     Path("run/config.yaml").write_text(yaml.safe_dump(settings))
     with pytest.raises(Refusal, match=cause):
-        RecipeCLI(["--run_dir=run"])
+        runner_for(["--run_dir=run"])
     shutil.copy(RELEASED / "last.ckpt", "run")
     for option in ("--ckpt_path=run/last.ckpt", "--run_dir=run"):
         with pytest.raises(Refusal, match=cause):
-            RecipeCLI([option])
+            runner_for([option])
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_a_config_that_is_only_found_fetches_no_weights(place):
     settings["model"].setdefault(place, {})["pretrained"] = True
     Path("config.yaml").write_text(yaml.safe_dump(settings))
     with pytest.raises(Refusal, match=r"pretrained.*--config"):
-        RecipeCLI(["--run_dir=."])
+        runner_for(["--run_dir=."])
 
 
 def test_lightnings_older_keys_are_vetted_too(checkpoint):
@@ -186,7 +186,7 @@ def test_a_config_that_the_user_names_is_code_and_its_run_resumes_with_it(images
     monkeypatch.delitem(sys.modules, "mine")
     with pytest.raises(Refusal, match=r"mine\.Mine', which is not imported.*--config"):
         resume(run.checkpoint)
-    RecipeCLI([f"--ckpt_path={run.checkpoint}", f"--config={run.folder / 'config.yaml'}"])
+    runner_for([f"--ckpt_path={run.checkpoint}", f"--config={run.folder / 'config.yaml'}"])
 
 
 @pytest.mark.parametrize("pretrained", [True, "gone.ckpt"])
@@ -242,8 +242,8 @@ def not_finite(checkpoint):
 
 
 def from_the_future(checkpoint):
-    saved(checkpoint | {"layerwise_format": 3})
-    return "format 3, from a newer release.*upgrade"
+    saved(checkpoint | {"layerwise_format": 4})
+    return "format 4, from a newer release.*upgrade"
 
 
 def inflated(checkpoint):
@@ -282,12 +282,12 @@ def test_exports_carry_a_format_and_a_checksum():
     export(RELEASED / "last.ckpt", "encoder")
     config, weights = Path("encoder/config.json"), Path("encoder/model.safetensors")
     new, old = (json.loads(path.read_text()) for path in (config, RELEASED / config))
-    assert new["format"] == 2 and new.items() > old.items()
+    assert new["format"] == 3 and new.items() > old.items()
     assert_same(
         *(Encoder.load(path).model.parameters() for path in ("encoder", RELEASED / "encoder"))
     )
     weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
-    for change, cause in [({}, "fails its checksum"), ({"format": 3}, "newer release")]:
+    for change, cause in [({}, "fails its checksum"), ({"format": 4}, "newer release")]:
         config.write_text(json.dumps(new | change))
         with pytest.raises(Refusal, match=cause):
             Encoder.load("encoder")

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from recipes.augment import Augment
 from recipes.data import ImageData
-from recipes.methods import contrast
-from recipes.run import record as run_module
+from recipes.methods.base import info_nce as contrast
+from recipes.run.callbacks import record as run_module
 from tests.images import run, tiny
 from tests.modules import SaveAt, trainer
 from tests.processes import ROOT

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Callback
 from PIL import Image
 
-from recipes.fit import RecipeCLI
+from tests.images import runner_for
 
 STOPPED_AT, STEPS = 2, 6
 COMMAND = [
@@ -66,7 +66,7 @@ if __name__ == "__main__":
     (target := Path(sys.argv[2]).resolve()).mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_folder(sys.argv[1])
-        cli = RecipeCLI(COMMAND)
+        cli = runner_for(COMMAND)
         cli.trainer.callbacks += [seen := Seen(), _Save()]
         cli.run()
         checkpoint = torch.load("stopped.ckpt", weights_only=True)

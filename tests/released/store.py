@@ -15,7 +15,7 @@ import torch
 from recipes.export import export
 from tests.images import folder_of, run
 from tests.optimizer_cases import KERNEL_CASES, MUON, parameters, take_steps
-from toolkit.support.stored_files import FORMAT
+from toolkit.migrate import FORMAT
 
 # With fewer channels, torch 2.14 can hang in a channels-last convolution on CPU.
 TINY_QUICKSTART = [

@@ -1,4 +1,4 @@
-"""A stored run keeps its hold-out and its pixel values."""
+"""A stored run on a folder keeps its pixel values, and never validates on what it trained on."""
 
 from pathlib import Path
 
@@ -7,61 +7,67 @@ import pytest
 import torch
 from PIL import Image
 
-from recipes.augment import Augment
 from recipes.data import ImageData
 from recipes.embed import embed
 from recipes.methods import SimCLR
-from tests.images import folder_of, run
+from tests.images import folder_of, names, run, write_splits
 from tests.modules import SaveAt, trainer
 from tests.released.folder_runs import COMMAND, STEPS, STOPPED_AT, Seen, write_folder
 
 HERE = Path(__file__).parent
-MIXED, BANDS = HERE / "0.1.0/mixed", HERE / "format-2/bands"
+MIXED, BANDS = HERE / "0.1.0/mixed/stopped.ckpt", HERE / "format-2/bands/stopped.ckpt"
 pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.filterwarnings("ignore:.*flat")]
 
 
-def assert_saw_the_same(seen, stored, first=STOPPED_AT):
-    then = torch.load(stored / "seen.pt", weights_only=True)
-    assert seen.held == then["held"]
-    torch.testing.assert_close(seen.batches, {s: then["batches"][s] for s in range(first, STEPS)})
+def test_the_same_batches_through_this_resume_and_the_next():
+    write_folder("bands")
+    then = torch.load(BANDS.with_name("seen.pt"), weights_only=True)
+    for first, words in [
+        (STOPPED_AT, [f"--ckpt_path={BANDS}"]),
+        (4, [*COMMAND, "--ckpt_path=4.ckpt"]),
+    ]:
+        run(words, seen := Seen(), SaveAt(4))
+        assert seen.held == then["held"]
+        torch.testing.assert_close(
+            seen.batches, {s: then["batches"][s] for s in range(first, STEPS)}
+        )
 
 
-@pytest.mark.parametrize("stored", [MIXED, BANDS], ids=lambda path: path.name)
-def test_through_this_resume_and_the_next(stored):
-    write_folder(stored.name)
-    run([f"--ckpt_path={stored / 'stopped.ckpt'}"], seen := Seen(), SaveAt(4))
-    assert_saw_the_same(seen, stored)
-    run([*COMMAND, "--ckpt_path=4.ckpt"], seen := Seen())
-    assert_saw_the_same(seen, stored, first=4)
-
-
-@pytest.mark.filterwarnings("ignore:skipped|callbacks used to create")
-def test_under_a_trainer_of_ones_own():
+def test_a_run_with_an_unrecorded_hold_out_continues_without_validation(capsys):
     write_folder("mixed")
-    views = [Augment(copies=2, crop_scale=(0.5, 1), flip=0, jitter=(0.8, 0.8, 0.8, 0))]
-    data = ImageData("images", None, 24, views, 8, holdout=0.25, max_bad_share=0.9)
-    model = SimCLR.load_from_checkpoint(path := MIXED / "stopped.ckpt")
-    trainer(max_steps=STEPS, callbacks=[seen := Seen()]).fit(model, data, ckpt_path=path)
-    assert_saw_the_same(seen, MIXED)
+    first = run([f"--ckpt_path={MIXED}", "--trainer.max_steps=4"])
+    second = run([*COMMAND, f"--ckpt_path={folder_of(first) / 'last.ckpt'}"])
+    assert second.trainer.global_step == STEPS
+    assert capsys.readouterr().out.count("may have trained on any of these images") == 2
+    for resumed in (first, second):
+        assert resumed.datamodule.splits.val is None and len(resumed.datamodule.splits.train) == 37
+        assert not [name for name in resumed.trainer.callback_metrics if name.endswith("top1")]
 
-    trainer().validate(SimCLR.load_from_checkpoint(path), data := ImageData("images", holdout=0.25))
-    assert [Path(data.splits.val.name(i)).name for i in range(9)] == seen.held
+
+def test_it_reads_16_bits_and_pages_as_it_did():
+    write_folder("mixed")
+    train = run([f"--ckpt_path={MIXED}", "--trainer.max_steps=3"]).datamodule.splits.train
+    for name, top in (("images/c/2.tif", 65535), ("images/b/1.tif", 255)):
+        expected = np.rint(np.asarray(Image.open(name)) / top * 255)
+        assert np.array_equal(train.read(names(train).index(name)), [expected] * 3)
+
+
+def test_its_model_validates_only_on_a_split_that_is_given():
+    model = SimCLR.load_from_checkpoint(MIXED)
+    write_folder("mixed")
+    assert trainer().validate(model, ImageData("images", holdout=0.25), verbose=False) == [{}]
+    (data := ImageData(write_splits("d"))).resolve(model, "validate")
+    assert len(data.splits.val) == 9
 
 
 @pytest.mark.filterwarnings("ignore:skipped")
-def test_a_new_range_leaves_the_hold_out_and_a_new_run_starts_afresh():
+def test_a_new_range_applies_and_a_new_run_starts_afresh():
     write_folder("mixed")
-    more = "--data.intensity=[0,4095]", "--data.max_bad_share=0.5"
-    resumed = run([f"--ckpt_path={MIXED / 'stopped.ckpt'}", *more, "--trainer.max_steps=3"])
-    cli = run([f"--ckpt_path={folder_of(resumed) / 'last.ckpt'}", "--trainer.max_steps=4"])
-    held = torch.load(MIXED / "seen.pt", weights_only=True)["held"]
-    readable = [name for name in held if int(name.removesuffix(".tif")) % 4 != 1]
-    val = cli.datamodule.splits.val
-    assert [Path(val.name(index)).name for index in range(len(val))] == readable
-    assert cli.model.inputs.ranges == [0, 4095]
-
-    fresh = run([*COMMAND, more[1], f"--model.pretrained={MIXED / 'stopped.ckpt'}"])
-    assert "hold-out by name" in str(fresh.datamodule.splits) and not fresh.model.inputs.legacy
+    resumed = run([f"--ckpt_path={MIXED}", "--data.intensity=[0,4095]", "--trainer.max_steps=3"])
+    again = run([f"--ckpt_path={folder_of(resumed) / 'last.ckpt'}", "--trainer.max_steps=4"])
+    assert again.model.inputs.ranges == [0, 4095] and again.datamodule.splits.val is None
+    fresh = run([*COMMAND, "--data.max_bad_share=0.5", f"--model.pretrained={MIXED}"])
+    assert fresh.datamodule.splits.is_held_out and not fresh.model.inputs.declared_depth
 
 
 def test_embed_keeps_an_old_encoders_scale_and_says_when_that_is_dim():
@@ -71,6 +77,6 @@ def test_embed_keeps_an_old_encoders_scale_and_says_when_that_is_dim():
         Image.fromarray(values.astype(np.uint16)).save(f"deep/{index}.tif")
         Image.fromarray(np.rint(values / 257).astype(np.uint8)).save(f"plain/{index}.png")
     with pytest.warns(UserWarning, match=r"small part of .*\[0,65535\].*--intensity"):
-        embed(MIXED / "stopped.ckpt", "deep", "deep.npz")
-    embed(MIXED / "stopped.ckpt", "plain", "plain.npz")
+        embed(MIXED, "deep", "deep.npz")
+    embed(MIXED, "plain", "plain.npz")
     assert np.array_equal(np.load("deep.npz")["features"], np.load("plain.npz")["features"])

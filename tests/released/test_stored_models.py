@@ -18,7 +18,7 @@ from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.fit import fit
 from tests.images import write_splits
-from toolkit.support.stored_files import FORMAT
+from toolkit.migrate import FORMAT
 
 SAMPLES = sorted(Path(__file__).parent.glob("*/models"))
 IMAGES = torch.linspace(-2, 2, 2 * 3 * 16 * 16).view(2, 3, 16, 16)

@@ -1,6 +1,5 @@
 """A run that a release stopped goes on as it would have then."""
 
-import logging
 import shutil
 from pathlib import Path
 
@@ -34,14 +33,13 @@ def assert_reaches_the_stored_weights(weights, folder):
 @pytest.mark.parametrize("command", ["the old command", "only the checkpoint"])
 @pytest.mark.parametrize("name", COMMANDS)
 @pytest.mark.slow
-def test_recipes_resume_on_the_same_data(release, name, command, caplog, monkeypatch):
+def test_recipes_resume_on_the_same_data(release, name, command, changes):
     """The file that the fine-tuned model started from is gone."""
-    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
     arguments = COMMANDS[name] if command == "the old command" else []
     cli = run([*arguments, f"--ckpt_path={release / name / 'last.ckpt'}"], inputs := Inputs())
     stored = torch.load(release / name / "reached.pt", weights_only=True)["inputs"]
     torch.testing.assert_close(inputs.seen, {s: stored[s] for s in range(STOPPED_AT, STEPS)})
-    assert "Restored" in caplog.text and "Changed" not in caplog.text
+    assert changes == []
     assert_reaches_the_stored_weights(cli.model.state_dict(), release / name)
 
 

@@ -1,6 +1,7 @@
 """Callbacks for any LightningModule."""
 
 from toolkit.callbacks.checkpoint import SafeCheckpoint
+from toolkit.callbacks.checkpoint import stop_if_terminated as stop_if_terminated
 from toolkit.callbacks.collapse import CollapseMonitor
 from toolkit.callbacks.knn import KNNMonitor
 from toolkit.callbacks.noise_scale import NoiseScaleMonitor

@@ -15,8 +15,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from toolkit.callbacks.checkpoint_io import DirectCheckpointIO
 from toolkit.callbacks.polling import Voter, poll
+from toolkit.checkpoint.io import DirectCheckpointIO
 from toolkit.errors import BadValue, ExistingFile
 from toolkit.support import lightning_internals as internals
 from toolkit.support.devices import upload

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from toolkit.callbacks.polling import poll
 from toolkit.errors import BadValue, NonFiniteStep
-from toolkit.rules.naming import parameter_names
+from toolkit.rules.names import parameter_names
 from toolkit.support.lightning_internals import also_for_pytorch_lightning
 
 

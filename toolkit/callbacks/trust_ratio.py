@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from toolkit.errors import BadValue
-from toolkit.optimization.inspection import all_layers, hook_steps, is_zero
-from toolkit.rules.naming import parameter_names
+from toolkit.optimization.build.inspection import all_optimizers, hook_steps, is_zero
+from toolkit.rules.names import parameter_names
 from toolkit.support.lightning_internals import also_for_pytorch_lightning
 
 
@@ -78,7 +78,7 @@ class TrustRatioMonitor(Callback):
 def _metrics(
     optimizer: Optimizer, before: dict[Tensor, Tensor], names: dict[Any, str]
 ) -> dict[str, float]:
-    each: list[Any] = all_layers(optimizer)
+    each: list[Any] = all_optimizers(optimizer)
     applied = [layer.trust_ratios() for layer in each[::-1] if hasattr(layer, "trust_ratios")]
     scalars = {
         f"trust_ratio/{names[p]}": q for some in applied for p, q in some.items() if p in names

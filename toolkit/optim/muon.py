@@ -15,7 +15,6 @@ from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
 from toolkit.optim.engine.batch import Batch, StateLayout, split_group
 from toolkit.optim.engine.orthogonal import Precision
 from toolkit.optim.engine.traits import Original, Traits
-from toolkit.support.lookup_tables import is_lookup_table
 
 _MATRIX = StateLayout(("momentum_buffer",), {})
 _ADAMW = StateLayout(("exp_avg", "exp_avg_sq"), {"step": 0})
@@ -33,8 +32,8 @@ class Muon(MultiTensorOptimizer):
     m ← μm + (1−μ)g      w ← w(1 − γλ) − 0.2γ√max(rows, columns) · orthogonalised((1−μ)g + μm)
 
     A tensor is read as a matrix with a row for each index of its first dimension. AdamW takes
-    tensors of at most one dimension, groups whose `adapt` is false, and the embedding tables in
-    groups from `param_groups` or the mixin.
+    tensors of at most one dimension, groups whose `adapt` is false, and the tables that a group
+    names as its `embeddings`, which those of `param_groups` and the mixin do.
 
     Args:
         params: Parameters or groups.
@@ -77,8 +76,16 @@ class Muon(MultiTensorOptimizer):
 
     def add_param_group(self, param_group: checks.Group) -> None:
         super().add_param_group(param_group)
-        if "adapt" in (group := self.param_groups[-1]):
-            self._tables.update(filter(is_lookup_table, group["params"]))
+        group = self.param_groups[-1]
+        if not (tables := group.get("embeddings")):
+            return
+        params, names = group["params"], group["param_names"]
+        if len(params) != len(names) and not set(names) <= set(tables):  # as under ZeRO
+            raise BadValue(
+                f"a group holds only some of the parameters that it names, so {tables[0]} cannot "
+                "be found: give embeddings their own group, with Rule(nn.Embedding, adapt=False)"
+            )
+        self._tables.update(p for p, name in zip(params, names, strict=False) if name in tables)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tables": self._tables}
@@ -126,7 +133,7 @@ class Muon(MultiTensorOptimizer):
 def _step_matrices_(batch: Batch, weights: list[Tensor], grads: list[Tensor]) -> None:
     group, (momenta,) = batch.group, batch.buffers
     torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-    share = group["momentum"] if group["nesterov"] else 1.0
+    weight = group["momentum"] if group["nesterov"] else 1.0
     dtype = orthogonal.iteration_dtype(group["precision"], momenta[0])
     for places in orthogonal.stacks(batch.params):
         params, w, g, m = (
@@ -135,10 +142,10 @@ def _step_matrices_(batch: Batch, weights: list[Tensor], grads: list[Tensor]) ->
         if batch.shards is None:
             stack, updates = orthogonal.empty_stack(m)
             torch._foreach_copy_(updates, g)
-            torch._foreach_lerp_(updates, m, share)
+            torch._foreach_lerp_(updates, m, weight)
             orthogonal.orthogonalise_(stack, group["steps"], dtype)
         else:
-            whole = list(map(sharding.joined, torch._foreach_lerp(g, m, share), params))
+            whole = list(map(sharding.joined, torch._foreach_lerp(g, m, weight), params))
             stack = torch.stack([tensor.flatten(1) for tensor in whole])
             orthogonal.orthogonalise_(stack, group["steps"], dtype)
             updates = list(map(sharding.own_shard, stack, params))

@@ -11,21 +11,23 @@ from torch.optim import Optimizer
 
 from toolkit.errors import BadType, BadValue
 from toolkit.optim import LARSWrapper
-from toolkit.optimization.building import Assembly
-from toolkit.optimization.data_order import DataOrder
-from toolkit.optimization.growth import Growth
-from toolkit.optimization.helper import Helper, at_work, install, retire
-from toolkit.optimization.lr_finding import LrFinding
-from toolkit.optimization.planning import Planner
-from toolkit.optimization.resume import Resume
-from toolkit.optimization.schedule_free import ModeSwitch, with_modes
-from toolkit.optimization.scheduler import GroupScheduler
-from toolkit.optimization.unfreezing import LateGradientSync
+from toolkit.optimization.build.assembly import Assembly
+from toolkit.optimization.helper import Helper, active_helpers, finish_helpers, install
+from toolkit.optimization.integrations.data_order import DataOrder
+from toolkit.optimization.integrations.ddp import LateGradientSync
+from toolkit.optimization.integrations.finetuning import AddedGroups
+from toolkit.optimization.integrations.lr_finder import FoundLr
+from toolkit.optimization.integrations.schedule_free import ModeSwitch, with_modes
+from toolkit.optimization.overrides import OptimizerOverrides
+from toolkit.optimization.resume.optimizer_state import Resume
+from toolkit.optimization.resume.plain_checkpoint import PlainCheckpoint
+from toolkit.optimization.schedule.planner import Planner
+from toolkit.optimization.schedule.scheduler import GroupScheduler
 from toolkit.rules import AnySchedule, Rule, check_factory
 from toolkit.rules.matching import Match, as_list, check_match
 from toolkit.schedules import Schedule
-from toolkit.support.configs import open_to_omegaconf, unpacked
 from toolkit.support.lightning_arguments import first_hyperparameters
+from toolkit.support.omegaconf import open_to_omegaconf, unpacked
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, None: 0.0}
 
@@ -91,23 +93,27 @@ class Optimization:
         """What `configure_optimizers` should return, or one item of its list."""
         trainer = module.trainer
         in_use = (
-            one.scheduler.optimizer in trainer.optimizers for one in at_work(trainer, Planner)
+            one.scheduler.optimizer in trainer.optimizers
+            for one in active_helpers(trainer, Planner)
         )
         if module.automatic_optimization or any(in_use):
-            retire(trainer)
-        assembly, earlier = Assembly(self, module), at_work(trainer, Planner)
+            finish_helpers(trainer)
+        assembly, earlier = Assembly(self, module), active_helpers(trainer, Planner)
         for other in earlier:
-            for param in assembly.names.keys() & other.scheduler.assembly.names.keys():
+            if both := [p for p in assembly.names if p in other.scheduler.assembly.names]:
                 raise BadValue(
-                    f"two Optimizations would both train {assembly.names[param][0]}: give each "
+                    f"two Optimizations would both train {assembly.names[both[0]][0]}: give each "
                     "its own `parameters`"
                 )
         scheduler = GroupScheduler(assembly)
-        growth, planner = Growth(scheduler), Planner(scheduler, len(earlier))
-        Resume(planner, growth)
-
-        # Growth is first: it must see an lr that a callback has written before a plan replaces it.
-        helpers: list[Helper] = [growth, planner, LrFinding(scheduler)]
+        added, planner = AddedGroups(scheduler), Planner(scheduler, len(earlier))
+        plain = PlainCheckpoint(added, len(earlier))
+        resume = Resume(added, plain)
+        overrides = OptimizerOverrides(
+            assembly.optimizer, add_param_group=added.add, load_state_dict=resume.load_state_dict
+        )
+        # Those before the planner must see an lr that a callback has written before it is replaced.
+        helpers: list[Helper] = [overrides, added, FoundLr(scheduler), planner, plain, resume]
         if schedule_free := with_modes(assembly.optimizer):
             helpers.append(ModeSwitch(schedule_free))
         if not earlier:

@@ -10,10 +10,10 @@ from toolkit.support.lightning_internals import callbacks_of
 class Helper(Callback):
     """Serves one fit. It stays afterwards, for a checkpoint that is saved then."""
 
-    spent = False
+    finished = False
 
     def teardown(self, *_: Any, **__: Any) -> None:
-        self.spent = True
+        self.finished = True
 
     def on_exception(self, *_: Any, **__: Any) -> None:
         self.teardown()
@@ -22,14 +22,14 @@ class Helper(Callback):
 Kind = TypeVar("Kind", bound=Helper)
 
 
-def at_work(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
+def active_helpers(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
     """One for each Optimization of the present fit. There are none while a tuner runs."""
-    return [c for c in callbacks_of(trainer) if isinstance(c, kind) and not c.spent]
+    return [c for c in callbacks_of(trainer) if isinstance(c, kind) and not c.finished]
 
 
-def retire(trainer: Trainer) -> None:
+def finish_helpers(trainer: Trainer) -> None:
     """The optimizers are about to be configured anew."""
-    for helper in at_work(trainer, Helper):
+    for helper in active_helpers(trainer, Helper):
         helper.teardown()
 
 
@@ -37,4 +37,4 @@ def install(trainer: Trainer, helpers: list[Helper]) -> None:
     """First, so that other callbacks see the final lr; and in place of an earlier fit's."""
     callbacks = callbacks_of(trainer)
     others = [callback for callback in callbacks if not isinstance(callback, Helper)]
-    callbacks[:] = [*at_work(trainer, Helper), *helpers, *others]
+    callbacks[:] = [*active_helpers(trainer, Helper), *helpers, *others]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from torch import nn
@@ -11,16 +11,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.errors import BadType, BadValue
 from toolkit.rules.exclusion import embedding_tables, excluded_parameters
-from toolkit.rules.grouping import Settings, gather
+from toolkit.rules.grouping import Settings, apply_lr_scale, gather
 from toolkit.rules.matching import Match, Names, check_match, matching
-from toolkit.rules.naming import parameter_names
-from toolkit.rules.scaling import PendingScale
+from toolkit.rules.names import parameter_names
 from toolkit.schedules import Schedule
-from toolkit.support.configs import open_to_omegaconf, unpacked
-from toolkit.support.lookup_tables import mark_lookup_table
+from toolkit.support.omegaconf import open_to_omegaconf, unpacked
 
 AnySchedule = Schedule | Callable[[Optimizer], LRScheduler] | Callable[..., float]
-_NO_OPTIONS = {"params", "param_names", "name", "lr_scale"}
+_NO_OPTIONS = {"params", "param_names", "name", "lr_scale", "embeddings"}
 
 
 @open_to_omegaconf
@@ -57,8 +55,8 @@ class Rule:
             raise BadType(f"a rule's options must be a dict, got {self.options!r}")
         options = self.options or {}
         taken = {name for name in ("weight_decay", "adapt") if getattr(self, name) is not None}
-        for name in options.keys() & (_NO_OPTIONS | taken):
-            raise BadValue(f"{name} cannot be among this rule's options")
+        if misplaced := options.keys() & (_NO_OPTIONS | taken):
+            raise BadValue(f"{min(misplaced)} cannot be among this rule's options")
         numbers = {"weight_decay": self.weight_decay, "lr_scale": self.lr_scale} | options
         for name in ("weight_decay", "lr_scale", "lr"):
             if (value := numbers.get(name)) is not None and not 0 <= value < math.inf:
@@ -76,12 +74,22 @@ def check_factory(optimizer: object) -> None:
 
 
 def param_groups(
-    module: nn.Module, rules: Iterable[Rule] = (), *, exclude_bias_and_norm: bool = True
+    module: nn.Module,
+    rules: Iterable[Rule] = (),
+    *,
+    lr: float | None = None,
+    exclude_bias_and_norm: bool = True,
 ) -> list[dict[str, Any]]:
     """Named parameter groups for any torch optimizer.
 
     Every parameter is in exactly one, frozen ones too, so that they train once unfrozen. Groups
     and their members come in the model's order.
+
+    Args:
+        module: The model.
+        rules: Settings for some parameters, on top of the default exclusion.
+        lr: Written to each group, times its rules' `lr_scale`. A rule that scales the lr needs it.
+        exclude_bias_and_norm: Give biases, norm parameters and tokens neither decay nor adaptation.
     """
     names = parameter_names(module)
     settings = decide(module, names, unpacked(rules), exclude_bias_and_norm)
@@ -89,8 +97,14 @@ def param_groups(
         raise BadValue("groups cannot hold a rule's schedule or optimizer: use an Optimization")
     groups = gather(settings, names)
     for group in groups:
-        if "lr_scale" in group:
-            group["lr_scale"] = PendingScale(group["lr_scale"])
+        if lr is not None:
+            group.setdefault("lr", lr)
+        if "lr_scale" in group and "lr" not in group:
+            raise BadValue(
+                "a rule scales the lr, so param_groups needs it: give the optimizer's lr here "
+                "too, as in param_groups(model, rules, lr=1e-3)"
+            )
+        apply_lr_scale(group)
     return groups
 
 
@@ -105,5 +119,5 @@ def decide(
         for param in matching(rule.match, module, names, "the rule for"):
             settings[param] = settings[param].after(changes)
     for table in embedding_tables(module) & settings.keys():
-        mark_lookup_table(table, not settings[table].adapt_is_asked)
+        settings[table] = replace(settings[table], is_embedding=True)
     return settings

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from toolkit.rules.naming import children
+from toolkit.rules.names import children
 
 _MAPS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from toolkit.errors import BadValue
 from toolkit.rules.matching import Names
 
 Group = dict[str, Any]
@@ -24,6 +25,7 @@ class Settings:
     optimizer: Any = None
     name: str | None = None
     adapt_is_asked: bool = False  # by a rule, and so not to be dropped
+    is_embedding: bool = False
 
     def after(self, changes: Mapping[str, Any]) -> "Settings":
         given = {key: value for key, value in changes.items() if value is not None}
@@ -60,21 +62,34 @@ def gather(settings: Mapping[nn.Parameter, Settings], names: Names) -> list[Grou
     members: dict[tuple[Any, ...], list[nn.Parameter]] = {}
     for param, chosen in settings.items():
         members.setdefault(chosen.key, []).append(param)
-    namesakes = Counter(settings[params[0]].name for params in members.values())
+    same_name = Counter(settings[params[0]].name for params in members.values())
 
     groups: dict[str, Group] = {}
     for params in members.values():
         chosen = settings[params[0]]
         name = chosen.name or chosen.summary
-        if chosen.name and namesakes[name] > 1 and chosen.summary != "decay":
+        if chosen.name and same_name[name] > 1 and chosen.summary != "decay":
             name = f"{name}_{chosen.summary}"
         while name in groups:
             name = f"{name}_{len(groups)}"
         group: Group = groups.setdefault(name, {"name": name, "params": params})
         group |= {"param_names": [names[param][0] for param in params], "adapt": chosen.adapt}
         group |= chosen.options
+        # By name, for Muon. They have no group of their own, as saved optimizers have none.
+        tables = [p for p in params if settings[p].is_embedding and not settings[p].adapt_is_asked]
+        if tables:
+            group["embeddings"] = [names[table][0] for table in tables]
         if chosen.weight_decay is not None:
             group["weight_decay"] = chosen.weight_decay
         if chosen.lr_scale != 1:
             group["lr_scale"] = chosen.lr_scale
     return list(groups.values())
+
+
+def apply_lr_scale(group: Group) -> None:
+    """The key is removed, or timm's schedulers would apply it again."""
+    if (scale := float(group.pop("lr_scale", 1))) == 1:
+        return
+    if not isinstance(group.get("lr"), int | float | Tensor):
+        raise BadValue("a rule scales the lr, but the optimizer has none: give it one")
+    group["lr"] = group["lr"] * scale

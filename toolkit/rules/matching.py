@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from toolkit.errors import BadType, BadValue
-from toolkit.rules.naming import named_modules
+from toolkit.rules.names import named_modules
 
 Match = type[nn.Module] | str | Callable[[str, Tensor], bool]
 Names = dict[nn.Parameter, list[str]]

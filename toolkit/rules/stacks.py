@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from toolkit.errors import BadValue
 from toolkit.rules.blocks import blocks_of, is_sequence
-from toolkit.rules.naming import children, parameter_names
+from toolkit.rules.names import children, parameter_names
 
 OWN_RULES = (
     "give layer_decay each part that has an order, with its prefix, or write "

@@ -24,7 +24,7 @@ def errors_naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Opens a file beside `path` at once, and renames it if the block ends well."""
     unfinished = partial_path(path)
     try:
@@ -39,6 +39,6 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             unfinished.unlink()
 
 
-def write_whole(path: Path, content: bytes | memoryview) -> None:
-    with whole_file(path) as file:
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with atomic_file(path) as file:
         file.write(content)

@@ -48,7 +48,7 @@ def built_argument(kind: type, name: str, stored: Any) -> Any:
         kind, fail_untyped=False, instantiate=False, skip=_others(kind, name)
     )
     parsed = parser.parse_object({name: deepcopy(stored)})  # it changes lists in place
-    return parser.instantiate_classes(parsed)[name]
+    return parser.instantiate(parsed)[name]
 
 
 def _others(kind: Any, name: str) -> set[Any]:

@@ -6,13 +6,14 @@ of both against the installed version.
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
 from subprocess import Popen
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:  # the recipes' supervisor uses this module before torch has loaded
+if TYPE_CHECKING:  # the recipes use this module before torch has loaded
     from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 Checkpoint = dict[str, Any]
@@ -73,6 +74,11 @@ def take_over_sigterm(trainer: Trainer, handler: Callable[..., None]) -> None:
     vars(trainer._signal_connector)["_sigterm_notifier_fn"] = handler
     # That leaves nothing for its own poll to find, which costs a broadcast and a wait a step.
     vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
+
+
+def handles_sigterm() -> bool:
+    """It does from just before the first hook of a loop until just after the last."""
+    return is_lightnings(signal.getsignal(signal.SIGTERM), "_HandlersCompose")
 
 
 def give_back_sigterm(trainer: Trainer) -> None:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from recipes.data.formats.picture import Picture
-from recipes.limits import MAX_CHANNELS
+from recipes.support.limits import MAX_CHANNELS
 from toolkit.errors import BadValue
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from recipes.data.formats.picture import Picture, check_pixels, upright
-from recipes.limits import MAX_PHOTO_PIXELS, MAX_PIXELS
+from recipes.support.limits import MAX_PHOTO_PIXELS, MAX_PIXELS
 from toolkit.errors import BadValue
 
 _FROM_PHONES = ("JPEG", "MPO", "AVIF")

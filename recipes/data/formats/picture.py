@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from recipes.inputs import Inputs, Range
-from recipes.limits import MAX_CHANNELS
+from recipes.support.inputs import Inputs, Range
+from recipes.support.limits import MAX_CHANNELS
 from toolkit.errors import BadValue
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
@@ -83,6 +83,8 @@ class Picture:
     def pixels(self, inputs: Inputs) -> Tensor:
         """Channels x height x width: floats from 0 to 1 with an intensity range, or else uint8."""
         if not self.fits(inputs.channels):
+            if self.from_pages and inputs.declared_depth:
+                return replace(self, values=self.values[..., :1], from_pages=False).pixels(inputs)
             raise BadValue(
                 f"it has {self.bands} channel{'s' * (self.bands > 1)}, "
                 f"where {inputs.channels} are needed"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from recipes.data.formats.arrays import channels_last
 from recipes.data.formats.photos import decode_photo
 from recipes.data.formats.picture import Picture, TooLarge, check_pixels, upright
-from recipes.limits import MAX_FILE_VALUES, MAX_PIXELS
+from recipes.support.limits import MAX_FILE_VALUES, MAX_PIXELS
 from toolkit.errors import BadValue
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from recipes.data.folders import EXTENSIONS, TRAINING, VALIDATION
 from recipes.data.images import some_of
 from recipes.data.sources.finding import Ambiguous, Finder
+from recipes.data.sources.folders import EXTENSIONS
 from recipes.data.sources.part import (
     IMAGE_NAMES,
     LABEL_NAMES,
-    Columns,
+    TRAINING,
+    VALIDATION,
     label_column,
     named_column,
     plain_name,
     unclear_labels,
     usual_image_place,
 )
+from recipes.support.data_options import DataOptions, option
 from toolkit.errors import BadValue
 
 _SEPARATORS = ",;\t|"
@@ -63,25 +65,25 @@ class Table:
                 yield line, cell.strip(), text, cells[split]
 
 
-def open_table(path: Path, finder: Finder, chosen: Columns) -> Table:
+def open_table(path: Path, finder: Finder, options: DataOptions) -> Table:
     separator, head, matches, find = _layout(path, finder)
     known = {*IMAGE_NAMES, *LABEL_NAMES}
-    known |= {plain_name(name) for name in (chosen.image, chosen.label) if name}
+    known |= {plain_name(name) for name in (options.image_column, options.label_column) if name}
     first = _first_with_an_image(head, find, known)
     width = max(len(cells) for _, cells in head[first:])
     line, header = _header(head[:first], head[first:], known)
     numbered = [str(place + 1) for place in range(width)]
     names = [" ".join(name.split()) for name in header] or numbered
-    if chosen.image is None:
+    if options.image_column is None:
         image = _image_column(names, matches, path)
     else:
-        image = names.index(named_column(names, chosen.image, "image_column", path))
+        image = names.index(named_column(names, options.image_column, "image_column", path))
     columns = list(zip_longest(*(cells for _, cells in head[first:]), fillvalue=""))
     others = {name: place for place, name in enumerate(names) if place != image}
     split = next((others[n] for n in others if _is_split(n, columns[others[n] :][:1])), None)
     others = {name: place for name, place in others.items() if place != split}
-    label = label_column(list(others), chosen, path)
-    if label is None and chosen.labelled is not False:
+    label = label_column(list(others), options, path)
+    if label is None and options.labelled is not False:
         # pandas writes its index as a first column without a name.
         rest = [name for name in others if name and plain_name(name) not in _NOT_LABELS]
         if len(rest) > 1:
@@ -126,7 +128,7 @@ def _layout(path: Path, finder: Finder) -> tuple[str, list[Line], list[int], Fin
     raise BadValue(
         f"no column of {path} names an image in {finder.folders[0]}"
         + (f"; it begins {some_of(list(map(repr, start)))}" if start else ": it is empty")
-        + ". Give the images' folder as data.root and the table as data.labels"
+        + f". Give the images' folder as {option('root')} and the table as {option('labels')}"
     )
 
 
@@ -184,7 +186,7 @@ def _image_column(names: list[str], matches: list[int], path: Path) -> int:
     likely = [p for p in likely if names[p] and plain_name(names[p]) not in LABEL_NAMES] or likely
     if len(likely) != 1:
         raise BadValue(
-            f"cannot tell which column of {path} names the images: set data.image_column to one "
+            f"cannot tell which column of {path} names the images: set {option('image_column')} to one "
             f"of {some_of([names[place] for place in likely] or names)}"
         )
     return likely[0]

@@ -23,7 +23,6 @@ from recipes.data.formats.photos import from_pillow
 from recipes.data.formats.picture import Picture
 from recipes.data.images import Images, Named, Paths, prefix_of, some_of
 from recipes.data.sources.part import (
-    Columns,
     Part,
     encoded,
     label_column,
@@ -31,6 +30,7 @@ from recipes.data.sources.part import (
     plain_label,
     usual_image_place,
 )
+from recipes.support.data_options import DataOptions, option
 from toolkit.errors import BadType, BadValue
 
 _TRIES = 16  # items, to learn what they are like
@@ -81,7 +81,7 @@ def as_picture(image: Any, min_side: int | None) -> Picture:
     return from_array(image)
 
 
-def dataset_part(dataset: Any, columns: Columns, where: str, progress: bool) -> Part:
+def dataset_part(dataset: Any, options: DataOptions, where: str, progress: bool) -> Part:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise BadType(f"{where} must have a length and items by number, so that a run can resume")
     if not len(dataset):
@@ -89,7 +89,7 @@ def dataset_part(dataset: Any, columns: Columns, where: str, progress: bool) -> 
     with _seeded(0, 0):
         tried = _some_items(dataset)
         first = next(iter(tried.values()))
-        image_at, label_at = _places(first, columns, where)
+        image_at, label_at = _places(first, options, where)
         are_paths = isinstance(_at(first, image_at), str | os.PathLike)
         labels = [None] * len(dataset) if label_at is None else _targets(dataset, tried, label_at)
         names = _sample_names(dataset)
@@ -143,22 +143,26 @@ def _some_items(dataset: Any) -> dict[int, Any]:
     return items or {0: dataset[0]}
 
 
-def _places(item: Any, columns: Columns, where: str) -> tuple[Any, Any]:
+def _places(item: Any, options: DataOptions, where: str) -> tuple[Any, Any]:
     """Those of the image and of the label in an item."""
     if isinstance(item, Mapping) and "bytes" not in item:
         keys = list(item)
-        if columns.image is not None:
-            image = named_column(keys, columns.image, "image_column", where)
+        if options.image_column is not None:
+            image = named_column(keys, options.image_column, "image_column", where)
         elif (usual := usual_image_place(keys)) is not None:
             image = keys[usual]
         else:
-            raise BadValue(f"set data.image_column to one of {where}'s keys: {some_of(keys)}")
-        return image, label_column([key for key in keys if key != image], columns, where)
-    if columns.image or columns.label:
-        raise BadValue(f"data.image_column and label_column name keys, and {where} gives no dicts")
+            raise BadValue(
+                f"set {option('image_column')} to one of {where}'s keys: {some_of(keys)}"
+            )
+        return image, label_column([key for key in keys if key != image], options, where)
+    if options.image_column or options.label_column:
+        raise BadValue(
+            f"{option('image_column')} and label_column name keys, and {where} gives no dicts"
+        )
     if not isinstance(item, tuple | list):
         return None, None
-    return 0, 1 if len(item) > 1 and columns.labelled is not False else None
+    return 0, 1 if len(item) > 1 and options.labelled is not False else None
 
 
 def _targets(dataset: Any, tried: dict[int, Any], label_at: Any) -> list[Any] | None:

@@ -7,8 +7,8 @@ from functools import cached_property
 from os.path import abspath, exists, isabs, isfile, join, normpath, samefile
 from pathlib import Path
 
-from recipes.data.folders import EXTENSIONS, FolderListing, training_folder
 from recipes.data.images import prefix_of, some_of
+from recipes.data.sources.folders import EXTENSIONS, FolderListing, training_folder
 from toolkit.errors import BadValue
 
 Index = dict[str, str | list[str]]  # a list only for namesakes, as a million lists are large

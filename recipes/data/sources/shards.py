@@ -3,17 +3,17 @@
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recipes.data.folders import TRAINING, VALIDATION
 from recipes.data.formats.picture import Picture
 from recipes.data.images import Images, Named, Paths, some_of
 from recipes.data.sources.datasets import as_picture, common_prefix
 from recipes.data.sources.part import (
-    Columns,
+    TRAINING,
+    VALIDATION,
     Part,
     encoded,
     label_column,
@@ -21,10 +21,10 @@ from recipes.data.sources.part import (
     plain_label,
     usual_image_place,
 )
-from recipes.extras import optional
+from recipes.support.data_options import DataOptions, option
+from recipes.support.extras import optional
+from recipes.support.paths import SHARDS
 from toolkit.errors import BadValue
-
-BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,7 @@ class Rows(Named):
         return as_picture(image, min_side)
 
 
-def shard_files(root: Path) -> list[Path]:
-    """Of a folder, a pattern or one file."""
-    found: Iterable[Path] = root.rglob("*") if root.is_dir() else [root]
-    if not root.exists():
-        found = map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
-    return sorted(f for f in found if f.suffix.lower() in BUILDERS and not f.name.startswith("."))
-
-
-def shard_parts(files: Sequence[Path], columns: Columns) -> dict[str, Part]:
+def shard_parts(files: Sequence[Path], options: DataOptions) -> dict[str, Part]:
     """By split, which a word in a file's name or in its folder's gives."""
     if len(kinds := {file.suffix.lower() for file in files}) > 1:
         raise BadValue(f"{files[0].parent} has parquet and tar files: give a pattern for one kind")
@@ -62,9 +54,9 @@ def shard_parts(files: Sequence[Path], columns: Columns) -> dict[str, Part]:
         words = re.findall("[a-z]+", str(file)[start:].lower())
         split = next((word for word in words if word in (*TRAINING, *VALIDATION)), "train")
         by_split["train" if split in TRAINING else split].append(file)
-    builder = BUILDERS[kinds.pop()]
+    builder = SHARDS[kinds.pop()]
     return {
-        split: arrow_part(_loaded(builder, shards), columns, shards[0], shards[0].parent)
+        split: arrow_part(_loaded(builder, shards), options, shards[0], shards[0].parent)
         for split, shards in by_split.items()
     }
 
@@ -88,22 +80,22 @@ def _loaded(builder: str, files: list[Path]) -> Any:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
 
 
-def arrow_part(table: Any, columns: Columns, where: object, folder: Path = Path()) -> Part:
+def arrow_part(table: Any, options: DataOptions, where: object, folder: Path = Path()) -> Part:
     """Of a `datasets.Dataset`. Images are decoded as files are, and not by that library."""
     import datasets
 
     table = table.with_format(None)
-    image = _image_column(table.features, columns, where)
+    image = _image_column(table.features, options, where)
     # The fields of a tar's JSON are columns too, as json.label.
     rest = table.remove_columns([image]).flatten()
-    label = label_column(rest.column_names, columns, where)
+    label = label_column(rest.column_names, options, where)
     values = [None] * len(table) if label is None else rest.with_format("arrow")[label].to_pylist()
     plain = (plain_label(value, where) for value in values)
     places, classes = encoded(plain, getattr(rest.features.get(label), "names", None), where)
     others = [name for name in rest.column_names if not name.startswith("__")]
     note = f"; labels from the column {label}" if label else ""
-    if not label and others and columns.labelled is None:
-        note = f"; data.label_column could be one of {some_of(others)}"
+    if not label and others and options.labelled is None:
+        note = f"; {option('label_column')} could be one of {some_of(others)}"
 
     table, feature = table.select_columns([image]), table.features[image]
     paths, are_files = _paths(table)
@@ -118,9 +110,9 @@ def arrow_part(table: Any, columns: Columns, where: object, folder: Path = Path(
     return Part(Images.of(rows, places), classes, note)
 
 
-def _image_column(features: Any, columns: Columns, where: object) -> str:
-    if columns.image is not None:
-        return named_column(list(features), columns.image, "image_column", where)
+def _image_column(features: Any, options: DataOptions, where: object) -> str:
+    if options.image_column is not None:
+        return named_column(list(features), options.image_column, "image_column", where)
     typed = [name for name, kind in features.items() if type(kind).__name__ == "Image"]
     if len(typed) == 1:
         return typed[0]
@@ -128,7 +120,7 @@ def _image_column(features: Any, columns: Columns, where: object) -> str:
     if (usual := usual_image_place(likely)) is not None:
         return likely[usual]
     raise BadValue(
-        f"cannot tell which column of {where} holds the images: set data.image_column to one of "
+        f"cannot tell which column of {where} holds the images: set {option('image_column')} to one of "
         f"{some_of(likely, shown=20)}"
     )
 

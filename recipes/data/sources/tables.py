@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
-from recipes.data.folders import TRAINING, VALIDATION
 from recipes.data.images import Images, prefix_of, some_of
 from recipes.data.sources.csv_file import Table, open_table
 from recipes.data.sources.finding import Ambiguous, Finder
-from recipes.data.sources.part import Columns, Part, encoded, plain_label
-from toolkit.errors import BadValue, MissingFile
+from recipes.data.sources.part import TRAINING, VALIDATION, Part, encoded, plain_label
+from recipes.support.data_options import DataOptions
+from toolkit.errors import BadValue
 
 _Label = str | int | None
 
@@ -41,12 +41,10 @@ class _Remarks:
         )
 
 
-def table_parts(path: Path, folders: Sequence[Path], columns: Columns) -> dict[str, Part]:
+def table_parts(path: Path, folders: Sequence[Path], options: DataOptions) -> dict[str, Part]:
     """By split. All images in `folders` are used, of which a second is for validation."""
-    if not path.is_file():
-        raise MissingFile(f"there is no table {path}")
     finder = Finder(path, folders)
-    table, remarks = open_table(path, finder, columns), _Remarks()
+    table, remarks = open_table(path, finder, options), _Remarks()
     labels, splits = _read(table, remarks)
     if remarks.counts:
         rank_zero_warn(f"{path}: {remarks}")

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from recipes.data import ImageData
 from recipes.run.report import pictures, plots
 from recipes.run.report.metrics import Metrics, read_metrics
-from toolkit.support.files import write_whole
+from toolkit.support.files import write_atomically
 
 __all__ = ["read_metrics", "write_report"]
 
@@ -31,7 +31,7 @@ def write_report(
     page = jinja2.Template(source, autoescape=True).render(
         title=path.parent.name,
         summary=summary,
-        found=f"{data.name}: {data.splits}",
+        found="; ".join(data.describe().values()),
         accuracies=accuracies,
         curves=plots.curves(metrics, baselines),
         advice=advice,
@@ -44,4 +44,4 @@ def write_report(
         config=config,
     )
     # File names need not be valid UTF-8.
-    write_whole(path, page.encode(errors="replace"))
+    write_atomically(path, page.encode(errors="replace"))

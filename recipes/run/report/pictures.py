@@ -14,7 +14,7 @@ from torchvision.transforms.v2.functional import resize, to_dtype, to_pil_image
 from recipes.augment import to_pixels
 from recipes.data import ImageData
 from recipes.data.images import Images
-from recipes.data.resident import CentreCropReader
+from recipes.data.loaders.resident import CentreCropReader
 from recipes.run.report.plots import png_url
 from toolkit.support.modes import evaluating
 

@@ -10,8 +10,9 @@ import torch
 from lightning.pytorch import Callback
 from torchvision import datasets
 
-from recipes.data.folders import open_folder
-from recipes.data.named import open_named
+from recipes.data.sources import open_source
+from recipes.data.splits import split
+from recipes.support.data_options import DataOptions
 from tests.images import names, run, tiny, write_classes, write_image, write_splits
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -19,7 +20,8 @@ storages = pytest.mark.parametrize("storage", ["device", "stream"])
 
 
 def found(root="d", val_root=None, labelled=None):
-    return open_folder(Path(root), val_root and Path(val_root), labelled, holdout=0.25)
+    options = DataOptions(val_root=val_root, labelled=labelled)
+    return split(open_source(options.checked_root(root), options), str(root), labelled, 0.25)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +191,7 @@ def test_too_few_images_are_an_error_with_the_numbers():
 
 
 def test_the_packaged_images():
-    splits = open_named("fashion-mnist-10k", Path())
+    splits = split(open_source("fashion-mnist-10k", DataOptions()), "", None, 0.1)
     assert splits.train.pixels.shape == (8000, 3, 28, 28) and len(splits.val) == 2000
     assert splits.classes[splits.train.labels[0]] == "Ankle boot"
 
@@ -217,7 +219,7 @@ def test_torchvisions_sets_by_name(name, monkeypatch):
         content = {"data": pixels.reshape(2, -1), "labels": [0, 1], kind.meta["key"]: ["a", "b"]}
         for file, _ in [*kind.train_list, *kind.test_list, (kind.meta["filename"], "")]:
             (folder / file).write_bytes(pickle.dumps(content))
-    splits = open_named(name, Path())
+    splits = split(open_source(name, DataOptions(download_dir=".")), name, None, 0.1)
     assert len(splits.classes) == 2 and splits.val.labels.tolist() == [0, 1]
     if name != "imagenette":
         assert torch.equal(splits.train.pixels[:2], torch.from_numpy(pixels))

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from recipes.data import ImageTooLarge, UnreadableImage, read_image
 from recipes.data.formats import decode
-from recipes.inputs import Inputs
+from recipes.support.inputs import Inputs
 
 HEIGHT, WIDTH = 36, 52
 DTYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "float16", "float32", "float64"]

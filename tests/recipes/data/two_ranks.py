@@ -5,9 +5,8 @@ import os
 
 import torch.distributed as dist
 
-from recipes.fit import RecipeCLI
-from recipes.run import record
-from tests.images import Batches, tiny
+from recipes.run.callbacks import record
+from tests.images import Batches, runner_for, tiny
 from tests.modules import SaveAt
 
 record.write_report = lambda *_, **__: None
@@ -19,7 +18,7 @@ def train(root, devices, *more):
     fixed = "--model.backbone=vit_mini", "--model.optimization.optimizer.lr=0"
     data = f"--data.batch_size={4 // devices}", "--data.storage=stream", "--data.holdout=0.3"
     arguments = tiny("d", *fixed, *data, f"--trainer.devices={devices}", "--data.cache_dir=c")
-    cli = RecipeCLI([*arguments, "--model.probe=false", *more], {"data": {"root": root}})
+    cli = runner_for([*arguments, "--model.probe=false", f"--data.root={root}", *more])
     cli.trainer.callbacks += [batches := Batches(), SaveAt(1)]
     cli.run()
     metrics = cli.trainer.callback_metrics

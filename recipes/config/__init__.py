@@ -1,0 +1,1 @@
+"""From configs, options and Python values to one dict of settings, which is parsed once."""

@@ -1,0 +1,1 @@
+"""From images to batches: in memory, cached or streamed."""

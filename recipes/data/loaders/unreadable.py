@@ -1,0 +1,32 @@
+"""Keep count of files that cannot be read."""
+
+import warnings
+from collections.abc import Iterable
+
+from recipes.support.data_options import option
+from toolkit.errors import BadValue
+
+# The share is judged on at least this many files, or on all if there are fewer.
+_SAMPLE = 1000
+
+
+class UnreadableFiles:
+    """Names each bad file once, and gives up when too many are bad."""
+
+    def __init__(self, total: int, max_share: float) -> None:
+        self.total, self.max_share = total, max_share
+        self._tried = 0
+        self._errors: set[str] = set()
+
+    def record(self, tried: int, errors: Iterable[str]) -> None:
+        self._tried += tried
+        for error in errors:
+            if error not in self._errors:
+                self._errors.add(error)
+                warnings.warn(f"skipped an image: {error}", stacklevel=1)
+        judged = min(self.total, max(self._tried, _SAMPLE))
+        if len(self._errors) > self.max_share * judged:
+            raise BadValue(
+                f"{len(self._errors):,} of {judged:,} images cannot be read, more than "
+                f"{option('max_bad_share')} = {self.max_share:g}; for one, {min(self._errors)}"
+            )

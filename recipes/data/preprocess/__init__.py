@@ -1,0 +1,1 @@
+"""Resolve the input settings, and crop images for evaluation."""

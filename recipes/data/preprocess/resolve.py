@@ -1,0 +1,129 @@
+"""Resolve the input settings: the user's, else the model's, else measured on a sample."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from recipes.data.formats.picture import Picture
+from recipes.data.preprocess.sample import Measurement, Sample, declared_if_filled, is_ordinary
+from recipes.support.data_options import DataOptions, option
+from recipes.support.inputs import (
+    Inputs,
+    Range,
+    checked_intensity,
+    checked_mean,
+    checked_std,
+    spelt,
+)
+from recipes.support.summary import counted
+from toolkit.errors import BadValue
+
+_DIM = 1 / 16  # of a range
+
+
+class Resolved(NamedTuple):
+    inputs: Inputs
+    description: str  # for the summary
+    warning: str | None  # if the images do not suit the range
+    range_is_measured: bool = False
+
+
+def for_new_run(options: DataOptions, sample: Sample, pretrained: Inputs | None) -> Resolved:
+    channels = options.channels or sample.channels
+    converts = sample.channels in (1, 3) or not sample.pictures  # no band is ever dropped
+    if pretrained and not options.channels and converts and sample.suits(pretrained.channels):
+        channels = pretrained.channels
+    _check_channels(sample, channels, f"{option('channels')} is")
+    if pretrained and pretrained.channels == channels:
+        return _resolve(options, sample, replace(pretrained, declared_depth=False), is_known=True)
+    resizing = pretrained.resizing if pretrained else None
+    usual = replace(Inputs.for_channels(channels), resizing=resizing)
+    return _resolve(options, sample, usual, is_known=False)
+
+
+def for_trained_model(
+    options: DataOptions, sample: Sample, stored: Inputs, resumes: bool = False
+) -> Resolved:
+    """Its channels are fixed. Unless its run `resumes`, it gets a range if it lacks one."""
+    if options.channels not in (None, stored.channels):
+        given = f"{option('channels')} is {options.channels}"
+        raise BadValue(f"{given}, and the encoder takes {stored.channels}")
+    _check_channels(sample, stored.channels, "the encoder takes")
+    keeps_range = resumes or stored.declared_depth
+    return _resolve(options, sample, stored, is_known=True, keeps_range=keeps_range)
+
+
+def _check_channels(sample: Sample, channels: int, whose: str) -> None:
+    if not sample.suits(channels):
+        found = counted(sample.channels, "channel")
+        raise BadValue(f"the images have {found}, and {whose} {channels}")
+
+
+def _resolve(
+    options: DataOptions, sample: Sample, model: Inputs, is_known: bool, keeps_range: bool = False
+) -> Resolved:
+    """`is_known` says that the model's weights were trained with its settings."""
+    channels, pictures = model.channels, sample.fitting(model.channels)
+    deep = [picture for picture in pictures if picture.is_deep]
+    measurement, measured = Measurement(deep or pictures, channels), []
+    is_plain = channels in (1, 3) and is_ordinary(pictures)
+
+    intensity, is_deep = checked_intensity(options.intensity, channels, option("")), bool(deep)
+    if intensity:  # which may be meant for many 8-bit pictures, and not for a stray 16-bit one
+        is_deep &= _outermost(intensity)[1] > 255 or len(deep) >= len(pictures) / 2
+    elif keeps_range or (model.intensity and (model.deep or not deep)):
+        intensity, is_deep = model.intensity, model.deep
+    elif pictures and not is_plain:
+        # To weights that know 8-bit pictures, a 16-bit copy of one must look the same.
+        whole = declared_if_filled(deep) if is_known else None
+        intensity = (whole,) * channels if whole else measurement.ranges()
+        measured += [] if whole else ["intensity"]
+
+    mean: Sequence[float] = model.mean
+    std: Sequence[float] = model.std
+    if pictures and not is_known and not (is_plain and channels == 3):
+        mean, std = measurement.mean_and_std(intensity or _declared(deep or pictures, channels))
+        measured += [name for name in ("mean", "std") if getattr(options, name) is None]
+    inputs = replace(
+        model,
+        intensity=intensity,
+        mean=checked_mean(mean if options.mean is None else options.mean, channels, option("")),
+        std=checked_std(std if options.std is None else options.std, channels, option("")),
+        deep=is_deep and intensity is not None,
+    )
+    description = str(inputs)
+    if measured:
+        description += f" ({', '.join(measured)} measured on {len(deep or pictures)} images)"
+    if any(picture.from_pages for picture in pictures):
+        description += "; a file's pages count as its channels"
+    warning = None if "intensity" in measured else _misfit(measurement, inputs, deep)
+    return Resolved(inputs, description, warning, "intensity" in measured)
+
+
+def _declared(pictures: Sequence[Picture], channels: int) -> tuple[Range, ...]:
+    return (pictures[0].declared_range() or (0, 1),) * channels
+
+
+def _misfit(measurement: Measurement, inputs: Inputs, deep: list[Picture]) -> str | None:
+    applies = inputs.intensity and inputs.deep == bool(deep)
+    ranges = inputs.intensity if applies else _declared(deep, inputs.channels) if deep else None
+    channels = [values for values in measurement.scaled(ranges) if values.size] if ranges else []
+    if not channels:
+        return None
+    if np.mean([np.mean((values < 0) | (values > 1)) for values in channels]) > 0.5:
+        how = "mostly lie outside"
+    elif 0 < max(np.ptp(np.quantile(values, [0.001, 0.999])) for values in channels) <= _DIM:
+        how = "fill only a small part of"
+    else:
+        return None
+    used, own = (spelt(_outermost(pairs or ())) for pairs in (ranges, measurement.ranges()))
+    return (
+        f"the images' values {how} the intensity range {used}, so they come out flat. "
+        f"Their own is about {own}: give it as {option('intensity')}"
+    )
+
+
+def _outermost(ranges: Sequence[Range]) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)

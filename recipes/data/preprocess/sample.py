@@ -1,0 +1,158 @@
+"""A seeded sample of a set's pixels, and the ranges that it shows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recipes.data.formats.picture import Picture
+from recipes.data.formats.reading import UnreadableImage
+from recipes.data.images import Images
+from recipes.support.inputs import Range
+
+# So many images tell that a set is ordinary. Of another, more are read, up to so many values.
+_FEW, _MANY, _MAX_VALUES = 16, 256, 1 << 28
+_PIXELS = 4096  # of each image
+_TAIL = 0.01
+_MANY_LEVELS = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    pictures: list[Picture]  # each as one column of its pixels
+    sides: list[int]  # the shorter of each, as it was decoded
+
+    @classmethod
+    def of(cls, images: Images, min_side: int) -> Self:
+        """The same in every run and in every process."""
+        random = np.random.default_rng(0)
+        sample, values = cls([], []), 0
+        for index in random.choice(len(images), min(len(images), _MANY), replace=False):
+            try:
+                picture = images.picture(index, min_side)
+            except UnreadableImage:  # which whoever needs the image will report
+                continue
+            height, width, _ = picture.values.shape
+            places = random.choice(height * width, min(height * width, _PIXELS), replace=False)
+            column = picture.values[places // width, places % width][:, None]
+            sample.pictures.append(replace(picture, values=column))
+            sample.sides.append(min(height, width))
+            values += picture.values.size
+            if len(sample.sides) >= _FEW and (values > _MAX_VALUES or _are_8_bit(sample.pictures)):
+                break
+        return sample
+
+    @property
+    def channels(self) -> int:
+        """Those of most images. Grey counts as RGB if it has 8 bits, or is mixed with colour."""
+        counts = Counter(3 if picture.bands == 1 else picture.bands for picture in self.pictures)
+        commonest = max(counts, key=lambda bands: (counts[bands], bands), default=3)
+        has_colour = any(picture.bands == 3 for picture in self.pictures)
+        return (
+            1 if commonest == 3 and not (has_colour or is_ordinary(self.fitting(3))) else commonest
+        )
+
+    def suits(self, channels: int) -> bool:
+        return not self.pictures or bool(self.fitting(channels))
+
+    def fitting(self, channels: int) -> list[Picture]:
+        return [picture for picture in self.pictures if picture.fits(channels)]
+
+
+def _are_8_bit(pictures: Sequence[Picture]) -> bool:
+    return all(picture.bands in (1, 3) and not picture.is_deep for picture in pictures)
+
+
+def is_ordinary(pictures: Sequence[Picture]) -> bool:
+    """Whether they are 8-bit pictures, or so nearly all that the rest can be read as such."""
+    deep = [picture for picture in pictures if picture.is_deep]
+    if not deep or all(map(_holds_8_bits, deep)):
+        return True
+    return len(deep) < len(pictures) / 2 and declared_if_filled(deep) is not None
+
+
+def _holds_8_bits(picture: Picture) -> bool:
+    """As torchvision's ToTensor gives them."""
+    if picture.values.dtype.kind != "f" or picture.declared_range() is None:
+        return False
+    levels = picture.values * np.float32(255)
+    return bool(np.abs(levels - np.rint(levels)).max() < 1e-4)
+
+
+def declared_if_filled(pictures: Sequence[Picture]) -> Range | None:
+    """The range that they all declare, if their values span at least half of it."""
+    declared = {picture.declared_range() for picture in pictures}
+    if len(declared) != 1 or (whole := declared.pop()) is None:
+        return None
+    values = np.concatenate([picture.numbers(picture.bands).ravel() for picture in pictures])
+    values = values[~np.isnan(values)]
+    return whole if values.size and np.ptp(values) >= (whole[1] - whole[0]) / 2 else None
+
+
+class Measurement:
+    """The values of each channel in each image, without those that stand for "no data"."""
+
+    def __init__(self, pictures: Sequence[Picture], channels: int) -> None:
+        images = [np.broadcast_to(v, (len(v), channels)) for v in _visible(pictures, channels)]
+        self._channels = [
+            _without_markers([image[:, channel] for image in images]) for channel in range(channels)
+        ]
+
+    def ranges(self) -> tuple[Range, ...]:
+        return tuple(map(_range_without_outliers, self._channels))
+
+    def scaled(self, ranges: Sequence[Range]) -> list[NDArray]:
+        """Each channel's values as shares of its range, not clipped."""
+        return [
+            (np.concatenate([[], *images]) - low) / (high - low)
+            for images, (low, high) in zip(self._channels, ranges, strict=True)
+        ]
+
+    def mean_and_std(self, ranges: Sequence[Range]) -> tuple[list[float], list[float]]:
+        channels = [values.clip(0, 1) if values.size else [0.0] for values in self.scaled(ranges)]
+        means, stds = ([float(f"{of(c):.4g}") for c in channels] for of in (np.mean, np.std))
+        return means, [std if std > 1e-6 else 1.0 for std in stds]
+
+
+def _visible(pictures: Sequence[Picture], channels: int) -> list[NDArray]:
+    return [
+        picture.numbers(channels)[:, 0][picture.values[:, 0, -1] != 0]
+        if picture.has_alpha and channels != picture.values.shape[2]
+        else picture.numbers(channels)[:, 0]
+        for picture in pictures
+    ]
+
+
+def _without_markers(images: list[NDArray]) -> list[NDArray]:
+    """A marker such as -9999 is the lowest or highest value, and lies far from all the others."""
+    images = [image[~np.isnan(image)] for image in images]
+    pooled = np.concatenate([[], *images])
+    lowest, highest = (pooled.min(), pooled.max()) if pooled.size else (0, 0)
+    between = pooled[(pooled > lowest) & (pooled < highest)]
+    if len(np.unique(between[:: len(between) // 50_000 + 1])) >= _MANY_LEVELS:
+        low, high = np.quantile(between, [_TAIL, 1 - _TAIL])
+        gaps = {lowest: between.min() - lowest, highest: highest - between.max()}
+        markers = [value for value, gap in gaps.items() if gap > high - low]
+        images = [image[~np.isin(image, markers)] for image in images]
+    return [image for image in images if image.size]
+
+
+def _range_without_outliers(images: list[NDArray]) -> Range:
+    """The extremes among the values that are no further from the bulk than the bulk is wide.
+
+    The bulk leaves out a hundredth at each end of each image, and a few whole images.
+    """
+    if not images:
+        return 0.0, 1.0
+    lows = sorted(float(np.quantile(image, _TAIL, method="higher")) for image in images)
+    highs = sorted(float(np.quantile(image, 1 - _TAIL, method="lower")) for image in images)
+    odd = max(len(images) // 32, 1) if len(images) >= 8 else 0
+    low, high = lows[odd], highs[-1 - odd]
+    pooled = np.concatenate(images).astype(float)
+    if low < high:
+        pooled = pooled[(pooled >= 2 * low - high) & (pooled <= 2 * high - low)]
+    low, high = float(pooled.min()), float(pooled.max())
+    return (low, high) if low < high else (low, low + max(abs(low), 1))

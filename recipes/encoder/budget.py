@@ -1,0 +1,63 @@
+"""Stop the building of a model that is far too large, before it fills the memory."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from toolkit.errors import BadValue
+
+
+@dataclass
+class ModelBudget:
+    layers: int = 10_000
+    values: int = 1 << 33
+    message: str = "the model is past the limit of 10,000 layers and 8.6 billion weights"
+
+    @classmethod
+    def of_weights(cls, weights: Mapping[str, Tensor], name: str) -> Self:
+        """With room for what is built but not stored, such as a classifier that is dropped."""
+        storages = [w.untyped_storage() for w in weights.values() if isinstance(w, Tensor)]
+        size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        message = f"the settings describe a far larger model than the weights in {name}"
+        return cls(min(20 * len(weights) + 1000, cls.layers), size + (1 << 26), message)
+
+    def spend(self, layers: int = 0, values: int = 0) -> None:
+        self.layers, self.values = self.layers - layers, self.values - values
+        if min(self.layers, self.values) < 0:
+            raise BadValue(self.message)
+
+
+_budget: ContextVar[ModelBudget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def within(budget: ModelBudget | None = None) -> Iterator[None]:
+    """Stop the building of a model that outgrows `budget`: by default, what the outer one has left.
+
+    torch's layers register their weights before they fill them, so no memory is touched for those.
+    """
+    left = replace(budget or _budget.get() or ModelBudget())
+
+    def count(owner: nn.Module, name: str, member: nn.Module | Tensor | None) -> None:
+        if _budget.get() is not left:  # an inner block's, or another thread's
+            return
+        if isinstance(member, nn.Module):
+            left.spend(layers=1)
+        elif member is not None and not nn.parameter.is_lazy(member):
+            left.spend(values=member.numel())
+
+    token = _budget.set(left)
+    try:
+        with (
+            modules.register_module_module_registration_hook(count),
+            modules.register_module_parameter_registration_hook(count),
+            modules.register_module_buffer_registration_hook(count),
+        ):
+            yield
+    finally:
+        _budget.reset(token)

@@ -1,0 +1,104 @@
+"""The one way to name a model: a checkpoint, a folder, a weights file, or a published name."""
+
+import json
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from torch import nn
+
+from recipes.encoder import pretrained
+from recipes.encoder.backbones import PRESETS, Architecture, find_stock
+from recipes.encoder.stored import KEY, StoredEncoder, reading
+from recipes.encoder.weights_file import from_weights
+from recipes.support.paths import EXPORT_CONFIG, EXPORT_WEIGHTS, check_model_file
+from toolkit.checkpoint.load import load_checkpoint
+from toolkit.errors import BadValue, MissingFile
+
+_ON_THE_HUB = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+Named = Callable[[], tuple[Architecture, nn.Module]]
+
+
+def read_model(model: str | Path, named: Named | None = None) -> StoredEncoder:
+    """What is on the disk wins. `named` builds the backbone that a weights file is for."""
+    path, name = Path(model).expanduser(), str(model)
+    if name and path.is_dir():
+        return _from_folder(path)
+    if path.is_file():
+        return _from_file(path, named)
+    check_model_file(path)
+    library, stock = (name not in PRESETS and find_stock(name)) or (None, name)
+    if library == "timm":
+        return pretrained.from_timm(stock, stock, {}, name)
+    if library == "torchvision" and "." not in stock:
+        return pretrained.from_torchvision(stock, name)
+    if find_stock(f"timm/{name}") and "." in name:  # a tag, which only timm has
+        return pretrained.from_timm(name, name, {}, name)
+    if _ON_THE_HUB.fullmatch(name):
+        return _from_the_hub(name)
+    raise MissingFile(
+        f"there is no checkpoint {name}, nor a folder or a published model of that name, such as "
+        "timm/resnet18.a1_in1k or facebook/dinov2-small"
+    )
+
+
+def _from_file(path: Path, named: Named | None) -> StoredEncoder:
+    if path.name in (EXPORT_WEIGHTS, EXPORT_CONFIG) and named is None:
+        return _from_folder(path.parent)
+    content: dict[str, Any]
+    if path.suffix == ".safetensors":
+        with reading(str(path)):
+            content = safetensors.torch.load_file(path)
+    else:
+        # Research code saves its options beside its weights. A Namespace is only data.
+        with torch.serialization.safe_globals([Namespace]):
+            content = load_checkpoint(path)
+    record = content.get(KEY)  # under which other programs keep an encoder's weights
+    if isinstance(record, dict) and not any(map(torch.is_tensor, record.values())):
+        return StoredEncoder.from_checkpoint(content, str(path))
+    if named is None:
+        raise BadValue(
+            f"{path} is not a checkpoint of a recipe. If it holds a backbone's weights, name the "
+            "backbone too, as with --backbone resnet50 or --model.backbone resnet50"
+        )
+    with torch.random.fork_rng(devices=[]):
+        return from_weights(content, *named(), str(path))
+
+
+def _from_folder(folder: Path) -> StoredEncoder:
+    config = folder / EXPORT_CONFIG
+    others = config.is_file() and _of_another_library(config, str(folder), "local-dir")
+    return others or StoredEncoder.from_export(folder)
+
+
+def _from_the_hub(name: str) -> StoredEncoder:
+    try:
+        config = Path(hf_hub_download(name, EXPORT_CONFIG))
+    except Exception as error:  # the client has many kinds, and long texts
+        raise MissingFile(
+            f"there is no checkpoint or folder {name}, and the Hugging Face Hub gives no model of "
+            f"that name ({str(error).strip().splitlines()[0][:160]})"
+        ) from error
+    return _of_another_library(config, name, "hf-hub") or StoredEncoder.from_export(
+        Path(snapshot_download(name, allow_patterns=[EXPORT_CONFIG, EXPORT_WEIGHTS]))
+    )
+
+
+def _of_another_library(file: Path, name: str, timms_scheme: str) -> StoredEncoder | None:
+    """None for one of our exports, which has the keys of those libraries too."""
+    with reading(name):
+        config = json.loads(file.read_bytes())
+        if "library" in config:
+            return None
+        if "architecture" in config:
+            args = config.get("model_args") or {}
+            return pretrained.from_timm(
+                f"{timms_scheme}:{name}", config["architecture"], args, name
+            )
+        return pretrained.from_transformers(name) if "model_type" in config else None

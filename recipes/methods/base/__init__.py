@@ -1,0 +1,5 @@
+"""What the methods share."""
+
+from recipes.methods.base.method import Method
+
+__all__ = ["Method"]

@@ -1,0 +1,68 @@
+"""What a method's stored settings may build."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from recipes.encoder.backbones import DEFAULT_BACKBONE, READY_BUILT, find_stock
+from recipes.encoder.budget import ModelBudget, within
+from recipes.encoder.stored import allowed_arguments, check_may_build, reading
+from toolkit.checkpoint.allowlist import Allowed, check_allowed
+from toolkit.checkpoint.serialization import ADVICE, ALLOWLIST
+from toolkit.errors import BadValue, Refusal
+from toolkit.support import lightning_arguments
+
+BACKBONE_SETTINGS = ("backbone", "backbone_args", "pretrained")
+
+
+def teacher_paths(settings: Mapping[str, Any]) -> list[str]:
+    """Those of Distillation's settings that name files. It opens a teacher as data."""
+    texts = [key for key in ("teacher", "teacher_cache") if isinstance(settings.get(key), str)]
+    return texts if "teacher_cache" in settings else []
+
+
+def backbone_settings(
+    stored: Mapping[str, Any], name: str, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """In a form that reads no other file: the weights are in the checkpoint."""
+    backbone = given.get("backbone", stored.get("backbone")) or DEFAULT_BACKBONE
+    if isinstance(backbone, nn.Module):
+        safe = READY_BUILT
+    else:
+        if not isinstance(backbone, str):
+            raise BadValue(
+                f"the backbone in {name} is no name: give the run's config with --config"
+            )
+        if "backbone" not in given and not find_stock(backbone):
+            check_may_build(backbone, name)
+        args = None if "backbone_args" in given else stored.get("backbone_args")
+        safe = {"backbone_args": args and allowed_arguments(backbone, args, name)}
+    return {key: value for key, value in (safe | {"pretrained": False}).items() if key in stored}
+
+
+def load_untrusted(
+    kind: type,
+    checkpoint: dict[str, Any],
+    name: str,
+    load: Callable[..., Any],
+    given: dict[str, Any],
+) -> Any:
+    with reading(name):
+        stored = lightning_arguments.stored_arguments(checkpoint)
+        safe = backbone_settings(stored, name, given)
+        given = {key: value for key, value in safe.items() if value != stored[key]} | given
+        if lightning_arguments.goes_through_a_parser(stored):
+            settings = lightning_arguments.without_parser_marks(stored)
+            safe_keys = (*given, *BACKBONE_SETTINGS, *teacher_paths(settings))
+            others = {key: value for key, value in settings.items() if key not in safe_keys}
+            class_path = lightning_arguments.stored_class_path(stored, kind)
+            spec = {"model": {"class_path": class_path, "init_args": others}}
+            check_allowed(spec, ALLOWLIST | {"model": Allowed((kind,))}, name, ADVICE)
+    try:
+        with within(ModelBudget.of_weights(checkpoint["state_dict"], name)):
+            return load(**given)
+    except ValueError as error:
+        if isinstance(error.__cause__, Refusal):  # which Lightning's parser has buried in a dump
+            raise error.__cause__ from None
+        raise

@@ -1,0 +1,1 @@
+"""Signals, SLURM, the hardware and the run folder's lock."""

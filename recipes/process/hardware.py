@@ -1,0 +1,58 @@
+"""The devices of a run, and whether torch can use them."""
+
+import warnings
+
+import torch
+
+from recipes.support.summary import counted
+from toolkit.errors import BadValue
+from toolkit.support.devices import device_name
+
+
+def cuda_problem(index: int = 0) -> str | None:
+    """Why a card cannot be used, if it cannot. This puts nothing on it."""
+    build = f"torch {torch.__version__}, built for CUDA {torch.version.cuda},"
+    with warnings.catch_warnings(record=True) as caught:  # torch gives its reasons as warnings
+        warnings.simplefilter("always")
+        if not torch.cuda.is_available():
+            reason = f" ({str(caught[0].message).partition('. ')[0]})" if caught else ""
+            if torch.version.cuda is None and torch.version.hip is None:
+                return f"torch {torch.__version__} is built without CUDA"
+            return f"{build} finds no driver that is new enough for it{reason}"
+        major, minor = torch.cuda.get_device_capability(index)
+    targets = torch.cuda.get_arch_list()
+    if torch.version.hip or not targets or any(_serves(name, major, minor) for name in targets):
+        return None
+    return f"{build} has no code for a card of compute capability {major}.{minor}"
+
+
+def _serves(target: str, major: int, minor: int) -> bool:
+    """Binaries (sm_86) run within their generation; PTX (compute_86) on any later card too."""
+    kind, _, number = target.partition("_")
+    built = divmod(int(number.rstrip("af")), 10)
+    return built <= (major, minor) and (kind == "compute" or built[0] == major)
+
+
+def best_device() -> torch.device:
+    problem = cuda_problem() if torch.cuda.device_count() else None
+    if problem:
+        print(f"Using the CPU: there is a GPU, but {problem}")
+    return torch.device("cuda" if torch.cuda.device_count() and not problem else "cpu")
+
+
+def check_usable(device: torch.device) -> None:
+    if device.type == "cuda" and (problem := cuda_problem(device.index or 0)):
+        raise BadValue(
+            f"there is a GPU, but {problem}. Install a torch that suits the card and its driver "
+            "(see pytorch.org), or add --trainer.accelerator cpu"
+        )
+
+
+def describe_machine(
+    device: torch.device, precision: str, workers: int | None, ranks: int = 1
+) -> str:
+    """`workers` is None for images that are kept in memory."""
+    loading = "the images in memory" if workers is None else counted(workers, "loader worker")
+    if ranks == 1:
+        return f"{device_name(device)}, {precision}, {loading}"
+    return f"{ranks} ranks on {device_name(device)}, {precision}, {loading} on each"

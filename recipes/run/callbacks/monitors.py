@@ -1,0 +1,142 @@
+"""The toolkit's monitors on a recipe's data, and some small ones of the recipes' own."""
+
+import copy
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import RichProgressBar
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from recipes.augment import to_pixels
+from recipes.data.loaders.training import TrainingBatches
+from recipes.data.module import data_of
+from recipes.inference.teacher import Teacher
+from recipes.run.callbacks.metrics_file import MetricsFile
+from toolkit.callbacks import CollapseMonitor, KNNMonitor, NoiseScaleMonitor
+from toolkit.errors import BadValue
+from toolkit.support.neighbours import vote
+
+
+class RecipeKNN(KNNMonitor):
+    """kNN accuracy, where the data has labels."""
+
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        data = data_of(trainer)
+        if not data.can_evaluate:
+            return {}
+        if self.bank is None:  # the same loaders every time, and with them the same workers
+            self.bank, self.queries = data.bank_dataloader(), data.monitor_dataloader()
+        return super().measure(trainer, module)
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        super().teardown()
+        self.bank = self.queries = None
+
+    def on_raw_pixels(self, trainer: Trainer, module: LightningModule) -> float | None:
+        baseline = copy.copy(self)
+        baseline.features = partial(to_pixels, settings=data_of(trainer).inputs)
+        return baseline.measure(trainer, module).get("val/knn_top1")
+
+    def on_the_teacher(self, trainer: Trainer, module: LightningModule) -> float | None:
+        """With the same bank and queries, for a method that learns from a finished model."""
+        data, teacher = data_of(trainer), getattr(module, "teacher", None)
+        if not (isinstance(teacher, Teacher) and data.can_evaluate and data.splits.val):
+            return None
+        bank, votes = teacher.features(data.splits.train.take(data.bank_rows))
+        queries, truth = teacher.features(data.splits.val.labelled())
+        guesses = vote(queries, normalize(bank), votes, self.k, self.temperature)
+        return (guesses == truth).double().mean().item()
+
+
+class RecipeCollapseMonitor(CollapseMonitor):
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        if self.data is None:
+            self.data = data_of(trainer).monitor_dataloader()
+        return super().measure(trainer, module)
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        super().teardown()
+        self.data = None
+
+
+class RecipeNoiseScale(NoiseScaleMonitor):
+    """On logged steps alone, without the probe, and silent where it cannot measure."""
+
+    def __init__(self, log_every_n_steps: int) -> None:
+        super().__init__(every_n_steps=max(log_every_n_steps, 1), smoothing=0.95)
+
+    def parameters(self, module: Any) -> Iterable[Tensor]:
+        probe = set(module.online_probe.parameters() if module.online_probe else ())
+        return (param for param in module.parameters() if param not in probe)
+
+    def say(self, trainer: Trainer) -> None:
+        if self.noise_scale is not None:
+            super().say(trainer)
+
+
+class ShortProgressBar(RichProgressBar):
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        # On a card, the loss is the last one logged: to read each would wait for the card.
+        logged = trainer.logger.latest if isinstance(trainer.logger, MetricsFile) else {}
+        metrics = {name: value for name, value in logged.items() if name == "train/loss"}
+        metrics |= super().get_metrics(trainer, pl_module)
+        short = {name.split("/")[-1].removesuffix("_top1"): v for name, v in metrics.items()}
+        return {name: value for name, value in short.items() if name != "v_num"}
+
+
+class FinalValidation(Callback):
+    """Validate after the last step, wherever in the validation interval it falls."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        data, interval = data_of(trainer), trainer.val_check_interval
+        batches = len(data.training_images) // (data.batch_size * trainer.world_size)
+        if type(interval) is int and interval > batches and trainer.check_val_every_n_epoch:
+            raise BadValue(
+                f"trainer.val_check_interval is {interval}, and an epoch has {batches} batches: "
+                "lower it, or set trainer.check_val_every_n_epoch to null"
+            )
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
+            trainer.should_stop = True  # which makes Lightning validate, in an epoch that is due
+        if trainer.should_stop:
+            trainer.check_val_every_n_epoch = 1
+
+
+class Throughput(Callback):
+    """Logs `perf/images_per_second` over all processes, and `perf/data_wait`.
+
+    The latter is the share of the time that the training process spends waiting for batches and
+    augmenting them. Validation and saving count in neither.
+    """
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._images, self._computing, self._waited = 0, 0.0, 0.0
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loader = trainer.train_dataloader
+        assert isinstance(loader, TrainingBatches)
+        self._computing += time.perf_counter() - self._started
+        self._waited, loader.seconds_spent = self._waited + loader.seconds_spent, 0.0
+        self._images += len(batch[1]) * trainer.world_size
+        batches = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
+        ending = trainer.is_last_batch or trainer.global_step == trainer.max_steps
+        if ending or (batch_idx + 1) % max(batches, 1) == 0:
+            seconds = self._computing + self._waited
+            metrics = {
+                "perf/images_per_second": self._images / seconds,
+                "perf/data_wait": self._waited / seconds,
+            }
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
+            self._images, self._computing, self._waited = 0, 0.0, 0.0

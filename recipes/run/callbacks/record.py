@@ -1,0 +1,215 @@
+"""A run's folder: its config, its report, and the summary at the end."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from recipes.config.stored_run import STATE_KEY, RunState, StoredRun
+from recipes.data.module import data_of
+from recipes.process.hardware import describe_machine
+from recipes.run import run_dir
+from recipes.run.callbacks.best import BestCheckpoint
+from recipes.run.callbacks.monitors import RecipeKNN
+from recipes.run.callbacks.verdict import AT_THE_START, UNTRAINED, about_the_best, harm
+from recipes.run.report import read_metrics, write_report
+from recipes.support.paths import CHECKPOINT, CONFIG
+from recipes.support.summary import format_summary
+from toolkit.callbacks import NoiseScaleMonitor
+from toolkit.errors import MissingFile
+from toolkit.support.files import write_atomically
+from toolkit.support.lightning_internals import callbacks_of
+
+_ACCURACIES = {"val/knn_top1": "kNN", "val/probe_top1": "linear probe", "val/top1": "classifier"}
+
+
+class RunRecord(Callback):
+    """Writes `config.yaml` at the start, and `report.html` however the run ends.
+
+    A run that was stopped after its last step trains no more when it is resumed. Its report is
+    then written after a `validate`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        state: RunState,
+        settings: dict[str, Any],
+        stored: StoredRun | None,
+        pixel_baseline: bool,
+    ) -> None:
+        self.folder, self.state, self.settings, self.stored = folder, state, settings, stored
+        self.pixel_baseline = pixel_baseline
+        self.is_in_place = stored is not None and stored.path == folder / CHECKPOINT
+        self.baselines = dict(stored.state.baselines) if stored else {}
+        if stored:
+            earlier = stored.state.earlier[:-1] if self.is_in_place else stored.state.earlier
+            began_with = stored.state.packaged_configs or state.packaged_configs
+            self.state = replace(state, earlier=earlier, packaged_configs=began_with)
+        self._accuracies: dict[str, float] = {}
+        self._verdict: list[str] = []
+        self._owes_report = self._trained = False
+
+    @property
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """Old and new values. A setting that the stored run lacked is no change."""
+        changes = dict(_differences(self.stored.settings if self.stored else {}, self.settings))
+        changes.pop("ckpt_path", None)
+        return changes
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.folder, resumes = trainer.strategy.broadcast((self.folder, self.stored is not None))
+        if resumes != (self.stored is not None):
+            raise MissingFile(f"{self.folder} must be on a disk that all machines share")
+
+    def summary(self, trainer: Trainer, method: Any) -> str:
+        device, workers = trainer.strategy.root_device, data_of(trainer).training_workers
+        machine = describe_machine(device, trainer.precision, workers, trainer.world_size)
+        rows = method.describe() | {"Machine": machine, "Folder": str(self.folder)}
+        if self.stored:
+            rows["Resumes"] = f"{self.stored.path} at step {self.stored.step:,}, with its settings"
+        return format_summary(rows)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            print(self.summary(trainer, pl_module), flush=True)
+        for key, (old, new) in self.changes.items():
+            if ".optimization." not in key:  # the mixin reports those
+                rank_zero_info(f"Changed {key}: {old} -> {new}")
+        had = self.stored.state.objects if self.stored else []
+        if missing := ", ".join(key for key in had if key not in self.state.objects):
+            rank_zero_warn(f"this run goes on without the {missing} that it had in Python")
+        # This may take long, and SIGTERM ends the process at once only until training starts.
+        knn = _knn_of(trainer)
+        if (
+            knn
+            and not self.stored
+            and (taught := knn.on_the_teacher(trainer, pl_module)) is not None
+        ):
+            self.baselines["teacher"] = taught
+
+    def _open(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self.folder.mkdir(parents=True, exist_ok=True)
+            run_dir.mark_unfinished(self.folder)
+            text, objects = self.state.config, ", ".join(self.state.objects)
+            if objects:
+                text += f"# Given as objects in Python: {objects}\n"
+            write_atomically(self.folder / CONFIG, text.encode())
+            self._owes_report = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(trainer)
+        if trainer.global_step > 0:
+            return
+        if (start := trainer.callback_metrics.get("val/knn_top1")) is not None:
+            self.baselines[AT_THE_START if pl_module.pretrained else UNTRAINED] = start.item()
+        elif pl_module.was_given_weights and not data_of(trainer).can_evaluate:
+            rank_zero_info(
+                "Without labels, nothing shows whether this run improves on its starting weights. "
+                "A few for each class would do: give them as --data.labels."
+            )
+        knn = _knn_of(trainer) if self.pixel_baseline else None
+        if knn and (raw := knn.on_raw_pixels(trainer, pl_module)):
+            self.baselines["raw pixels"] = raw
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._trained = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._trained:
+            self._finish(trainer, pl_module)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if isinstance(exception, SystemExit) and not self._trained:
+            return  # nothing new to report, and a scheduler is waiting
+        cause = "" if isinstance(exception, SystemExit | KeyboardInterrupt) else f": {exception}"
+        try:
+            self._report(trainer, pl_module, f"interrupted{cause}")
+        except Exception as error:  # must not hide the first one
+            rank_zero_warn(f"could not write the report: {error}")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "validate" and self.stored and not self._trained:
+            self._open(trainer)
+            self._finish(trainer, pl_module)
+        if trainer.is_global_zero and run_dir.has_finished(self.folder):
+            for name, accuracy in self._accuracies.items():
+                print(f"{name:<32}{accuracy:>7.2%}")
+            for line in self._verdict:
+                print(line)
+            files = ", ".join(sorted(path.name for path in self.folder.glob("[!.]*")))
+            print(f"Files are in {self.folder}: {files}")
+
+    def _finish(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._owes_report:
+            self._report(trainer, module, "finished")
+            run_dir.mark_finished(self.folder, self.settings)
+
+    def _report(self, trainer: Trainer, module: LightningModule, outcome: str) -> None:
+        if not self._owes_report:
+            return
+        self._owes_report = False
+        step = trainer.global_step or (self.stored.step if self.stored else 0)
+        for logger in trainer.loggers:
+            logger.save()
+        self._accuracies = {f"kNN top-1, {name}": value for name, value in self.baselines.items()}
+        for key, name in _ACCURACIES.items():
+            if key in trainer.callback_metrics and step > 0:
+                self._accuracies[f"{name} top-1, trained"] = trainer.callback_metrics[key].item()
+        if outcome == "finished":
+            self._judge(trainer, module)
+        write_report(
+            self.folder / "report.html",
+            summary=f"{type(module).__name__}, {step:,} steps, {outcome}",
+            accuracies=self._accuracies,
+            verdict=self._verdict,
+            baselines=self.baselines,
+            advice=[c.advice() for c in callbacks_of(trainer) if isinstance(c, NoiseScaleMonitor)],
+            metrics=read_metrics([*self.state.earlier, (str(self.folder), None)]),
+            model=module,
+            data=data_of(trainer),
+            config=self.state.config,
+        )
+
+    def _judge(self, trainer: Trainer, module: LightningModule) -> None:
+        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        best = next((c.best for c in callbacks_of(trainer) if isinstance(c, BestCheckpoint)), None)
+        losses = harm(module, metrics, self.baselines)
+        self._verdict = losses + about_the_best(module, metrics, best)
+        if losses:
+            rank_zero_warn(losses[0])
+
+    @property
+    def state_key(self) -> str:
+        return STATE_KEY  # or Lightning takes what is stored there for a missing callback's
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        earlier = [*self.state.earlier, (str(self.folder.resolve()), trainer.global_step)]
+        now = {"baselines": self.baselines, "precision": trainer.precision, "earlier": earlier}
+        checkpoint["callbacks"][STATE_KEY] = (
+            vars(self.state) | now | {"working_dir": str(Path.cwd())}
+        )
+
+
+def _knn_of(trainer: Trainer) -> RecipeKNN | None:
+    return next((c for c in callbacks_of(trainer) if isinstance(c, RecipeKNN)), None)
+
+
+def _differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
+    lists = isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+    if lists and any(isinstance(item, dict) for item in old):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict) and not path.endswith("backbone_args"):
+        for key in (key for key in old if key in new):
+            inner = path if key == "init_args" else f"{path}.{key}".lstrip(".")
+            yield from _differences(old[key], new[key], inner)
+    elif old != new:
+        yield path, (old, new)

@@ -1,0 +1,103 @@
+"""A recipe's Trainer, with its callbacks, loggers and plugins."""
+
+import signal
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LearningRateMonitor, ProgressBar
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.plugins import Precision, TorchCheckpointIO
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from recipes.config.merge import as_list
+from recipes.distributed import SyncNorms
+from recipes.process.failures import as_bad_setting
+from recipes.run.callbacks.best import BestCheckpoint
+from recipes.run.callbacks.metrics_file import MetricsFile
+from recipes.run.callbacks.monitors import (
+    FinalValidation,
+    RecipeCollapseMonitor,
+    RecipeKNN,
+    RecipeNoiseScale,
+    ShortProgressBar,
+    Throughput,
+)
+from recipes.run.callbacks.precision import MixedPrecisionOnGPUs
+from recipes.run.callbacks.record import RunRecord
+from recipes.run.callbacks.rescue import Rescue
+from toolkit.callbacks import NoiseScaleMonitor
+from toolkit.checkpoint.io import DirectCheckpointIO
+from toolkit.errors import BadValue
+
+
+def build_trainer(
+    parts: Namespace, record: RunRecord, checkpoint: dict[str, Any] | None
+) -> Trainer:
+    """From `parts.trainer`, and what a recipe adds. `checkpoint` is the one that it will resume."""
+    settings, plugins = parts.trainer, as_list(parts.trainer.plugins)
+    callbacks, precision = _callbacks(parts, record), settings.precision
+    if precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):
+        if record.stored:
+            precision = record.stored.state.precision
+        else:
+            callbacks.insert(0, MixedPrecisionOnGPUs())
+    if settings.sync_batchnorm:
+        plugins.append(SyncNorms())
+    # A run has only a few input sizes, so cuDNN's search for each pays.
+    search = not settings.deterministic if settings.benchmark is None else settings.benchmark
+    ours = {"callbacks": callbacks, "precision": precision, "plugins": plugins, "benchmark": search}
+    # Under SLURM, Lightning would load any hpc_ckpt_*.ckpt that it found in a shared folder.
+    ours |= {"default_root_dir": record.folder, "logger": _loggers(parts, record) or False}
+    with as_bad_setting(Trainer):
+        trainer = Trainer(**vars(settings) | ours)
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = DirectCheckpointIO(checkpoint)
+    return trainer
+
+
+def saves_checkpoints(settings: Namespace) -> bool:
+    return settings.enable_checkpointing is not False and not settings.fast_dev_run
+
+
+def requeue_signal(settings: Namespace) -> signal.Signals | None:
+    if not SLURMEnvironment.detect():
+        return None
+    for plugin in as_list(settings.plugins):
+        if isinstance(plugin, SLURMEnvironment):
+            return plugin.requeue_signal if plugin.auto_requeue else None
+    return signal.SIGUSR1
+
+
+def _callbacks(parts: Namespace, record: RunRecord) -> list[Callback]:
+    settings = parts.trainer
+    callbacks: list[Callback] = [*as_list(settings.callbacks), parts.guard]
+    if parts.noise_scale and not any(isinstance(c, NoiseScaleMonitor) for c in callbacks):
+        callbacks.append(RecipeNoiseScale(settings.log_every_n_steps or 0))
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if settings.enable_progress_bar is not False and not has_bar:
+        callbacks.append(ShortProgressBar())
+    if settings.limit_val_batches != 0:
+        callbacks += [RecipeKNN(**vars(parts.knn)), RecipeCollapseMonitor(), FinalValidation()]
+    if saves_checkpoints(settings):
+        parts.checkpoint.folder = record.folder
+        callbacks += [Rescue(parts.checkpoint), parts.checkpoint]
+        callbacks.append(BestCheckpoint(record.folder, record.stored))
+    callbacks.append(record)
+    if settings.logger is not False:
+        callbacks += [LearningRateMonitor("step"), parts.trust_ratios, Throughput()]
+    return callbacks
+
+
+def _loggers(parts: Namespace, record: RunRecord) -> list[Logger]:
+    if parts.trainer.logger is False:
+        if parts.tensorboard:
+            raise BadValue("tensorboard is true, but trainer.logger is false")
+        return []
+    folder = record.folder
+    first_step = record.stored.step if record.stored and record.is_in_place else 0
+    loggers = [MetricsFile(folder, first_step), *as_list(parts.trainer.logger)]
+    if parts.tensorboard:
+        with as_bad_setting(TensorBoardLogger):
+            loggers.append(TensorBoardLogger(folder.parent, name="", version=folder.name))
+    return loggers

@@ -1,0 +1,1 @@
+"""What all of the recipes use. Importing this package loads no torch."""

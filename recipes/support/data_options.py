@@ -1,0 +1,103 @@
+"""The settings that say how to read images, which every command takes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recipes.support import inputs
+from recipes.support.limits import MAX_PROCESSES, MAX_SIDE, check_settings
+from recipes.support.paths import as_root, describe, is_folder, is_named
+from toolkit.errors import BadValue, MissingFile
+
+_dashes, _section = ContextVar("dashes", default=""), ContextVar("section", default="data.")
+
+
+def option(name: str) -> str:
+    """As the running command takes it: `--data.labels`, `data.labels`, `--labels` or `labels`."""
+    if name == "root" and not _section.get():
+        return "the images"
+    return f"{_dashes.get()}{_section.get()}{name}"
+
+
+@contextmanager
+def _setting(variable: ContextVar[str], value: str) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+options_with_dashes, options_without_section = _setting(_dashes, "--"), _setting(_section, "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """The arguments of `ImageData` that `evaluate`, `predict` and `embed` take as well."""
+
+    val_root: Any = None
+    labels: str | Path | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    labelled: bool | None = None
+    holdout: float = 0.1
+    download_dir: str | Path = "data"
+    image_size: int | None = None
+    eval_crop: float | None = None
+    channels: int | None = None
+    intensity: inputs.Ranges | None = None
+    mean: inputs.Numbers | None = None
+    std: inputs.Numbers | None = None
+    batch_size: int = 128
+    num_workers: int | None = None
+    max_bad_share: float = 0.1
+
+    def __post_init__(self) -> None:
+        size, crop, workers = self.image_size, self.eval_crop, self.num_workers or 0
+        bad = self.max_bad_share
+        check_settings(
+            (
+                option("image_size"),
+                size,
+                size is None or 0 < size <= MAX_SIDE,
+                f"1 to {MAX_SIDE:,}",
+            ),
+            (option("eval_crop"), crop, crop is None or 0 < crop <= 1, "in (0, 1]"),
+            (option("holdout"), self.holdout, 0 < self.holdout < 1, "between 0 and 1"),
+            (option("batch_size"), self.batch_size, self.batch_size >= 1, "positive"),
+            (
+                option("num_workers"),
+                workers,
+                0 <= workers <= MAX_PROCESSES,
+                f"0 to {MAX_PROCESSES}",
+            ),
+            (option("max_bad_share"), bad, 0 <= bad <= 1, "a fraction from 0 to 1"),
+        )
+        if self.channels is not None:
+            inputs.checked_channels(self.channels, option(""))
+        inputs.checked_intensity(self.intensity, self.channels, option(""))
+        for value, check in ((self.mean, inputs.checked_mean), (self.std, inputs.checked_std)):
+            if value is not None:
+                check(value, self.channels, option(""))
+        if self.labelled is False and (self.labels or self.label_column):
+            unused = f"{option('labels')} and {option('label_column')}"
+            raise BadValue(f"{option('labelled')} is false, so unset {unused}")
+
+    def checked_root(self, given: Any) -> Any:
+        """`as_root(given)`, if these options suit it."""
+        root, for_files = as_root(given), (self.labels, self.image_column, self.label_column)
+        if is_named(root) and (self.val_root or any(for_files) or self.labelled is False):
+            names = ", ".join(map(option, ("val_root", "labels", "labelled")))
+            raise BadValue(f"{names} and columns are for folders, not for {root}")
+        if self.labels and not is_folder(root):
+            raise BadValue(
+                f"{option('labels')} is for a folder of images, not for {describe(root)}"
+            )
+        if self.labels and not Path(self.labels).expanduser().is_file():
+            raise MissingFile(f"there is no table {self.labels}")
+        if self.val_root is not None and is_named(as_root(self.val_root)):
+            raise BadValue(f"{option('val_root')} cannot be a named set")
+        return root

@@ -1,0 +1,157 @@
+"""How the values in a file become a network's input."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from recipes.support.limits import MAX_CHANNELS
+from recipes.support.summary import counted
+from toolkit.errors import BadValue
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+USUAL_SIDE = 224
+
+Range = tuple[float, float]
+Numbers = float | Sequence[float]
+Ranges = Sequence[float] | Sequence[Sequence[float]]
+
+
+class Resizing(NamedTuple):
+    """That of published weights: the whole image is resized, and then its centre is cut out."""
+
+    interpolation: str
+    squash: bool = False  # to a square, in place of keeping its shape
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """An encoder's input settings, which are stored with it.
+
+    Args:
+        channels: How many the network takes.
+        intensity: For each channel, the values that become 0 and 1. Those beyond are clipped.
+            Without it, files are read at the depth that they declare and rounded to 8 bits.
+        mean: Subtracted from each channel after that.
+        std: Then divides each channel.
+        deep: Whether `intensity` is for files of more than 8 bits. Files of the other kind are
+            read at the depth that they declare, so that the two kinds can be mixed.
+        declared_depth: Never measure a range for this encoder: it has only seen files scaled by
+            the depth that they declare, and of a TIFF's unnamed pages the first.
+        resizing: How published weights expect an image to be resized, outside training. Without
+            it, the central square is cut out first, and resized bilinearly.
+    """
+
+    channels: int = 3
+    intensity: tuple[Range, ...] | None = None
+    mean: tuple[float, ...] = MEAN
+    std: tuple[float, ...] = STD
+    deep: bool = False
+    declared_depth: bool = False
+    resizing: Resizing | None = None
+
+    @classmethod
+    def for_channels(cls, channels: int) -> Self:
+        """With ImageNet's mean and std, which are averaged where there is no red, green or blue."""
+        if channels == 3:
+            return cls()
+        return cls(channels, None, (0.449,) * channels, (0.226,) * channels)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any], name: str) -> Self:
+        """From a checkpoint's record of its encoder, or from an export's config."""
+        prefix = f"{name} is damaged: its "
+        channels = checked_channels(stored["channels"], prefix)
+        return cls(
+            channels,
+            checked_intensity(stored["intensity"], channels, prefix),
+            checked_mean(stored["mean"], channels, prefix),
+            checked_std(stored["std"], channels, prefix),
+            deep=bool(stored.get("deep")),
+            declared_depth=bool(stored.get("declared_depth")),
+            resizing=_checked_resizing(stored.get("resizing"), prefix),
+        )
+
+    def as_stored(self) -> dict[str, Any]:
+        stored = {"channels": self.channels, "mean": list(self.mean), "std": list(self.std)}
+        stored |= {"resizing": self.resizing._asdict()} if self.resizing else {}
+        stored |= {"declared_depth": True} if self.declared_depth else {}
+        return stored | {"intensity": self.ranges, "deep": self.deep}
+
+    @property
+    def ranges(self) -> list[Any] | None:
+        """`intensity` as a config spells it: one pair if all channels share it."""
+        pairs = [list(pair) for pair in self.intensity or ()]
+        return pairs[0] if len(set(self.intensity or ())) == 1 else pairs or None
+
+    def __str__(self) -> str:
+        parts = [counted(self.channels, "channel")]
+        if self.ranges:
+            parts.append(f"intensity {spelt(self.ranges)}")
+        if (self.mean, self.std) == (MEAN, STD):
+            return ", ".join([*parts, "ImageNet's mean and std"])
+        return ", ".join([*parts, f"mean {spelt(self.mean)}", f"std {spelt(self.std)}"])
+
+
+def spelt(numbers: Any) -> str:
+    """As an option takes them."""
+    if isinstance(numbers, Sequence):
+        return f"[{','.join(map(spelt, numbers))}]"
+    return np.format_float_positional(numbers, precision=7, fractional=False, trim="-")
+
+
+def checked_channels(channels: Any, prefix: str) -> int:
+    if type(channels) is not int or not 1 <= channels <= MAX_CHANNELS:
+        raise BadValue(f"{prefix}channels must be 1 to {MAX_CHANNELS}, got {channels!r}")
+    return channels
+
+
+def checked_intensity(given: Any, channels: int | None, prefix: str) -> tuple[Range, ...] | None:
+    if given is None:
+        return None
+    pairs = _for_each_channel(given, channels, f"{prefix}intensity", "[low, high]", (2,))
+    if not (pairs[:, 0] < pairs[:, 1]).all():
+        raise BadValue(f"{prefix}intensity must go from low to high, got {given}")
+    return tuple((low, high) for low, high in pairs.tolist())
+
+
+def checked_mean(given: Any, channels: int | None, prefix: str) -> tuple[float, ...]:
+    means = _for_each_channel(given, channels, f"{prefix}mean", "a number", ())
+    if not 0 <= means.min() <= means.max() <= 1:
+        raise BadValue(f"{prefix}mean is a fraction of the intensity range, 0 to 1: got {given}")
+    return tuple(means.tolist())
+
+
+def checked_std(given: Any, channels: int | None, prefix: str) -> tuple[float, ...]:
+    stds = _for_each_channel(given, channels, f"{prefix}std", "a number", ())
+    if not 0 < stds.min() <= stds.max() <= 1:
+        raise BadValue(f"{prefix}std is a fraction of the intensity range, in (0, 1]: got {given}")
+    return tuple(stds.tolist())
+
+
+def _checked_resizing(stored: Any, prefix: str) -> Resizing | None:
+    if stored is None:
+        return None
+    if stored["interpolation"] not in ("bilinear", "bicubic"):
+        raise BadValue(f"{prefix}interpolation is neither bilinear nor bicubic")
+    return Resizing(stored["interpolation"], bool(stored["squash"]))
+
+
+def _for_each_channel(
+    given: Any, channels: int | None, name: str, kind: str, shape: tuple[int, ...]
+) -> np.ndarray:
+    """While the count of channels is unknown, any count passes."""
+    try:
+        values = np.asarray(given, float)
+    except (TypeError, ValueError):
+        values = np.array([math.nan])
+    values = values[None] if values.shape == shape else values
+    if values.shape[1:] != shape or not values.size or not np.isfinite(values).all():
+        raise BadValue(f"{name} must be {kind}, or a list of one for each channel: got {given!r}")
+    if len(values) == 1:
+        return values.repeat(channels or 1, axis=0)
+    if channels not in (None, len(values)):
+        raise BadValue(f"{name} has {len(values)} entries, and the channels are {channels}")
+    return values

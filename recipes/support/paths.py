@@ -1,0 +1,80 @@
+"""Check where a command reads and writes. This needs no torch, so it comes before the imports."""
+
+import glob
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from toolkit.errors import BadType, BadValue, ExistingFile, MissingFile
+
+NAMED_SETS = ("fashion-mnist-10k", "cifar10", "cifar100", "stl10", "imagenette")
+TABLES = (".csv", ".tsv", ".txt")
+SHARDS = {".parquet": "parquet", ".tar": "webdataset"}  # with what `datasets` calls each
+MODEL_FILES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".safetensors")
+EXPORT_WEIGHTS, EXPORT_CONFIG, EXPORT_ONNX = "model.safetensors", "config.json", "model.onnx"
+CHECKPOINT, BEST, CONFIG = "last.ckpt", "best.ckpt", "config.yaml"  # in a run's folder
+
+
+def is_named(root: object) -> bool:
+    return isinstance(root, str) and root in NAMED_SETS and not Path(root).is_dir()
+
+
+def is_folder(root: object) -> bool:
+    return isinstance(root, Path) and root.is_dir()
+
+
+def as_root(given: Any) -> Any:
+    """A path that leads to images, a set's name, or a Dataset."""
+    if not isinstance(given, str | os.PathLike):
+        if not hasattr(given, "__getitem__") and not hasattr(given, "__iter__"):
+            raise BadType(f"images must be a folder, a file or a Dataset, got {given!r:.80}")
+        return given
+    if is_named(given):
+        return given
+    path = Path(given).expanduser()
+    if path.is_dir() or (path.is_file() and path.suffix.lower() in TABLES) or shard_files(path):
+        return path
+    if str(given).startswith("<") and str(given).endswith(" object>"):
+        raise BadValue(f"the images were a {given} in Python: give it to `fit` again")
+    if path.is_file():
+        raise BadValue(f"{path} is not a folder, a CSV, a parquet file or a tar shard")
+    if path.suffix.lower() in (*TABLES, *SHARDS):
+        raise MissingFile(f"there is no file {path}")
+    names = ", ".join(NAMED_SETS)
+    raise MissingFile(f"there is no folder {path}, and the named data sets are {names}")
+
+
+def describe(root: Any) -> str:
+    return str(root) if isinstance(root, str | Path) else f"the {type(root).__name__}"
+
+
+def shard_files(root: Path) -> list[Path]:
+    """Of a folder, a pattern or one file."""
+    found: Iterable[Path] = root.rglob("*") if root.is_dir() else [root]
+    if not root.exists():
+        found = map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
+    return sorted(f for f in found if f.suffix.lower() in SHARDS and not f.name.startswith("."))
+
+
+def check_model_file(model: str | Path) -> None:
+    """Any other name may be a pretrained model's."""
+    path = Path(model).expanduser()
+    if path.suffix.lower() in MODEL_FILES and not path.exists():
+        raise MissingFile(f"there is no checkpoint {path}")
+
+
+def new_file(output: str | Path) -> Path:
+    path = Path(output).expanduser()
+    if path.exists():
+        raise ExistingFile(f"{path} exists already: remove it or choose another name")
+    return path
+
+
+def new_folder(folder: str | Path) -> Path:
+    """For an export. An earlier one's ONNX file would pass for this one's, so that counts too."""
+    path = Path(folder).expanduser()
+    for file in (path, path / EXPORT_WEIGHTS, path / EXPORT_CONFIG, path / EXPORT_ONNX):
+        if file.is_file():
+            raise ExistingFile(f"{file} exists already: remove it or choose another folder")
+    return path

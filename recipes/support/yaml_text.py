@@ -1,0 +1,64 @@
+"""Read settings from YAML, with an error for what a YAML loader would get wrong or choke on."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+from recipes.support.limits import MAX_CONFIG_BYTES, MAX_CONFIG_VALUES
+from toolkit.errors import BadValue
+from toolkit.migrate import FORMAT
+
+HEADER = f"# layerwise format {FORMAT}\n"  # of a config that `fit` writes
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise BadValue(f"{path} is past the limit of {MAX_CONFIG_BYTES:,} bytes for a config")
+    try:
+        return parse_config(path.read_text(encoding="utf-8-sig"), str(path))
+    except UnicodeDecodeError as error:
+        raise BadValue(f"{path} is not valid YAML in UTF-8: {error}") from error
+
+
+def parse_config(text: str, source: str) -> dict[str, Any]:
+    config = parse(text, source)
+    if not isinstance(config, dict):
+        raise BadValue(f"{source} holds no settings")
+    return config
+
+
+def parse(text: str, source: str) -> Any:
+    try:
+        _check_nodes(yaml.compose(text, yaml.SafeLoader), source)
+        return get_loader("yaml")(text)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BadValue(f"{source} is not valid YAML: {error}") from error
+
+
+def _check_nodes(root: yaml.Node | None, source: str) -> None:
+    """An alias counts each time that it is used."""
+    waiting, count = [root], 0
+    while waiting:
+        node, count = waiting.pop(), count + 1
+        if count > MAX_CONFIG_VALUES:
+            raise BadValue(f"{source} is past the limit of {MAX_CONFIG_VALUES:,} values")
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+        elif isinstance(node, yaml.MappingNode):
+            _check_keys_differ([key for key, _ in node.value], source)
+            waiting += [value for _, value in node.value]
+
+
+def _check_keys_differ(keys: list[yaml.Node], source: str) -> None:
+    lines: dict[str, int] = {}
+    for key in keys:
+        if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
+            continue
+        if key.value in lines:
+            raise BadValue(
+                f"{source} has the key {key.value} twice, on lines {lines[key.value]} and "
+                f"{key.start_mark.line + 1}, and the second would replace the first: join them"
+            )
+        lines[key.value] = key.start_mark.line + 1

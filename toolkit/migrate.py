@@ -1,0 +1,69 @@
+"""Bring a checkpoint of any format to today's. No other reader knows of the older ones.
+
+A step changes the plain dict in place. It spells its keys out, as they were in that format.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from toolkit.errors import BadValue
+
+FORMAT, FORMAT_KEY = 3, "layerwise_format"  # format 1 carries no number
+
+Checkpoint = dict[str, Any]
+Migrations = Mapping[int, Sequence[Callable[[Checkpoint], None]]]  # by the format that they reach
+
+
+def _mark_added_groups(checkpoint: Checkpoint) -> None:
+    """Format 1 kept a group that was added during the run just as it came."""
+    for optimizer in checkpoint.get("optimizer_states", ()):
+        groups = optimizer.get("param_groups", ())
+        if not groups or "configured" not in groups[0]:  # a plain `configure_optimizers` wrote it
+            continue
+        for turn, group in enumerate(groups):
+            if "configured" not in group:
+                name = group.get("name", f"added_{turn}")
+                given = {
+                    k: v for k, v in group.items() if k not in ("params", "param_names", "name")
+                }
+                group["added_in_run"] = {"turn": turn, "name": name, "given": given}
+                group["configured"] = {}
+
+
+def _allow_inner_optimizers(checkpoint: Checkpoint) -> None:
+    """Of another library's wrapper, such as Lookahead, format 1 named only the outer class."""
+    for optimizer in checkpoint.get("optimizer_states", ()):
+        for group in optimizer.get("param_groups", ()):
+            name = group.get("configured", {}).get("optimizer", "torch.")
+            if not name.startswith(("torch.", "toolkit.")):
+                group["configured"]["optimizer"] = f"{name}*"
+
+
+def _complete_schedulers(checkpoint: Checkpoint) -> None:
+    for state in checkpoint.get("lr_schedulers", ()):
+        if "run" in state:
+            state.setdefault("total_steps", state["run"].get("total steps"))
+            state.setdefault("steps_per_epoch", state["run"].get("steps per epoch"))
+            state |= {"first_epoch": 0, "found": {}, "plateaus": {}} | state
+
+
+MIGRATIONS: Migrations = {
+    2: [_mark_added_groups, _allow_inner_optimizers],
+    3: [_complete_schedulers],
+}
+
+
+def migrate(stored: Checkpoint, name: str, migrations: Migrations, key: str = FORMAT_KEY) -> None:
+    """`name` is the file's, for messages. Its format is under `key`."""
+    number = stored.get(key, 1)
+    if type(number) is not int or number < 1:
+        raise BadValue(f"{name} is damaged: its format number is not a positive whole number")
+    if number > FORMAT:
+        raise BadValue(
+            f"{name} has format {number}, from a newer release, and this one reads formats up to "
+            f"{FORMAT}: upgrade layerwise"
+        )
+    for reached in range(number + 1, FORMAT + 1):
+        for step in migrations.get(reached, ()):
+            step(stored)
+    stored[key] = FORMAT

@@ -1,0 +1,1 @@
+"""Loading an optimizer's state under changed settings, or from a plain run."""

@@ -1,0 +1,1 @@
+"""The run's length, position and lr."""

@@ -1,0 +1,165 @@
+"""Apply schedules to an optimizer's groups."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from toolkit.errors import BadValue
+from toolkit.optimization.build.assembly import CONFIGURED, Assembly
+from toolkit.optimization.build.combined import ADDED
+from toolkit.optimization.build.inspection import defaults
+from toolkit.optimization.schedule.clocks import Clock, OwnClock
+from toolkit.optimization.schedule.curves import Plateau, TorchSchedule, as_schedule
+from toolkit.optimization.schedule.plateaus import Plateaus
+from toolkit.rules.grouping import Group
+from toolkit.schedules import Schedule
+
+
+class GroupScheduler(LRScheduler):
+    """Sets each group's lr to its peak times its schedule's factor, so their ratios always hold.
+
+    Its state is a position, not an lr: after a resume, the present settings decide the values.
+    """
+
+    def __init__(self, assembly: Assembly) -> None:
+        # LRScheduler.__init__ would take a step, and the run's length is not known yet.
+        self.assembly, self.optimizer = assembly, assembly.optimizer
+        optimization, trainer = assembly.optimization, assembly.module.trainer
+        automatic = assembly.module.automatic_optimization
+        self.clock = (Clock if automatic else OwnClock)(trainer, optimization.total_steps)
+        if isinstance(self.clock, OwnClock):
+            self.clock.watch(self.optimizer, self._step_is_real, self.apply)
+        self.plateaus = Plateaus(trainer, optimization.monitor)
+        self.is_planned = False
+        self.run: dict[str, Any] = {}  # what the run was planned with, to compare on resume
+        self.requested_lr: float | None = None  # a peak in place of the configured one
+        self.override: dict[str, float] = {}  # that lr, the scale then, and the lr that it replaces
+        self._multiplier = 1.0  # from a configured lr to its peak
+        self._any_lr = False
+
+        self._curves: dict[tuple[int, int], Schedule] = {}
+        for group in self.optimizer.param_groups:
+            self.schedule_of(group)
+        decay = optimization.weight_decay_schedule
+        self.weight_decay_schedule = decay and as_schedule(decay, {"lr": 1.0})
+        if optimization.monitor and not self.plateaus.members:
+            raise BadValue("monitor is for ReduceLROnPlateau, which is not among the schedules")
+        given = [optimization.schedule, *(rule.schedule for rule in optimization.rules)]
+        if optimization.interval == "epoch" and all(isinstance(s, Schedule | None) for s in given):
+            raise BadValue("interval is for a torch scheduler or a plain function; there is none")
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        """torch's name for the position."""
+        return self.clock.step
+
+    @property
+    def drives_the_lr(self) -> bool:
+        """Weight averaging and the lr finder put their own scheduler in its place."""
+        configs = self.clock.trainer.lr_scheduler_configs
+        return self.is_planned and any(config.scheduler is self for config in configs)
+
+    def schedule_of(self, group: Group) -> Schedule | None:
+        assembly, own = self.assembly, self.assembly.settings_of(group).schedule
+        if (given := assembly.optimization.schedule if own is None else own) is None:
+            return None
+        part = assembly.part_for(group)
+        if (key := (id(given), id(part))) not in self._curves:
+            # All parts follow one factor: an absolute lr, such as max_lr, is the first part's.
+            settings = defaults(part) | ({"lr": assembly.lr} if own is None else {})
+            by_epoch = assembly.optimization.interval == "epoch"
+            curve = as_schedule(given, settings, (lambda: self.clock.epoch) if by_epoch else None)
+            if isinstance(curve, Plateau):
+                self.plateaus.add(curve)
+            self._curves[key] = curve
+        return self._curves[key]
+
+    def describe_schedules(self) -> dict[str, str]:
+        optimization = self.assembly.optimization
+        texts = {given: repr(curve) for (given, _), curve in reversed(self._curves.items())}
+        described = {"schedule": texts.get(id(optimization.schedule), "None")}
+        for place, rule in enumerate(optimization.rules):
+            if rule.schedule is not None:
+                name = rule.name or (rule.match if isinstance(rule.match, str) else f"rule {place}")
+                described[f"schedule of {name}"] = texts.get(id(rule.schedule), "None")
+        return described
+
+    def value(self, schedule: Schedule) -> float:
+        return self.clock.value(schedule)
+
+    def factor(self, group: Group) -> float:
+        schedule = self.schedule_of(group)
+        return self.value(schedule) if schedule is not None and self.is_planned else 1.0
+
+    def set_lr_scale(self, scale: float) -> None:
+        """That for the global batch. A requested lr suits the batch at which it was requested."""
+        configured, requested = self.assembly.lr, self.requested_lr
+        if requested is not None and requested != self.override.get("lr"):
+            self.override = {"lr": requested, "scale": scale, "replaces": configured or 0.0}
+        override = self.override
+        if override and configured and configured in (override["lr"], override["replaces"]):
+            self._multiplier = override["lr"] / configured * scale / override["scale"]
+        else:
+            self.override, self._multiplier = {}, scale  # as on a resume with another lr
+
+    def set_peaks(self, reset: bool = False) -> None:
+        """An lr that someone else has set stays, unless its peak has changed or `reset`."""
+        if not self.drives_the_lr:
+            return
+        for group in self.optimizer.param_groups:
+            was_given = ADDED in group and "lr" in group[ADDED]["given"]
+            if "lr" in group.get(CONFIGURED, ()) and not was_given:
+                peak = group[CONFIGURED]["lr"] * self._multiplier
+                if reset or group.get("initial_lr") != peak:
+                    group["initial_lr"] = peak
+                    set_lr(group, peak)
+
+    def apply(self) -> None:
+        if not self.is_planned:  # a tuner's trial
+            return
+        groups, factors = self.optimizer.param_groups, {}
+        drives = self.drives_the_lr
+        for group in groups:
+            if drives and (schedule := self.schedule_of(group)) is not None:
+                if id(schedule) not in factors:
+                    factors[id(schedule)] = self.value(schedule)
+                set_lr(group, group.setdefault("initial_lr", group["lr"]) * factors[id(schedule)])
+                if isinstance(schedule, TorchSchedule):
+                    schedule.move_momentum(group)
+        if self.weight_decay_schedule:
+            factor = self.value(self.weight_decay_schedule)
+            for group in (group for group in groups if "weight_decay" in group):
+                peak = group.setdefault("initial_weight_decay", group["weight_decay"])
+                group["weight_decay"] = peak * factor
+        if isinstance(self.clock, OwnClock):
+            self._any_lr = any(self.get_last_lr())
+
+    def step(self, epoch: Any = None, **_: Any) -> None:
+        """The clock counts the optimizer's steps, so a further call changes nothing."""
+        self.apply()
+
+    def get_last_lr(self) -> list[Any]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"run": self.run, "found": self.override, "plateaus": self.plateaus.state_dict()}
+        return self.clock.state_dict() | own
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "run" in state_dict:  # a plain run's is read along with its optimizer
+            self.clock.load_state_dict(state_dict)
+            self.run, self.override = state_dict["run"], state_dict["found"]
+            self.plateaus.load_state_dict(state_dict["plateaus"])
+
+    def _step_is_real(self) -> bool:
+        # Distributed checkpointing takes one at lr 0, to make the optimizer show its state.
+        return self.is_planned and (any(self.get_last_lr()) or not self._any_lr)
+
+
+def set_lr(group: Group, lr: float) -> None:
+    """A compiled or captured step reads its lr from one tensor, which must stay."""
+    if isinstance(group["lr"], Tensor):
+        group["lr"].fill_(lr)
+    else:
+        group["lr"] = lr

@@ -1,0 +1,79 @@
+"""The table that is printed when training starts."""
+
+from collections.abc import Iterator
+
+from rich.table import Table
+from rich.text import Text
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from toolkit.optimization.build import foreign
+from toolkit.optimization.build.inspection import algorithm, traits, wrapper_chain
+from toolkit.optimization.schedule.scheduler import GroupScheduler
+from toolkit.rules.grouping import Group
+from toolkit.schedules import WarmupConstant
+
+
+def summary(scheduler: GroupScheduler) -> Table:
+    assembly = scheduler.assembly
+    title = " and ".join(map(algorithm, assembly.parts))
+    if (chosen := assembly.optimization.parameters) is not None:
+        title += f" for {getattr(chosen, '__name__', chosen)}"
+    table = Table(
+        title=Text(title, "table.title"),
+        caption=Text("\n".join([*_particulars(scheduler), _totals(scheduler)]), "table.caption"),
+        title_justify="left",
+        caption_justify="left",
+        min_width=76,
+    )
+    table.add_column("group", overflow="fold")
+    for heading in ("tensors", "trainable", "peak lr", "decay", "adapt"):
+        table.add_column(heading, justify="right")
+    for part in assembly.parts:
+        for group in part.param_groups:
+            table.add_row(*map(Text, _row(scheduler, part, group)))  # names are the user's text
+        table.add_section()
+    return table
+
+
+def _particulars(scheduler: GroupScheduler) -> Iterator[str]:
+    """What rules have given to a group, and the columns do not show."""
+    assembly = scheduler.assembly
+    for group in scheduler.optimizer.param_groups:
+        settings = assembly.settings_of(group)
+        own = [algorithm(assembly.part_for(group))] * (settings.optimizer is not None)
+        own += [f"{key}={value}" for key, value in settings.options.items() if key != "lr"]
+        if settings.schedule is not None:
+            own.append(repr(scheduler.schedule_of(group)).partition("(")[0])
+        if own:
+            yield f"{group['name']}: {', '.join(own)}"
+
+
+def _totals(scheduler: GroupScheduler) -> str:
+    run, batch, total = scheduler.run, "unknown", "unknown"
+    if run["global batch"]:
+        factors = f"{run['batch size']} x {run['processes']} processes x {run['accumulation']}"
+        batch = f"{run['global batch']} ({factors} accumulated)"
+    if scheduler.clock.total_steps:
+        total = run["total steps"] or ("by max_time" if scheduler.clock.by_time else "by its pace")
+    return f"global batch {batch}, total steps {total}"
+
+
+def _row(scheduler: GroupScheduler, part: Optimizer, group: Group) -> list[str]:
+    schedule = scheduler.schedule_of(group)
+    peak = schedule.peak if isinstance(schedule, WarmupConstant) else 1.0
+    lr = group.get("initial_lr", group.get("lr"))
+    return [
+        str(group.get("name")),
+        str(len(group["params"])),
+        f"{sum(p.numel() for p in group['params'] if p.requires_grad and not is_lazy(p)):,}",
+        "its own" if lr is None else f"{lr * peak:.4g}",
+        f"{group.get('initial_weight_decay', group.get('weight_decay', 0)):.4g}",
+        {True: "yes", False: "no", None: "unknown"}[_adapts(part, group)],
+    ]
+
+
+def _adapts(part: Optimizer, group: Group) -> bool | None:
+    if traits(part).adapts:
+        return bool(group.get("adapt"))
+    return any(map(foreign.is_layerwise, wrapper_chain(part))) and foreign.adapts(group)
