@@ -15,7 +15,7 @@ from recipes.process import slurm
 from recipes.process.failures import lost_process
 from recipes.process.ranks import TERMINATED, RankWatcher
 from toolkit.errors import LostProcess
-from toolkit.support.lightning_internals import Launcher, handles_sigterm, spawns_all_ranks
+from toolkit.support.lightning_internals import Launcher, handles_sigterm, has_spawned_ranks
 
 _HOW_TO_CONTINUE = "--run_dir or --ckpt_path continues the run from its last checkpoint"
 
@@ -45,7 +45,7 @@ def supervised(launcher: Launcher = None, requeue_on: int | None = slurm.SIGNAL)
     pid, received = os.getpid(), set()
 
     def on_sigterm(*_: Any) -> None:
-        if spawns_all_ranks(launcher) and launcher.procs and os.getpid() == pid:
+        if has_spawned_ranks(launcher) and os.getpid() == pid:
             received.add("terminate")
             launcher.kill(signal.SIGTERM)  # they train, and this process only waits for them
         else:

@@ -71,7 +71,7 @@ def test_every_batchnorm_is_synchronised(images, monkeypatch):
     arguments = tiny(images, "--data.batch_size=2", config="cifar10/byol_resnet18")
     model = model_on_its_way_to_a_card(arguments, monkeypatch)
     assert [type(layer) for layer in norms(model)] == [nn.SyncBatchNorm] * 44
-    scaled = param_groups(model, [Rule(nn.BatchNorm2d, lr_scale=0.5)])
+    scaled = param_groups(model, [Rule(nn.BatchNorm2d, lr_scale=0.5)], lr=1)
     assert [len(group["params"]) for group in scaled if "lr_scale" in group] == [2 * 2 * 20]
 
     model = model_on_its_way_to_a_card([*arguments, "--trainer.sync_batchnorm=false"], monkeypatch)

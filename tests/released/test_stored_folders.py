@@ -76,7 +76,7 @@ def test_embed_keeps_an_old_encoders_scale_and_says_when_that_is_dim():
     for index, values in enumerate(np.random.default_rng(0).integers(4096, size=(4, 24, 24))):
         Image.fromarray(values.astype(np.uint16)).save(f"deep/{index}.tif")
         Image.fromarray(np.rint(values / 257).astype(np.uint8)).save(f"plain/{index}.png")
-    with pytest.warns(UserWarning, match=r"small part of .*\[0,65535\].*--intensity"):
+    with pytest.warns(UserWarning, match=r"small part of .*\[0,65535\].*as intensity"):
         embed(MIXED, "deep", "deep.npz")
     embed(MIXED, "plain", "plain.npz")
     assert np.array_equal(np.load("deep.npz")["features"], np.load("plain.npz")["features"])

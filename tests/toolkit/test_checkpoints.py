@@ -36,8 +36,8 @@ def new(kind=Regressor):
 @pytest.mark.parametrize("kind", [Regressor, Forgetful])
 def test_the_format_and_the_checksums_are_checked(kind):
     checkpoint = trained(new(kind))
-    assert checkpoint["layerwise_format"] == 2
-    torch.save(checkpoint | {"layerwise_format": 3}, "newer.ckpt")
+    assert checkpoint["layerwise_format"] == 3
+    torch.save(checkpoint | {"layerwise_format": 4}, "newer.ckpt")
     values = checkpoint["state_dict"]["net.0.weight"].numpy().tobytes()
     Path("zeroed.ckpt").write_bytes(
         Path("mine.ckpt").read_bytes().replace(values, bytes(len(values)))

@@ -12,7 +12,7 @@ from toolkit import Refusal, layer_decay, param_groups
 
 
 def powers(model):
-    groups = param_groups(model, layer_decay(model, 0.5))
+    groups = param_groups(model, layer_decay(model, 0.5), lr=1)
     return {
         name: round(-math.log2(group.get("lr_scale", 1)))
         for group in groups

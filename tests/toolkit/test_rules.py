@@ -21,7 +21,7 @@ def build(name, **arguments):
 
 def settings(module, rules=(), **options):
     groups = torch.optim.SGD(
-        param_groups(module, rules, **options), lr=1, weight_decay=1
+        param_groups(module, rules, lr=1, **options), lr=1, weight_decay=1
     ).param_groups
     return {
         name: (group["weight_decay"], group["adapt"], group["lr"])
@@ -116,7 +116,7 @@ def test_rules_apply_in_order_key_by_key_on_top_of_the_default():
 
 def test_groups_have_distinct_names_and_hold_frozen_parameters():
     model = build("torchvision/resnet18").requires_grad_(False)
-    groups = LARS(param_groups(model, layer_decay(model, 0.9999)), lr=1).param_groups
+    groups = LARS(param_groups(model, layer_decay(model, 0.9999), lr=1), lr=1).param_groups
     assert len({group["name"] for group in groups}) == len(groups) == 20
     assert sum(len(group["params"]) for group in groups) == 62
 
@@ -173,7 +173,7 @@ def test_a_rule_refuses_what_cannot_match(match):
 def test_scales_reach_a_plain_optimizer_and_name_their_groups():
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
     rules = [Rule("0.*", lr_scale=0), Rule("1.*", lr_scale=2), Rule("2.*", adapt=False)]
-    groups = torch.optim.SGD(param_groups(model, rules), lr=0.1).param_groups
+    groups = torch.optim.SGD(param_groups(model, rules, lr=0.1), lr=0.1).param_groups
     lrs = {"decay_lr_x0": 0, "decay_lr_x2": 0.2, "decay_no_adapt": 0.1, "decay": 0.1}
     assert {group["name"]: group["lr"] for group in groups} == lrs
 
@@ -184,7 +184,7 @@ def test_a_norm_of_ones_own_is_known_by_its_name_and_a_tied_weight_by_both():
             super().__init__()
             self.gain = self.alias = nn.Parameter(torch.ones(3, 4))
 
-    (group,) = param_groups(HeadNorm(), [Rule("alias", lr_scale=0.5)])
+    (group,) = param_groups(HeadNorm(), [Rule("alias", lr_scale=0.5)], lr=1)
     assert (group["weight_decay"], group["adapt"], group["lr_scale"]) == (0, False, 0.5)
 
 
@@ -198,16 +198,20 @@ def test_a_block_is_two_layers_or_more():
         layer_decay(nn.Sequential(block(2)), 0)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, LARS])
-@pytest.mark.parametrize(
-    "copied", [dict, copy.copy, copy.deepcopy, lambda group: pickle.loads(pickle.dumps(group))]
-)
-def test_a_copied_group_keeps_its_scale(copied, kind):
-    (group,) = param_groups(nn.Linear(2, 2, bias=False), [Rule("*", lr_scale=0.5)])
-    others = {"params": [torch.zeros(1)], "param_names": ["timm's"], "lr_scale": 0.1}
-    ours, theirs = kind([copied(group), others], lr=2).param_groups
-    assert ours["lr"] == 1 and "lr_scale" not in ours
-    assert (theirs["lr"], theirs["lr_scale"]) == (2, 0.1)  # for their scheduler to apply
+def test_a_scale_is_in_the_groups_lr_and_needs_one():
+    layer, rules = nn.Linear(2, 2), [Rule("weight", lr_scale=0.5)]
+    groups = param_groups(layer, rules, lr=2)
+    assert [group["lr"] for group in groups] == [1, 2]
+    assert not any("lr_scale" in group for group in groups)  # timm's schedulers would apply it again
+    with pytest.raises(ValueError, match=r"param_groups\(model, rules, lr=1e-3\)"):
+        param_groups(layer, rules)
+    assert param_groups(layer, [Rule("*", options={"lr": 4}), *rules])[0]["lr"] == 2
+    assert not any("lr" in group for group in param_groups(layer))
+
+
+def test_parameters_get_no_attribute():
+    model = nn.Embedding(3, 2)
+    assert param_groups(model)[0]["embeddings"] == ["weight"] and vars(model.weight) == {}
 
 
 @pytest.mark.slow
@@ -215,7 +219,7 @@ def test_a_copied_group_keeps_its_scale(copied, kind):
 def test_a_compiled_step_equals_the_eager_one(kind):
     nets = [net := nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16)), copy.deepcopy(net)]
     for net, compiled in zip(nets, (False, True), strict=True):
-        optimizer = kind(param_groups(net, [Rule("0.*", lr_scale=0.5)]), lr=0.01)
+        optimizer = kind(param_groups(net, [Rule("0.*", lr_scale=0.5)], lr=0.01), lr=0.01)
         step = torch.compile(optimizer.step, backend="aot_eager") if compiled else optimizer.step
         for seed in range(4):
             torch.manual_seed(seed)

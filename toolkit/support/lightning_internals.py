@@ -217,6 +217,10 @@ def spawns_all_ranks(launcher: Launcher) -> bool:
     return launcher is not None and not hasattr(launcher, "num_processes")
 
 
+def has_spawned_ranks(launcher: Launcher) -> bool:
+    return spawns_all_ranks(launcher) and bool(launcher.procs)
+
+
 def launched_ranks(launcher: Launcher) -> list[Popen]:
     """The other ranks of this machine that rank 0 has started so far."""
     return [] if launcher is None or spawns_all_ranks(launcher) else launcher.procs

@@ -39,24 +39,29 @@ def layer_by_layer(module, lrs=(0.01, 0.01, 0.01)):
     return adamw([{"params": params, "lr": lr} for params, lr in zip(parts, lrs, strict=True)])
 
 
-@pytest.mark.parametrize(
-    "configure",
-    [
-        lambda module: adamw(module.parameters()),
-        lambda module: adamw(decayed_and_not(module)[::-1]),
-        lambda module: adamw([*module.named_parameters()][::-1]),
-        lambda module: adamw([*module.net.named_parameters()][::-1]),
-    ],
-    ids=["one group", "by decay", "named", "named within a part"],
-)
-def test_state_that_can_be_matched(configure):
-    goes_on_alike(plain_run(configure), Optimization(adamw))
+def in_order(optimizer, *args, **settings):
+    return Optimization(optimizer, *args, saved_order=["*"], **settings)
 
 
-def test_groups_that_could_be_mixed_up_need_their_order():
-    plain = plain_run(layer_by_layer)
-    with pytest.raises(Refusal, match=r"\[2, 2, 2\] fit them in several ways.*saved_order"):
+@pytest.mark.parametrize("part", ["", "net"])
+def test_named_state_is_matched_by_name(part):
+    plain = plain_run(lambda module: adamw([*module.get_submodule(part).named_parameters()][::-1]))
+    goes_on_alike(plain, Optimization(adamw))
+
+
+def test_equal_shapes_are_never_matched_by_a_guess():
+    def swapped(module):  # its shapes come in the same order as the model's own
+        return adamw(param for index in (3, 1, 0) for param in module.net[index].parameters())
+
+    plain = plain_run(swapped)
+    with pytest.raises(Refusal, match=r"shapes do not tell them apart.*saved_order=\['\*'\]"):
         goes_on_alike(plain, Optimization(adamw))
+    goes_on_alike(plain, Optimization(adamw, saved_order=swapped))
+    goes_on_alike(plain_run(lambda module: adamw(module.parameters())), in_order(adamw))
+
+
+def test_groups_take_their_order_from_patterns_or_the_old_code():
+    plain = plain_run(layer_by_layer)
     goes_on_alike(plain, Optimization(adamw, saved_order=["net.3.*", "*"]))
     goes_on_alike(plain, Optimization(adamw, saved_order=layer_by_layer))
     for order, cause in (
@@ -67,17 +72,10 @@ def test_groups_that_could_be_mixed_up_need_their_order():
             goes_on_alike(plain, Optimization(adamw, saved_order=order))
 
 
-def test_rules_that_give_the_old_settings_tell_the_groups_apart():
-    plain = plain_run(partial(layer_by_layer, lrs=(0.01, 0.001, 0.01)))
-    goes_on_alike(plain, Optimization(adamw, rules=[Rule("net.0.*", lr_scale=0.1)]))
-
-
-def test_another_order_is_refused_unless_every_shape_is_unique():
+def test_any_order_will_do_if_every_shape_is_unique():
     def backwards(module):
         return adamw([*module.parameters()][::-1])
 
-    with pytest.raises(Refusal, match="do not fit them in the model's order"):
-        goes_on_alike(plain_run(backwards), Optimization(adamw))
     unlike = [nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 6)) for _ in range(2)]
     goes_on_alike(plain_run(backwards, unlike[0]), Optimization(adamw), unlike[1])
 
@@ -90,7 +88,7 @@ def test_frozen_parameters_may_have_been_left_out(filtered):
     plain = plain_run(
         lambda m: adamw(p for p in m.parameters() if p.requires_grad or not filtered), nets[0]
     )
-    goes_on_alike(plain, Optimization(adamw), nets[1])
+    goes_on_alike(plain, in_order(adamw), nets[1])
 
 
 @pytest.mark.parametrize(
@@ -106,7 +104,7 @@ def test_frozen_parameters_may_have_been_left_out(filtered):
 def test_optimizers_that_ours_replace(old, new):
     settings = {"lr": 0.01, "weight_decay": 0.1}
     plain = plain_run(lambda module: old(decayed_and_not(module), **settings))
-    goes_on_alike(plain, Optimization(partial(new, **settings)))
+    goes_on_alike(plain, Optimization(partial(new, **settings), saved_order=decayed_and_not))
 
 
 VECTORS = json.loads((ROOT / "tests/reference/optimizers.json").read_text())
@@ -126,7 +124,7 @@ def test_the_originals_own_state_reaches_their_weights(case):
     factory = partial(getattr(optim, case["optimizer"], SGD), **case["arguments"])
     wrapper = case.get("wrapper")
     model = Replaying(
-        Optimization(
+        in_order(
             factory,
             lambda step: (VECTORS["lr_factors"] + [0])[step],
             exclude_bias_and_norm=wrapper["exclude_bias_n_norm"]
@@ -164,12 +162,12 @@ def test_the_originals_own_state_reaches_their_weights(case):
 def test_another_optimizers_state_is_refused(old, new, cause):
     plain_run(lambda module: old(module.parameters()))
     with pytest.raises(Refusal, match=cause):
-        fit(Optimization(new), ckpt_path="4.ckpt", max_epochs=2)
+        fit(in_order(new), ckpt_path="4.ckpt", max_epochs=2)
 
 
 def test_present_settings_win_and_every_difference_is_told(changes):
     plain_run(lambda module: AdamW(module.parameters(), lr=0.01, weight_decay=0.1))
-    optimization = Optimization(partial(AdamW, lr=0.01, weight_decay=0.1, eps=1e-6), WarmupLinear())
+    optimization = in_order(partial(AdamW, lr=0.01, weight_decay=0.1, eps=1e-6), WarmupLinear())
     with pytest.warns(UserWarning, match="another value.*decay from 0.01 to 0.005"):
         _, record = fit(optimization, ckpt_path="4.ckpt", max_epochs=2, key="eps")
     assert record.first == [1e-6] * 4
@@ -188,7 +186,7 @@ def test_an_lr_that_only_some_of_a_group_had_is_missed_aloud():
 @pytest.mark.filterwarnings("error:the lr goes on")
 def test_a_scheduler_that_counted_epochs():
     plain = plain_run(lambda m: ([optimizer := adamw(m.parameters())], [StepLR(optimizer, 1)]))
-    goes_on_alike(plain, Optimization(adamw, partial(StepLR, step_size=1), interval="epoch"))
+    goes_on_alike(plain, in_order(adamw, partial(StepLR, step_size=1), interval="epoch"))
 
 
 def test_each_optimizer_of_a_gan_gets_its_own_state_and_position():
@@ -201,7 +199,7 @@ def test_each_optimizer_of_a_gan_gets_its_own_state_and_position():
 
     trainer(max_epochs=3, callbacks=[SaveAt(24)]).fit(plain := PlainGAN(None), loader())
     schedule = partial(StepLR, step_size=7)
-    model = GAN([Optimization(adamw, schedule, parameters=name) for name in ("gen*", "critic.*")])
+    model = GAN([in_order(adamw, schedule, parameters=name) for name in ("gen*", "critic.*")])
     trainer(max_epochs=3).fit(model, loader(), ckpt_path="24.ckpt")
     assert_same(model.parameters(), plain.parameters(), 1e-6)
     with pytest.raises(Refusal, match="has 2 optimizers, and the module has 1"):
@@ -217,5 +215,5 @@ def test_a_run_that_is_limited_by_steps_keeps_its_place():
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     plain = plain_run(configure)
-    model, _ = fit(Optimization(adamw, WarmupLinear()), ckpt_path="4.ckpt", max_steps=12)
+    model, _ = fit(in_order(adamw, WarmupLinear()), ckpt_path="4.ckpt", max_steps=12)
     assert_same(model.parameters(), plain.parameters(), 1e-6)

@@ -137,7 +137,7 @@ def test_a_plateau_waits_for_validations_and_takes_the_clis_monitor():
 
 def test_a_plain_runs_plateau_is_taken_over_with_its_cuts():
     plateau_lrs(plain_plateau(), folder="plain")
-    optimization = Optimization(partial(SGD, lr=0.1), PLATEAU, monitor="val")
+    optimization = Optimization(partial(SGD, lr=0.1), PLATEAU, monitor="val", saved_order=["*"])
     for path in ("plain/epoch=3.ckpt", "plain/epoch=4.ckpt"):
         expected = plateau_lrs(plain_plateau(), path)
         assert plateau_lrs(Ours(optimization), path) == expected and min(expected) < 0.1

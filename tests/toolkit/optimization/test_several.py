@@ -118,7 +118,7 @@ def test_a_name_serves_each_group_of_its_rule():
     ("optimizer", "settings", "cause"),
     [
         (SGD, {"options": {"betas": (0.5, 0.6)}}, r"betas, which is no option.*SGD.*momentum"),
-        (AdamW, {"options": {"betas": (2, 0.6)}}, "refuses a rule's options.*beta"),
+        (AdamW, {"options": {"betas": (2, 0.6)}}, "rejects a rule's options.*beta"),
         (SGD, {"options": {"nesterov": True}}, "Nesterov momentum requires"),
         (AdamW, {"optimizer": SGD, "options": {"eps": 1.0}}, r"eps, which is no option.*SGD"),
         (timm.optim.Lamb, {"options": {"max_grad_norm": 5.0}}, "no option of a group"),
