@@ -39,13 +39,13 @@ class Clock(Callback):
         self.times.append(now(self.device))
 
 
-def training(root: str, device: str, batch: int, pieces: int | None) -> tuple[float, float]:
+def training(root: str, device: str, batch: int, micro_batch: int | None) -> tuple[float, float]:
     """A whole `layerwise fit`: its peak memory, and the ms for each image of its fastest step."""
     steps = max(1024 // batch, 1) * (4 if device == "cuda" else 1)
     with tempfile.TemporaryDirectory() as folder:
         run_recipe([
             *("--config=cifar10/simclr_resnet18", f"--data.root={root}"),
-            *(f"--data.global_batch_size={batch}", f"--model.micro_batch_size={pieces or 'null'}"),
+            *(f"--data.global_batch_size={batch}", f"--model.micro_batch_size={micro_batch or 'null'}"),
             *(f"--trainer.accelerator={device}", "--trainer.devices=1"),
             *(f"--trainer.max_steps={steps}", "--trainer.limit_val_batches=0"),
             f"--trainer.default_root_dir={folder}",
@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", default="cifar10", help="a folder, or the name of a data set")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--pieces", type=int, default=64)
+    parser.add_argument("--micro-batch", type=int, default=64)
     args = parser.parse_args()
     print_machine(args.device)
     memory, seconds = apart(loss, args.device, 32_768)
@@ -80,11 +80,16 @@ def main() -> None:
     print_table(["The loss and its gradient, batch", "GB added", "Seconds"], [row])
 
     plain_memory, plain_ms = apart(training, args.root, args.device, 256, None)
-    memory, ms = apart(training, args.root, args.device, 4096, args.pieces)
+    memory, ms = apart(training, args.root, args.device, 4096, args.micro_batch)
     slowdown = against(ms / plain_ms, at_most=1.5)
     rows = [
         ["256", f"{plain_memory:.2f}", f"{plain_ms:.3g}", ""],
-        [f"4,096 in pieces of {args.pieces}", against(memory, at_most=3), f"{ms:.3g}", slowdown],
+        [
+            f"4,096 in micro-batches of {args.micro_batch}",
+            against(memory, at_most=3),
+            f"{ms:.3g}",
+            slowdown,
+        ],
     ]
     print_table(["ResNet-18, batch", "Peak, GB", "ms for each image", "Against 256"], rows)
 

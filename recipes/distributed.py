@@ -86,7 +86,7 @@ class _Gather(torch.autograd.Function):
 
 
 class SyncNorms(TorchSyncBatchNorm):
-    """Trainer plugin for BatchNorm over all GPUs. On CPUs, where DDP refuses it, it does nothing.
+    """Trainer plugin for BatchNorm over all GPUs. On CPUs, where DDP rejects it, it does nothing.
 
     torch's own conversion, and its reversal, drop the activation in timm's combined layers.
     """

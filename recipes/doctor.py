@@ -61,24 +61,24 @@ def _failure_of(action: Callable[[], Any]) -> str | None:
 
 
 def _devices() -> list[tuple[str, str, str | None]]:
-    """The device, its description and its problem. Cards of one kind are listed once."""
+    """The device, its description and its problem. GPUs of one kind are listed once."""
     import torch
 
     from recipes.process.hardware import cuda_problem
 
     cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     found: list[tuple[str, str, str | None]] = [("cpu", cpu, None)]
-    cards: dict[tuple[str, str | None], list[int]] = {}
+    gpus: dict[tuple[str, str | None], list[int]] = {}
     for index in range(torch.cuda.device_count()):
         problem = cuda_problem(index) or _failure_of(partial(_add_on, f"cuda:{index}"))
         name = torch.cuda.get_device_name(index) if torch.cuda.is_available() else "GPU"
-        cards.setdefault((name, problem), []).append(index)
-    for (name, problem), indices in cards.items():
+        gpus.setdefault((name, problem), []).append(index)
+    for (name, problem), indices in gpus.items():
         build = f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"
         found.append((f"cuda:{indices[0]}", f"{len(indices)} x {name}, {build}", problem))
     if torch.backends.mps.is_available():
         found.append(("mps", "Apple GPU", _failure_of(partial(_add_on, "mps"))))
-    if not cards:
+    if not gpus:
         print(
             "torch finds no CUDA GPU" + ("" if torch.version.cuda else ": it is built without CUDA")
         )

@@ -31,7 +31,7 @@ def embed(
     If it is stopped, the same call goes on where it was.
 
     Args:
-        checkpoint: Any model: a checkpoint, an export, a weights file or a published name.
+        checkpoint: Any model: a checkpoint, an export, a weights file or a pretrained name.
         images: A folder, a CSV, shards or a Dataset.
         output: The file to write, which may not exist yet.
         batch_size: Images in the model at a time.

@@ -54,7 +54,7 @@ def evaluate(
     The arguments that are not listed here are those of `embed`.
 
     Args:
-        models: One model or several: checkpoints, exports, weights files or published names.
+        models: One model or several: checkpoints, exports, weights files or pretrained names.
         data: Labelled images, as for `data.root`.
         json: A file to write the results to.
         save: A folder to export the model to, with the fitted classifier. Of several models it
@@ -72,11 +72,8 @@ def evaluate(
         ("temperature", temperature, temperature > 0, "positive"),
     )
     reading, device = DataOptions(**options), best_device()
-    root, json_file, folder = (
-        reading.checked_root(data),
-        json and new_file(json),
-        save and new_folder(save),
-    )
+    root = reading.checked_root(data)
+    json_file, folder = json and new_file(json), save and new_folder(save)
     stored = [read_with_backbone(name, backbone) for name in names]  # a typo shows before any work
     splits = _labelled_splits(root, reading)
     results: list[Result] = []

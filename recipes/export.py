@@ -26,10 +26,10 @@ def export(
     """Write `model.safetensors` and `config.json`. A classifier that was trained comes along.
 
     Args:
-        checkpoint: Any model: a checkpoint, an export, a weights file or a published name.
+        checkpoint: Any model: a checkpoint, an export, a weights file or a pretrained name.
         folder: Where to write. It may not hold an export yet.
         onnx: Add `model.onnx`, which takes a batch of any size.
-        teacher: Take the moving average that BYOL, MoCo v3 and DINO keep, and not the student.
+        teacher: Take the EMA weights that BYOL, MoCo v3 and DINO keep, and not the student.
         encoder_only: Leave the classifier out.
         backbone: For a weights file, the backbone's name. For ONNX of one of your own, a module to
             put the weights in, or its class path.

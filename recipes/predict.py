@@ -37,7 +37,7 @@ def predict(
 
     Args:
         model: Any model with a classifier: what `evaluate` saved, a run that had labels, or a
-            published classifier.
+            pretrained classifier.
         images: A folder, a CSV, shards or a Dataset.
         output: The file to write, which may not exist yet.
     """

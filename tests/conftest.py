@@ -44,7 +44,7 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def _stand_ins(tmp_path_factory):
-    from tests.published import fill
+    from tests.pretrained import fill
 
     return fill(tmp_path_factory.mktemp("hub"))
 

@@ -23,24 +23,24 @@ def micro_batched(
 ) -> Any:
     """`module(inputs)`, computed `size` rows at a time, and again in the backward pass.
 
-    A loss on the result sees the whole batch, but only one piece's activations exist at a time.
-    Dropout repeats its draws. BatchNorm normalises each piece by itself, and its running
-    statistics move once for each piece.
+    A loss on the result sees the whole batch, but only one micro-batch's activations exist at a
+    time. Dropout repeats its draws. BatchNorm normalises each micro-batch by itself, and its
+    running statistics move once for each.
 
     Args:
         module: A module, or a method of one, that treats its rows independently. It may return a
             tensor, or tuples, lists and dicts of them, each with the batch as its first dimension.
         inputs: A tensor, or a tuple of the module's arguments.
-        size: The most rows in a piece. With None, or no more rows than that, it is a plain call.
+        size: The most rows in a micro-batch. With None, or no more rows, it is a plain call.
     """
     owner = _owner(module)
     arguments = inputs if isinstance(inputs, tuple) else (inputs,)
     rows = _count_rows(arguments)
     if size is not None and (not isinstance(size, Integral) or size < 1):
-        raise BadValue(f"the size of a piece must be a positive whole number, got {size!r}")
+        raise BadValue(f"a micro-batch's size must be a positive whole number, got {size!r}")
     if size is None or rows <= size:
         return module(*arguments)
-    return _in_pieces(module, owner, arguments, _piece_sizes(owner, rows, size))
+    return _in_micro_batches(module, owner, arguments, _micro_batch_sizes(owner, rows, size))
 
 
 def _owner(module: Callable[..., Any]) -> nn.Module:
@@ -63,7 +63,7 @@ def _count_rows(arguments: tuple[Any, ...]) -> int:
     return arguments[0].shape[0]
 
 
-def _piece_sizes(owner: nn.Module, rows: int, size: int) -> list[int]:
+def _micro_batch_sizes(owner: nn.Module, rows: int, size: int) -> list[int]:
     sizes = [min(size, rows - start) for start in range(0, rows, size)]
     norms = (
         layer for layer in owner.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)
@@ -74,17 +74,17 @@ def _piece_sizes(owner: nn.Module, rows: int, size: int) -> list[int]:
 
 
 @torch._disable_dynamo  # a trace would cover the first pass, and not the second
-def _in_pieces(
+def _in_micro_batches(
     module: Callable[..., Any], owner: nn.Module, arguments: tuple[Tensor, ...], sizes: list[int]
 ) -> Any:
     outputs = []
-    for piece in zip(*(part.split(sizes) for part in arguments), strict=True):
+    for micro_batch in zip(*(part.split(sizes) for part in arguments), strict=True):
         if torch.is_grad_enabled():
-            with _without_cached_casts(piece[0].device.type):
-                output = checkpoint(_Repeatable(module, owner), *piece, use_reentrant=False)
+            with _without_cached_casts(micro_batch[0].device.type):
+                output = checkpoint(_Repeatable(module, owner), *micro_batch, use_reentrant=False)
         else:
-            output = module(*piece)
-        outputs.append(tree_map(partial(_own_copy, count=len(piece[0])), output))
+            output = module(*micro_batch)
+        outputs.append(tree_map(partial(_own_copy, count=len(micro_batch[0])), output))
     return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *outputs)
 
 
@@ -102,29 +102,29 @@ def _own_copy(rows: Any, count: int) -> Tensor | None:
 
 
 def _without_cached_casts(device_type: str) -> torch.autocast:
-    """Pieces that shared a weight's cast would add up their gradients in half precision."""
+    """Micro-batches that shared a weight's cast would add their gradients in half precision."""
     return torch.autocast(
         device_type, enabled=torch.is_autocast_enabled(device_type), cache_enabled=False
     )
 
 
 class _Repeatable:
-    """One piece's pass. A repeat sees the buffers as the first did, and leaves them as they are."""
+    """One micro-batch's pass. A repeat sees the buffers as the first did, and moves none."""
 
     def __init__(self, module: Callable[..., Any], owner: nn.Module) -> None:
         self.module, self.owner = module, owner
         self.overwritten: Buffers | None = None
 
-    def __call__(self, *piece: Tensor) -> Any:
+    def __call__(self, *micro_batch: Tensor) -> Any:
         live = _buffers(self.owner)
-        # Or a last, smaller piece would bring a second graph that also fits the others, and their
+        # Or a last, smaller one would bring a second graph that also fits the others, and their
         # repeat would run that one.
         with torch._dynamo.config.patch(automatic_dynamic_shapes=False):
             if self.overwritten is not None:
                 with _standing_in(_copies(live | self.overwritten), live):
-                    return self.module(*piece)
+                    return self.module(*micro_batch)
             before, versions = _copies(live), _versions(live)
-            output = self.module(*piece)
+            output = self.module(*micro_batch)
         moved = versions.items() - _versions(_buffers(self.owner)).items()
         self.overwritten = {place: before[place] for place, _ in moved}
         return output

@@ -159,7 +159,8 @@ def _warn_of_untrained(module: LightningModule, configs: list[Any]) -> None:
         if param.requires_grad and not any(param in some for some in chosen)
     ]
     if left:
+        more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         rank_zero_warn(
-            f"no Optimization trains {left[0]}{f' and {len(left) - 1} more' * (len(left) > 1)}. "
+            f"no Optimization trains {left[0]}{more}. "
             "Add them to one's `parameters`, or freeze them if that is what you want"
         )

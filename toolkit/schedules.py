@@ -114,7 +114,7 @@ class WarmupStableDecay(WarmupLinear):
     Until that part begins, the run can be made longer with no change to the steps before.
 
     Args:
-        decay_share: That part, as a share of all steps.
+        decay_share: That part, as a fraction of all steps.
     """
 
     decay_share: float = 0.2

@@ -2,7 +2,7 @@
 # Departures:
 # - Evaluation resizes bilinearly, not bicubically, as it does for every encoder here.
 # - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
-# On few cards, add --trainer.accumulate_grad_batches N.
+# On few GPUs, add --trainer.accumulate_grad_batches N.
 model:
   class_path: LinearEvaluation
   init_args:

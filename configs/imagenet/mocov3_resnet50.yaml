@@ -2,7 +2,7 @@
 # Departures:
 # - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 # - An online probe and a kNN run beside it. They leave the encoder's training as it is.
-# On few cards, add --trainer.accumulate_grad_batches N; each loss then has 1/N of the negatives.
+# On few GPUs, add --trainer.accumulate_grad_batches N; each loss then has 1/N of the negatives.
 model:
   class_path: MoCoV3
   init_args:

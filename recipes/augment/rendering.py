@@ -1,4 +1,4 @@
-"""From a batch's random choices to its pixels, with two uploads and no wait for the device."""
+"""From a batch's random choices to its pixels, with two uploads and no sync with the device."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -12,14 +12,14 @@ from recipes.support.inputs import Inputs
 from toolkit.support.devices import upload_together
 
 HUE = 3  # its place among brightness, contrast, saturation and hue
-# On a CPU, work through a batch in pieces of about this many values, which stay in the cache.
-_CPU_PIECE = 1 << 20
-# On a GPU the pieces bound the memory. Each takes a few times this many floats.
-_GPU_PIECE = 1 << 25
+# On a CPU, work through a batch in chunks of about this many values, which stay in the cache.
+_CPU_CHUNK = 1 << 20
+# On a GPU the chunks bound the memory. Each takes a few times this many floats.
+_GPU_CHUNK = 1 << 25
 
 
 class Draws(NamedTuple):
-    """The random choices for a batch, on the CPU: acting on them never waits for the device."""
+    """The random choices for a batch, on the CPU: acting on them never syncs with the device."""
 
     flip: Tensor
     jitter: Tensor
@@ -63,13 +63,13 @@ def render(
 ) -> Tensor:
     """Images to normalised views. Without `boxes`, they have been cropped already."""
     count, channels = images.shape[:2]
-    step = images_in_a_piece(images, size)
+    step = images_per_chunk(images, size)
     view = torch.empty(count, channels, size, size, device=images.device)
     with torch.autocast(images.device.type, enabled=False):
         for start in range(0, count, step):
             rows = slice(start, start + step)
-            piece = Draws(*(choice[rows] for choice in draws))
-            on_host, hue_counts = _plan(piece, None if boxes is None else boxes[rows], size)
+            chunk = Draws(*(choice[rows] for choice in draws))
+            on_host, hue_counts = _plan(chunk, None if boxes is None else boxes[rows], size)
             plan = _Plan(*upload_together(on_host, images.device))
             pixels = _as_floats(images[rows], copy=boxes is None)
             if boxes is None:
@@ -78,7 +78,7 @@ def render(
                 pixels = spatial.resized_crop(pixels, plan.boxes, plan.flips, size, interpolation)
             _on_rows(pixels, plan.upturned, lambda some: some.flip(-2))
             if len(plan.quartered):
-                by_turns = plan.quartered.split(piece.quarters.bincount(minlength=4)[1:].tolist())
+                by_turns = plan.quartered.split(chunk.quarters.bincount(minlength=4)[1:].tolist())
                 for turns, some in enumerate(by_turns, start=1):
                     _on_rows(pixels, some, torch.rot90, turns, (2, 3))
             _on_rows(pixels, plan.rotated, spatial.rotate, plan.rotations, interpolation)
@@ -92,10 +92,10 @@ def render(
     return view
 
 
-def images_in_a_piece(images: Tensor, size: int) -> int:
+def images_per_chunk(images: Tensor, size: int) -> int:
     _, channels, height, width = images.shape
     values = channels * max(height * width, size * size)
-    return max((_CPU_PIECE if images.is_cpu else _GPU_PIECE) // values, 1)
+    return max((_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // values, 1)
 
 
 def _as_floats(images: Tensor, copy: bool) -> Tensor:

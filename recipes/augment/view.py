@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from recipes.augment.rendering import HUE, Draws, images_in_a_piece, render
+from recipes.augment.rendering import HUE, Draws, images_per_chunk, render
 from recipes.augment.spatial import Interpolation, draw_boxes
 from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, MAX_VIEWS, check_sizes
@@ -38,7 +38,7 @@ class Augment:
 
     Args:
         size: The side of the view. In a config, null means `data.image_size`.
-        crop_scale: The range of the crop's share of the image's area.
+        crop_scale: The range of the crop's fraction of the image's area.
         flip: The probability of a horizontal flip.
         jitter: The strengths of brightness, contrast, saturation and hue, as in ColorJitter.
         jitter_probability: The probability of any jitter.
@@ -100,7 +100,7 @@ class Augment:
                 f"expected uint8 or float N x {channels} x H x W, got {images.dtype} "
                 f"{list(images.shape)}. For other channels, give inputs"
             )
-        if is_float and images.is_cpu and ((images < 0) | (images > 1)).any():  # a card would wait
+        if is_float and images.is_cpu and ((images < 0) | (images > 1)).any():  # a GPU would sync
             raise BadValue("float images must lie within 0 to 1")
         return render(*self.prepare(images, cropped, inputs or Inputs()))
 
@@ -146,7 +146,7 @@ def render_together(pending: Sequence[PendingView]) -> list[Tensor]:
     views: dict[int, Tensor] = {}
     for of_a_kind in kinds.values():
         first = pending[of_a_kind[0]]
-        together = max(images_in_a_piece(first.images, first.size) // len(first.images), 1)
+        together = max(images_per_chunk(first.images, first.size) // len(first.images), 1)
         for start in range(0, len(of_a_kind), together):
             places = of_a_kind[start : start + together]
             alike = [pending[place] for place in places]

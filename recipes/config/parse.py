@@ -107,7 +107,9 @@ def find_class(name: str) -> Any:
 
 
 def takes_argument(kind: Any, name: str) -> bool:
-    for base in kind.__mro__[:-1] if isinstance(kind, type) else ():
+    if not isinstance(kind, type):
+        return False
+    for base in kind.__mro__[:-1]:
         if "__init__" in vars(base):
             taken = inspect.signature(vars(base)["__init__"]).parameters
             if name in taken or not any(one.kind is one.VAR_KEYWORD for one in taken.values()):

@@ -105,7 +105,7 @@ class Request:
             for section in _sections(settings, where):
                 for name, limit in bounds.items():
                     if str(section.get(name)).isdigit() and int(section[name]) > limit:
-                        raise BadValue(f"{where}.{name} is at most {limit:,}, got {section[name]}")
+                        limits.check_sizes(limit, **{f"{where}.{name}": int(section[name])})
         for data in _sections(settings, "data"):
             for key in ("root", "val_root"):
                 if isinstance(data.get(key), str) and f"data.{key}" not in self.objects:

@@ -54,9 +54,9 @@ class Paths:
         self._text = bytearray()
         starts = [np.zeros(1, np.int64)]
         for first in range(0, len(paths), _AT_ONCE):
-            piece = os.fsencode("\0".join(paths[first : first + _AT_ONCE]) + "\0")
-            starts.append(np.flatnonzero(np.frombuffer(piece, np.uint8) == 0) + len(self._text) + 1)
-            self._text += piece
+            chunk = os.fsencode("\0".join(paths[first : first + _AT_ONCE]) + "\0")
+            starts.append(np.flatnonzero(np.frombuffer(chunk, np.uint8) == 0) + len(self._text) + 1)
+            self._text += chunk
         self._starts = np.concatenate(starts)
         if len(self._starts) != len(paths) + 1:
             raise BadValue("an image's name has a NUL character in it")
@@ -163,8 +163,8 @@ class Images:
         return self.source.name(int(self.numbers[index]))
 
     def every_key(self) -> Iterator[str]:
-        pieces = np.split(self.numbers, range(_AT_ONCE, len(self), _AT_ONCE))
-        return chain.from_iterable(map(self.source.keys, pieces))
+        chunks = np.split(self.numbers, range(_AT_ONCE, len(self), _AT_ONCE))
+        return chain.from_iterable(map(self.source.keys, chunks))
 
     def picture(self, index: int, min_side: int | None = None, seed: int = 0) -> Picture:
         with as_unreadable(self.name(index)):
@@ -174,7 +174,7 @@ class Images:
         picture = self.picture(index, min_side, seed)
         with as_unreadable(self.name(index)):
             pixels = picture.pixels(self.inputs)
-        is_rounded = picture.is_deep and pixels.dtype == torch.uint8
+        is_rounded = picture.has_high_depth and pixels.dtype == torch.uint8
         if is_rounded and pixels.max() < 16 and picture.values.max() > 16:
             # One text for all such files, which Python then shows once.
             warnings.warn(

@@ -206,10 +206,8 @@ class ImageData(LightningDataModule):
             self._loaded = self._storage.load(
                 splits, self._sizes, self.options.num_workers, trainer
             )
-        device, pixels = (
-            trainer.strategy.root_device if trainer else torch.device("cpu"),
-            self._loaded.train.pixels,
-        )
+        device = trainer.strategy.root_device if trainer else torch.device("cpu")
+        pixels = self._loaded.train.pixels
         if pixels is not None and pixels.device != device:
             self._loaded = self._loaded.changed(lambda images: images.on(device))
         return self._loaded
@@ -255,8 +253,6 @@ class ImageData(LightningDataModule):
         part = self.found.test
         test = part and part.labelled_as(self.found.classes, "test").read_with(self.inputs)
         images = test or self.splits.val
-        if self._stage == "test" and not (images and images.labelled()):
-            raise BadValue(f"a test needs labels, and {self.name} has no labelled test images")
         which = "test" if test else "validation" if images else "training"
         images = images or self.splits.train
         rank_zero_info(f"{self.name}: using the {len(images):,} {which} images")
@@ -344,6 +340,8 @@ class ImageData(LightningDataModule):
         return images, rows if self.splits.val else evenly(rows, 2048)
 
     def test_dataloader(self) -> DataLoader:
+        if not self.test_images.labelled() or not (self.found.test or self.found.val):
+            raise BadValue(f"a test needs labels, and {self.name} has no labelled test images")
         return self._padded_loader(self.test_images, np.arange(len(self.test_images)))
 
     def predict_dataloader(self) -> DataLoader:

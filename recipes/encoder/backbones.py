@@ -145,7 +145,7 @@ class Architecture:
             raise BadValue("small_stem would discard the pretrained stem: choose one of the two")
         if pretrained and self.is_own:
             raise BadValue(
-                f"{self.name} is your own, so it has no published weights: unset pretrained"
+                f"{self.name} is your own, so it has no pretrained weights: unset pretrained"
             )
         with within():
             model: Any = self._own_model() if self.is_own else self._stock_model(pretrained)

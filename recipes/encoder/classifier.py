@@ -56,7 +56,7 @@ class Classifier:
     def of_layer(
         cls, layer: nn.Module, classes: Sequence[str], features: Tensor, logits: Tensor
     ) -> Self | None:
-        """A published model's last layer, if that alone leads from its features to its logits."""
+        """A pretrained model's last layer, if that alone leads from its features to its logits."""
         if not isinstance(layer, nn.Linear | nn.Conv2d):
             return None
         weight = layer.weight.detach().flatten(1)

@@ -47,7 +47,7 @@ def build(kind: str, args: dict[str, Any]) -> nn.Module:
 def as_backbone(model: Any) -> nn.Module:
     """In place. Hooks, unlike a wrapper, leave its class and the names of its weights."""
     if hasattr(getattr(model, "pooler", None), "dense"):
-        model.pooler = None  # BERT's legacy, which published ViTs lack or never trained
+        model.pooler = None  # a layer from BERT, which pretrained ViTs lack or never trained
     if hasattr(model.config, "mask_ratio"):
         model.config.mask_ratio = 0.0
     for name, param in model.named_parameters():

@@ -1,4 +1,4 @@
-"""The one way to name a model: a checkpoint, a folder, a weights file, or a published name."""
+"""The one way to name a model: a checkpoint, a folder, a weights file, or a pretrained name."""
 
 import json
 import re
@@ -43,7 +43,7 @@ def read_model(model: str | Path, named: Named | None = None) -> StoredEncoder:
     if _ON_THE_HUB.fullmatch(name):
         return _from_the_hub(name)
     raise MissingFile(
-        f"there is no checkpoint {name}, nor a folder or a published model of that name, such as "
+        f"there is no checkpoint {name}, nor a folder or a pretrained model of that name, such as "
         "timm/resnet18.a1_in1k or facebook/dinov2-small"
     )
 

@@ -22,7 +22,7 @@ _PIL_BILINEAR = 2
 
 
 def usual_preprocessing(architecture: Architecture, model: nn.Module) -> tuple[int, float, Inputs]:
-    """The size, the central share and the inputs that go with a model's published weights."""
+    """The size, the central fraction and the inputs that go with a model's pretrained weights."""
     plain = Inputs.for_channels(architecture.channels)
     if architecture.library == "torchvision":
         preset = torchvision.models.get_model_weights(architecture.name)["DEFAULT"].transforms()

@@ -39,7 +39,7 @@ class StoredEncoder:
     weights: Weights
     inputs: Inputs
     classifier: Classifier | None = None
-    teacher: Weights = field(default_factory=dict)  # a method's moving average of `weights`
+    teacher: Weights = field(default_factory=dict)  # a method's EMA of `weights`
 
     def __post_init__(self) -> None:
         check_sizes(MAX_SIDE, **{f"the image size in {self.name}": self.image_size})

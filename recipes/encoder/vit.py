@@ -86,5 +86,5 @@ def set_drop_path(backbone: nn.Module, rate: float) -> None:
     blocks = [block for block in backbone.modules() if hasattr(block, "drop_path2")]
     if not blocks:
         raise BadValue(f"drop_path needs one of timm's ViTs, not a {type(backbone).__name__}")
-    for block, share in zip(blocks, torch.linspace(0, rate, len(blocks)).tolist(), strict=True):
-        block.drop_path1, block.drop_path2 = DropPath(share), DropPath(share)
+    for block, own_rate in zip(blocks, torch.linspace(0, rate, len(blocks)).tolist(), strict=True):
+        block.drop_path1, block.drop_path2 = DropPath(own_rate), DropPath(own_rate)

@@ -22,7 +22,7 @@ def from_weights(
     content: Mapping[str, Any], architecture: Architecture, model: nn.Module, name: str
 ) -> StoredEncoder:
     """They may lie under any prefix, such as `state_dict.module.base_encoder.`."""
-    weights = _backbones_share(dict(_flat(content)), model, name)
+    weights = _backbone_weights(dict(_flat(content)), model, name)
     size, crop, inputs = usual_preprocessing(architecture, model)
     if architecture.side:
         size = stored_side(model, architecture.side, weights)
@@ -40,7 +40,7 @@ def _flat(content: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Itera
             yield from _flat(value, f"{prefix}{key}.", depth + 1)
 
 
-def _backbones_share(stored: Weights, model: nn.Module, name: str) -> Weights:
+def _backbone_weights(stored: Weights, model: nn.Module, name: str) -> Weights:
     own = model.state_dict()
     needed = [key for key in own if not key.endswith("num_batches_tracked")]
     first = needed[0]

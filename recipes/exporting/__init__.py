@@ -55,7 +55,7 @@ def _files(stored: StoredEncoder, others: dict[str, Any]) -> dict[str, bytes]:
         head = others.get("pretrained_cfg", {}).get("classifier", _HEAD)
         weights |= {f"{head}.weight": classifier.weight, f"{head}.bias": classifier.bias}
         about = {"classifier": head, "classes": classifier.classes}
-    # Copies, as safetensors refuses tied weights.
+    # Copies, as safetensors rejects tied weights.
     dense = torch.contiguous_format
     content = safetensors.torch.save(
         {key: weight.clone(memory_format=dense) for key, weight in weights.items()}

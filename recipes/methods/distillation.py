@@ -35,7 +35,7 @@ class Distillation(Method):
     """From a view of an image, predict a teacher's features. It needs no labels.
 
     Args:
-        teacher: Any model: a checkpoint, an export, a weights file or a published name.
+        teacher: Any model: a checkpoint, an export, a weights file or a pretrained name.
         teacher_backbone: For a weights file, its backbone's name; or your own class path.
         teacher_size: The side of the teacher's input. By default its own.
         teacher_cache: The folder for its features. By default `data.cache_dir`, or else

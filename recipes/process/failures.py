@@ -47,7 +47,7 @@ def one_line(error: BaseException) -> str | None:
     if isinstance(error, Refusal):  # from a loader's worker, it comes below a traceback
         last = text.splitlines()[-1].partition(": ")[2] if "Original Traceback" in text else text
         return " ".join(last.split())
-    # Our own missing files are refusals, so any other is a bug in the user's code.
+    # Our own missing files are a Refusal, so any other is a bug in the user's code.
     if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return None

@@ -10,7 +10,7 @@ from toolkit.support.devices import device_name
 
 
 def cuda_problem(index: int = 0) -> str | None:
-    """Why a card cannot be used, if it cannot. This puts nothing on it."""
+    """Why a GPU cannot be used, if it cannot. This puts nothing on it."""
     build = f"torch {torch.__version__}, built for CUDA {torch.version.cuda},"
     with warnings.catch_warnings(record=True) as caught:  # torch gives its reasons as warnings
         warnings.simplefilter("always")
@@ -23,11 +23,11 @@ def cuda_problem(index: int = 0) -> str | None:
     targets = torch.cuda.get_arch_list()
     if torch.version.hip or not targets or any(_serves(name, major, minor) for name in targets):
         return None
-    return f"{build} has no code for a card of compute capability {major}.{minor}"
+    return f"{build} has no code for a GPU of compute capability {major}.{minor}"
 
 
 def _serves(target: str, major: int, minor: int) -> bool:
-    """Binaries (sm_86) run within their generation; PTX (compute_86) on any later card too."""
+    """Binaries (sm_86) run within their generation; PTX (compute_86) on any later GPU too."""
     kind, _, number = target.partition("_")
     built = divmod(int(number.rstrip("af")), 10)
     return built <= (major, minor) and (kind == "compute" or built[0] == major)
@@ -43,7 +43,7 @@ def best_device() -> torch.device:
 def check_usable(device: torch.device) -> None:
     if device.type == "cuda" and (problem := cuda_problem(device.index or 0)):
         raise BadValue(
-            f"there is a GPU, but {problem}. Install a torch that suits the card and its driver "
+            f"there is a GPU, but {problem}. Install a torch that suits the GPU and its driver "
             "(see pytorch.org), or add --trainer.accelerator cpu"
         )
 

@@ -51,9 +51,8 @@ def supervised(launcher: Launcher = None, requeue_on: int | None = slurm.SIGNAL)
         else:
             exit_unless_training()
 
-    def on_requeue(
-        *_: Any,
-    ) -> None:  # Lightning's own handler, which saves in mid-step, stands back
+    def on_requeue(*_: Any) -> None:
+        """With this in place, Lightning installs none of its own, which saves in mid-step."""
         received.add("requeue")
         if handles_sigterm():
             return signal.raise_signal(signal.SIGTERM)

@@ -96,9 +96,8 @@ class Runner:
             model.restore_preprocessing(stored.encoder, str(stored.path), resumes=True)
         model.hparams.clear()
         model.hparams.update(as_parsed_arguments(spec["class_path"], arguments | changes))
-        trainer = {
-            k: v for k, v in self.settings["trainer"].items() if k != "logger"
-        }  # a password?
+        # A logger's settings may hold a password.
+        trainer = {k: v for k, v in self.settings["trainer"].items() if k != "logger"}
         model.run_settings = self.settings | {"trainer": trainer}
         return model
 

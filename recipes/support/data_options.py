@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.support import inputs
-from recipes.support.limits import MAX_PROCESSES, MAX_SIDE, check_settings
+from recipes.support.limits import MAX_PROCESSES, MAX_SIDE, check_settings, check_sizes
 from recipes.support.paths import as_root, describe, is_folder, is_named
 from toolkit.errors import BadValue, MissingFile
 
@@ -56,24 +56,15 @@ class DataOptions:
     max_bad_share: float = 0.1
 
     def __post_init__(self) -> None:
-        size, crop, workers = self.image_size, self.eval_crop, self.num_workers or 0
-        bad = self.max_bad_share
+        crop, workers, bad = self.eval_crop, self.num_workers or 0, self.max_bad_share
+        if self.image_size is not None:
+            check_sizes(MAX_SIDE, **{option("image_size"): self.image_size})
+        most = MAX_PROCESSES
         check_settings(
-            (
-                option("image_size"),
-                size,
-                size is None or 0 < size <= MAX_SIDE,
-                f"1 to {MAX_SIDE:,}",
-            ),
             (option("eval_crop"), crop, crop is None or 0 < crop <= 1, "in (0, 1]"),
             (option("holdout"), self.holdout, 0 < self.holdout < 1, "between 0 and 1"),
             (option("batch_size"), self.batch_size, self.batch_size >= 1, "positive"),
-            (
-                option("num_workers"),
-                workers,
-                0 <= workers <= MAX_PROCESSES,
-                f"0 to {MAX_PROCESSES}",
-            ),
+            (option("num_workers"), workers, 0 <= workers <= most, f"0 to {most}"),
             (option("max_bad_share"), bad, 0 <= bad <= 1, "a fraction from 0 to 1"),
         )
         if self.channels is not None:

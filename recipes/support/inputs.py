@@ -20,7 +20,7 @@ Ranges = Sequence[float] | Sequence[Sequence[float]]
 
 
 class Resizing(NamedTuple):
-    """That of published weights: the whole image is resized, and then its centre is cut out."""
+    """That of pretrained weights: the whole image is resized, and then its centre is cut out."""
 
     interpolation: str
     squash: bool = False  # to a square, in place of keeping its shape
@@ -40,7 +40,7 @@ class Inputs:
             read at the depth that they declare, so that the two kinds can be mixed.
         declared_depth: Never measure a range for this encoder: it has only seen files scaled by
             the depth that they declare, and of a TIFF's unnamed pages the first.
-        resizing: How published weights expect an image to be resized, outside training. Without
+        resizing: How pretrained weights expect an image to be resized, outside training. Without
             it, the central square is cut out first, and resized bilinearly.
     """
 

@@ -39,4 +39,6 @@ def build(name, backbone="vit_mini", **settings):
     torch.manual_seed(0)
     optimization = Optimization(partial(LARS, lr=0.5, trust_coefficient=0.02))
     settings = {"backbone": backbone, "image_size": 16} | METHODS[name] | settings
-    return getattr(methods, name)(optimization, **settings)
+    method = getattr(methods, name)(optimization, **settings)
+    method.pretrained |= name == "LinearEvaluation"  # its random backbone stands for a trained one
+    return method

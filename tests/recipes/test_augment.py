@@ -125,7 +125,7 @@ def test_turns_are_evenly_drawn():
     assert_same_distribution(draws.degrees[:, None], torch.linspace(-40, 40, 3000)[:, None])
 
 
-def test_floats_of_another_scale_are_refused():
+def test_floats_of_another_scale_are_errors():
     with pytest.raises(ValueError, match="within 0 to 1"):
         Augment()(pictures(2).float())
 

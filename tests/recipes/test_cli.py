@@ -107,7 +107,10 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--model.optimization.schedule.warmup_epoch", "1"], "warmup_epoch"),
         (["--trainer.precision", "17"], "precision"),
         (["--trainer.accelerator", "abacus"], "abacus"),
-        (["--optimizer", "SGD"], "--optimizer"),
+        (
+            ["--optimizer", "SGD"],
+            "no setting optimizer. Did you mean --model.optimization.optimizer",
+        ),
         (["--ckpt_path", "gone.ckpt"], "gone.ckpt"),
         (["--ckpt_path", "bad.yaml"], "bad.yaml"),
         (["--config", "bad.yaml"], "bad.yaml"),
@@ -132,7 +135,7 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--data.views=[{copies: 1000000}]"], "at most 256"),
         (["--data.views=[{copies: 200}, {copies: 200}]"], "1 to 256 in all"),
         (["--data.views=[{copies: 2, size: 100000}]"], "at most 4,096"),
-        (["--data.image_size=100000"], "1 to 4,096"),
+        (["--data.image_size=100000"], "at most 4,096"),
         (["--data.batch_size=1"], "a batch of 2 or more"),
         (["--trainer.val_check_interval=99"], "val_check_interval"),
         (["--run_dir=bad.yaml/run"], "bad.yaml/run: Not a directory"),
@@ -155,12 +158,12 @@ def test_mistakes_get_a_short_message(arguments, named, images, capsys):
 
 
 @pytest.mark.parametrize("option", ["--trainer.devices=257", "--data.num_workers=257"])
-def test_too_many_processes_are_refused_before_any_starts(option):
+def test_too_many_processes_are_errors_before_any_starts(option):
     with pytest.raises(Refusal, match="256"):
         runner_for(["--config=quickstart", option])
 
 
-def test_a_batch_of_absurd_views_is_refused(images):
+def test_a_batch_of_absurd_views_is_an_error(images):
     data = ImageData(images, image_size=16, views=[Augment(4096, copies=8)], batch_size=24)
     with pytest.raises(Refusal, match="past the limit of 8,589,934,592"):
         data.setup("fit")

@@ -20,8 +20,8 @@ from recipes.export import export
 from recipes.fit import fit
 from recipes.methods import Distillation
 from tests.images import folder_of, names, run, tiny, write_bands, write_clothes, write_image
+from tests.pretrained import DINOV2, VIT
 from tests.processes import ROOT
-from tests.published import DINOV2, VIT
 from toolkit.errors import BadValue
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -173,7 +173,7 @@ def test_the_student_learns_and_the_report_shows_the_teacher(capsys):
 
 @pytest.mark.parametrize("online", [False, True])
 @pytest.mark.usefixtures("no_report")
-def test_deep_grey_images_reach_an_rgb_teacher_in_the_runs_range(online):
+def test_high_depth_grey_images_reach_an_rgb_teacher_in_the_runs_range(online):
     write_bands("d", bands=1)
     more = [f"--model.online={online}", "--data.intensity=[0,4000]", "--data.labelled=false"]
     cli = run(distil("d", *more))
@@ -185,7 +185,7 @@ def test_deep_grey_images_reach_an_rgb_teacher_in_the_runs_range(online):
     torch.testing.assert_close(cli.model.mean, expected, atol=0.02, rtol=0)
 
 
-def test_bands_that_the_teacher_cannot_take_are_refused():
+def test_bands_that_the_teacher_cannot_take_are_errors():
     write_bands("d", bands=5)
     with pytest.raises(BadValue, match="the teacher cannot be used"):
         run(distil("d"))

@@ -20,8 +20,8 @@ from recipes.inference.logistic import PENALTIES, fit_logistic
 from recipes.inference.scores import interval, scores
 from recipes.inference.table import print_table
 from tests.images import folder_of, run, tiny, write_classes, write_clothes
+from tests.pretrained import DINOV2, VIT
 from tests.processes import ROOT
-from tests.published import DINOV2, VIT
 from toolkit.errors import BadValue, ExistingFile
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -194,7 +194,7 @@ def test_a_few_labels_in_a_csv_among_many_images():
     assert result["linear_top1"] == 1
 
 
-def test_what_cannot_work_is_refused_before_any_work(images):
+def test_what_cannot_work_is_an_error_before_any_work(images):
     with pytest.raises(BadValue, match="needs labelled images"):
         evaluate(RELEASED, images / "train/red")
     Path("figures.json").touch()

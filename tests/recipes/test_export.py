@@ -24,8 +24,8 @@ from recipes.evaluate import evaluate
 from recipes.export import export
 from tests.documents import examples
 from tests.images import folder_of, run, tiny, write_bands, write_image
+from tests.pretrained import DINOV2
 from tests.processes import ROOT
-from tests.published import DINOV2
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -12,7 +12,7 @@ from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.fit import fit
 from tests.images import Batches, folder_of, run, tiny, write_classes, write_clothes
-from tests.published import DINOV2, RESNET
+from tests.pretrained import DINOV2, RESNET
 from tests.recipes.method_cases import build
 from toolkit.errors import BadValue
 
@@ -96,7 +96,8 @@ def test_a_short_run_starts_from_the_logistic_regression(config, clothes, traine
     with pytest.warns(UserWarning, match="only 16 steps on its 128 images"):
         cli = run(words, first := FirstGuesses())
     more = run([f"--ckpt_path={folder_of(cli)}/last.ckpt", "--trainer.max_epochs=2"]).model.backbone
-    torch.testing.assert_close(statistics(more), statistics(Encoder.load(trained).model))
+    if config != "cifar10/finetune":  # which is for many labels, and lets them move
+        torch.testing.assert_close(statistics(more), statistics(Encoder.load(trained).model))
     assert first.accuracy == pytest.approx(evaluate(trained, clothes)["linear_top1"], abs=0.006)
     run([*words, "--model.solve_classifier=false"], first := FirstGuesses())
     assert first.accuracy < 0.3
@@ -125,9 +126,10 @@ def test_a_supervised_run_spends_its_steps_on_the_labelled_images():
     )
     run(words, batches := Batches())
     assert len(batches.seen) == 3 and all(labels.min() >= 0 for _, labels in batches.seen.values())
-    # A run from before that keeps the length of its epochs.
+    # A run of format 2 that trained on all images keeps the length of its epochs.
     checkpoint = torch.load("run/last.ckpt", weights_only=True)
     del checkpoint["ImageData"]["skips_unlabelled"]
+    checkpoint["layerwise_format"] = 2
     torch.save(checkpoint, "run/last.ckpt")
     run([*words, "--trainer.max_epochs=2"], batches := Batches())
     assert len(batches.seen) == 14

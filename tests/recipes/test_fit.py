@@ -146,7 +146,7 @@ def test_a_class_path_in_yaml_is_built_again_from_its_checkpoint(images):
     [
         ({"model": {"backbone": Unpooled()}}, r"gave \[1, 4, 22, 22\]: end it with pooling"),
         ({"model": {"backbone": Quadrants(), "small_stem": True}}, "built already"),
-        ({"model": {"backbone": Quadrants(), "pretrained": True}}, "no published weights"),
+        ({"model": {"backbone": Quadrants(), "pretrained": True}}, "no pretrained weights"),
         ({"model": {"backbone": "tests.backbones.Quadrant"}}, "has no Quadrant"),
         ({"model": {"backbone_args": {"act_layer": torch.nn.GELU}}}, "must be plain data"),
         ({"model": {"optimization": Optimization(lambda groups: None)}}, "optimizer is a <lambda>"),

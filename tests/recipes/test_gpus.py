@@ -1,4 +1,4 @@
-"""Code that runs only with CUDA, through Lightning's own order of calls, on mocked cards."""
+"""Code that runs only with CUDA, through Lightning's own order of calls, on mocked mocked_gpus."""
 
 from types import SimpleNamespace
 
@@ -22,13 +22,13 @@ from toolkit.support.devices import upload
 
 
 @pytest.fixture
-def cards(monkeypatch):
+def mocked_gpus(monkeypatch):
     """Eight that torch can use, until something is put on one."""
     answers = {
         "device_count": 8,
         "is_available": True,
         "get_device_capability": (8, 6),
-        "get_device_name": "a mocked card",
+        "get_device_name": "a mocked GPU",
         "get_arch_list": ["sm_75", "sm_80", "sm_90", "compute_90"],
         "get_device_properties": SimpleNamespace(major=8),
         "current_device": 0,
@@ -42,22 +42,22 @@ def cards(monkeypatch):
     return answers
 
 
-class ReachedTheCard(Exception):
+class ReachedTheGPU(Exception):
     pass
 
 
-def model_on_its_way_to_a_card(arguments, monkeypatch):
+def model_on_its_way_to_a_gpu(arguments, monkeypatch):
     """As it is when Lightning moves it, in the first of eight ranks."""
 
     def move(strategy):
-        raise ReachedTheCard
+        raise ReachedTheGPU
 
     monkeypatch.setenv("LOCAL_RANK", "0")  # so the other ranks count as launched
     monkeypatch.setattr(DDPStrategy, "setup_distributed", DDPStrategy.set_world_ranks)
     monkeypatch.setattr(DDPStrategy, "model_to_device", move)
     more = ["--trainer.accelerator=gpu", "--trainer.devices=8", "--data.storage=stream"]
     cli = runner_for([*arguments, *more])
-    with pytest.raises(ReachedTheCard):
+    with pytest.raises(ReachedTheGPU):
         cli.run()
     return cli.model
 
@@ -66,31 +66,31 @@ def norms(model):
     return [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
 
 
-@pytest.mark.usefixtures("cards")
+@pytest.mark.usefixtures("mocked_gpus")
 def test_every_batchnorm_is_synchronised(images, monkeypatch):
     arguments = tiny(images, "--data.batch_size=2", config="cifar10/byol_resnet18")
-    model = model_on_its_way_to_a_card(arguments, monkeypatch)
+    model = model_on_its_way_to_a_gpu(arguments, monkeypatch)
     assert [type(layer) for layer in norms(model)] == [nn.SyncBatchNorm] * 44
     scaled = param_groups(model, [Rule(nn.BatchNorm2d, lr_scale=0.5)], lr=1)
-    assert [len(group["params"]) for group in scaled if "lr_scale" in group] == [2 * 2 * 20]
+    assert [len(group["params"]) for group in scaled if group["lr"] == 0.5] == [2 * 2 * 20]
 
-    model = model_on_its_way_to_a_card([*arguments, "--trainer.sync_batchnorm=false"], monkeypatch)
+    model = model_on_its_way_to_a_gpu([*arguments, "--trainer.sync_batchnorm=false"], monkeypatch)
     assert not any(isinstance(layer, nn.SyncBatchNorm) for layer in norms(model))
 
 
-@pytest.mark.usefixtures("cards")
+@pytest.mark.usefixtures("mocked_gpus")
 @pytest.mark.filterwarnings("ignore:model.pretrained")
 def test_synchronised_norms_keep_timms_activations_and_stay_frozen(images, monkeypatch):
     more = ["--data.batch_size=2", "--model.backbone=test_efficientnet"]
     arguments = tiny(images, *more, config="cifar10/linear")
-    model, plain = model_on_its_way_to_a_card(arguments, monkeypatch), runner_for(arguments).model
+    model, plain = model_on_its_way_to_a_gpu(arguments, monkeypatch), runner_for(arguments).model
     inputs = torch.randn(2, 3, 32, 32)
     assert isinstance(model.backbone.bn1, SyncBatchNormAct)
     assert torch.equal(model(inputs), plain(inputs))
 
 
-def test_a_card_that_torch_cannot_use_is_named_with_the_way_out(cards, images, capsys):
-    cards["is_available"] = False
+def test_a_gpu_that_torch_cannot_use_is_named_with_the_way_out(mocked_gpus, images, capsys):
+    mocked_gpus["is_available"] = False
     with pytest.raises(SystemExit, match="2"):
         main(["fit", "--config=quickstart", f"--data.root={images}"])
     message = capsys.readouterr().err
@@ -100,8 +100,8 @@ def test_a_card_that_torch_cannot_use_is_named_with_the_way_out(cards, images, c
 @pytest.mark.parametrize(
     ("capability", "usable"), [((6, 1), False), ((7, 0), False), ((8, 9), True), ((12, 0), True)]
 )
-def test_a_card_that_is_too_old(cards, capability, usable):
-    cards["get_device_capability"] = capability
+def test_a_gpu_that_is_too_old(mocked_gpus, capability, usable):
+    mocked_gpus["get_device_capability"] = capability
     assert cuda_problem() is None if usable else "compute capability" in cuda_problem()
 
 
@@ -163,10 +163,10 @@ def test_doctor_checks_every_kernel_in_every_dtype(capsys):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("unchecked")
-def test_doctor_finds_a_wrong_kernel_and_an_unusable_card(cards, monkeypatch, capsys):
+def test_doctor_finds_a_wrong_kernel_and_an_unusable_gpu(mocked_gpus, monkeypatch, capsys):
     right = tables.scalar_table
     monkeypatch.setattr(tables, "scalar_table", lambda rows: right(rows) * np.float32(1.01))
-    cards["is_available"] = False
+    mocked_gpus["is_available"] = False
     with pytest.raises(SystemExit, match="1"):
         main(["doctor", "--require=cuda"])
     table, _, summary = capsys.readouterr().out.partition("For a bug report:\n")

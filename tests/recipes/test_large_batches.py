@@ -26,9 +26,9 @@ class Watch(Callback):
     """The step's gradients, and how many images the ViTs and the heads took at a time."""
 
     def on_train_start(self, trainer, module):
-        self.pieces, self.heads = set(), set()
+        self.micro_batches, self.heads = set(), set()
         for name, layer in module.named_modules():
-            sizes = self.pieces if name.endswith(("blocks", "decoder")) else None
+            sizes = self.micro_batches if name.endswith(("blocks", "decoder")) else None
             sizes = self.heads if name in ("projector", "teacher.1", "classifier") else sizes
             if sizes is not None:
                 layer.register_forward_pre_hook(lambda _, x, sizes=sizes: sizes.add(len(x[0])))
@@ -45,30 +45,29 @@ def fit(model, images, views=None, **settings):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_gradients_with_pieces_equal_those_of_the_whole_batch(name, images):
-    whole, pieces = (
+def test_gradients_with_micro_batches_equal_those_of_the_whole_batch(name, images):
+    whole, split = (
         fit(build(name, micro_batch_size=size), images, precision="64-true") for size in (None, 3)
     )
-    assert_same(pieces.grads, whole.grads, 1e-10)
-    assert pieces.pieces == {3, 2} and pieces.heads == {8}
+    assert_same(split.grads, whole.grads, 1e-10)
+    assert split.micro_batches == {3, 2} and split.heads == {8}
 
 
 def test_so_do_those_of_local_crops(images):
     views = [Augment(copies=2), Augment(8)]
-    whole, pieces = (
+    whole, split = (
         fit(build("DINO", micro_batch_size=size), images, views, precision="64-true").grads
         for size in (None, 3)
     )
-    assert_same([pieces.pop(1)], [whole.pop(1)], 1e-7)  # timm resizes the positions in float32
-    assert_same(pieces, whole, 1e-10)
+    assert_same([split.pop(1)], [whole.pop(1)], 1e-7)  # timm resizes the positions in float32
+    assert_same(split, whole, 1e-10)
 
 
-def test_batch_norm_moves_once_for_each_piece_and_the_run_says_so(images, monkeypatch):
-    monkeypatch.setattr("recipes.methods.memory.rank_zero_info", (lines := []).append)
+def test_batch_norm_moves_once_for_each_micro_batch_and_the_run_says_so(images):
     fit(model := build("BYOL", "resnet_mini", micro_batch_size=2), images, precision="bf16-mixed")
     for backbone, head in ((model.backbone, model.projector), model.teacher):
         assert (backbone.bn1.num_batches_tracked, head[1].num_batches_tracked) == (2 * 4, 2)
-    assert "pieces of 2" in lines[0] and "BatchNorm normalises each piece" in lines[0]
+    assert "micro-batches of 2, each of which its BatchNorm sees" in model.describe()["Method"]
     with pytest.raises(ValueError, match="micro_batch_size must be 2 or more"):
         fit(build("BYOL", "resnet_mini", micro_batch_size=1), images)
 
@@ -104,10 +103,10 @@ def test_the_command_says_that_in_one_line(images, capsys, no_report):
     assert re.search("error: .*out of memory. Set model.micro_batch_size to", error)
 
 
-def test_muon_by_its_short_name_is_ours_and_stays_torchs_in_a_rule(images, no_report):
+def test_muon_by_its_short_name_is_ours_in_a_rule_too(images, no_report):
     rules = "--model.optimization.rules=[{match: projector.0.weight, optimizer: Muon}]"
     cli = run(tiny(images, "--model.optimization.optimizer=Muon", rules, "--trainer.max_steps=1"))
-    assert [type(part) for part in cli.trainer.optimizers[0].parts] == [Muon, torch.optim.Muon]
+    assert [type(part) for part in cli.trainer.optimizers[0].parts] == [Muon, Muon]
 
 
 @pytest.mark.parametrize("kind", [Muon, Adamax])

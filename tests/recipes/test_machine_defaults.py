@@ -1,8 +1,8 @@
 """Precision and loader workers, where the user has set none."""
 
-import logging
 import multiprocessing
 import os
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning_utilities.core import rank_zero
 from PIL import Image
 from torch.utils.data import Dataset, get_worker_info
 
@@ -20,10 +19,11 @@ from recipes.data.loaders import worker_count
 from recipes.embed import embed
 from recipes.evaluate import evaluate
 from recipes.predict import predict
+from recipes.run.callbacks.record import RunRecord
 from tests.images import folder_of, run, runner_for, tiny
 from tests.modules import SaveAt
 from tests.processes import ROOT
-from tests.recipes.test_gpus import ReachedTheCard, cards  # noqa: F401
+from tests.recipes.test_gpus import ReachedTheGPU, mocked_gpus  # noqa: F401
 
 MODEL = ROOT / "tests/released/0.1.0/encoder"
 GPUS = {"H100": 9, "V100": 7}
@@ -41,33 +41,30 @@ def cores(monkeypatch, tmp_path):
     return have
 
 
-@pytest.fixture
-def summary():
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    rank_zero.log.addHandler(handler)
-    yield lambda: [line for line in lines if line.startswith("Training on")][-1]
-    rank_zero.log.removeHandler(handler)
+def machine(runner):
+    """That row of the summary. A mocked GPU's run ends before it is printed."""
+    (record,) = [one for one in runner.trainer.callbacks if isinstance(one, RunRecord)]
+    return re.search("^Machine +(.*)", record.summary(runner.trainer, runner.model), re.M)[1]
 
 
 @pytest.fixture
-def set_up_on(cards, images, monkeypatch):  # noqa: F811
+def set_up_on(mocked_gpus, images, monkeypatch):  # noqa: F811
     """A packaged config's run, as far as where Lightning would put the model on the GPU."""
 
     def move(strategy):
-        raise ReachedTheCard
+        raise ReachedTheGPU
 
     def set_up(gpu, *more, config="photos", devices=1):
-        cards.update(get_device_name=gpu, get_device_capability=(GPUS[gpu], 0))
-        cards["get_arch_list"] = ["sm_70", "sm_90"]
-        cards["get_device_properties"] = SimpleNamespace(major=GPUS[gpu])
+        mocked_gpus.update(get_device_name=gpu, get_device_capability=(GPUS[gpu], 0))
+        mocked_gpus["get_arch_list"] = ["sm_70", "sm_90"]
+        mocked_gpus["get_device_properties"] = SimpleNamespace(major=GPUS[gpu])
         monkeypatch.setenv("LOCAL_RANK", "0")
         monkeypatch.setattr(DDPStrategy, "setup_distributed", DDPStrategy.set_world_ranks)
         for strategy in (DDPStrategy, SingleDeviceStrategy):
             monkeypatch.setattr(strategy, "model_to_device", move)
         where = [f"--data.root={images}", f"--trainer.devices={devices}", "--data.storage=stream"]
         cli = runner_for([f"--config={config}", *where, "--data.batch_size=2", *more])
-        with pytest.raises(ReachedTheCard):
+        with pytest.raises(ReachedTheGPU):
             cli.run()
         return cli
 
@@ -76,21 +73,19 @@ def set_up_on(cards, images, monkeypatch):  # noqa: F811
 
 @pytest.mark.parametrize("config", ["photos", "cifar10/simclr_resnet18", "imagenet/mocov3_vit"])
 @pytest.mark.parametrize(("gpu", "precision"), [("H100", "bf16-mixed"), ("V100", "16-mixed")])
-def test_a_packaged_config_suits_the_gpu(config, gpu, precision, set_up_on, cores, summary):
+def test_a_packaged_config_suits_the_gpu(config, gpu, precision, set_up_on, cores):
     cores(16)
     cli = set_up_on(gpu, config=config)
     assert cli.trainer.precision == precision
     assert (cli.trainer.precision_plugin.scaler is not None) == (gpu == "V100")
     assert cli.datamodule.train_dataloader().workers == 15
-    assert summary() == f"Training on {gpu} in precision {precision}, with 15 loader workers"
+    assert machine(cli) == f"{gpu}, {precision}, 15 loader workers"
 
 
-def test_the_ranks_share_the_cores(set_up_on, cores, summary):
+def test_the_ranks_share_the_cores(set_up_on, cores):
     cores(16)
-    set_up_on("H100", devices=4)
-    assert summary().endswith(
-        "(4 ranks) in precision bf16-mixed, with 3 loader workers for each rank"
-    )
+    cli = set_up_on("H100", devices=4)
+    assert machine(cli) == "4 ranks on H100, bf16-mixed, 3 loader workers on each"
 
 
 def test_srun_has_shared_the_cores_already(set_up_on, cores, monkeypatch):
@@ -116,9 +111,9 @@ def test_the_users_settings_win(setting, precision, set_up_on, cores):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_a_run_from_a_cpu_stays_in_float32_on_a_gpu(images, set_up_on, summary):
-    run(tiny(images, "--trainer.max_steps=2"), SaveAt(1))
-    assert summary() == "Training on CPU in precision 32-true, with the images in memory"
+def test_a_run_from_a_cpu_stays_in_float32_on_a_gpu(images, set_up_on):
+    first = run(tiny(images, "--trainer.max_steps=2"), SaveAt(1))
+    assert machine(first) == "CPU, 32-true, the images in memory"
     more = "--ckpt_path=1.ckpt", "--trainer.accelerator=gpu"
     assert set_up_on("H100", *more, config="quickstart").trainer.precision == "32-true"
 
@@ -208,8 +203,8 @@ def test_a_dataset_with_an_open_file_gets_no_workers(cores):
 def test_inference_uses_the_cores_too(command, cores, capsys):
     cores(3)
     evaluate(MODEL, Pictures(), save="saved", num_workers=0, batch_size=4)
-    assert "with 0 loader workers" in capsys.readouterr().out and not Path("workers.npy").exists()
+    assert "0 loader workers" in capsys.readouterr().out and not Path("workers.npy").exists()
     function = {"embed": embed, "evaluate": evaluate, "predict": predict}[command]
     function("saved", Pictures(), *["output"] * (command != "evaluate"), batch_size=4)
-    assert "Running on CPU in float32, with 2 loader workers" in capsys.readouterr().out
+    assert "CPU, float32, 2 loader workers" in capsys.readouterr().out
     assert np.load("workers.npy") == 2

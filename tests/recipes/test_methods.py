@@ -114,7 +114,7 @@ def test_fine_tuning_starts_from_a_checkpoint_with_layer_decay(images, tmp_path)
         ({"temperature": 0}, "temperature"),
     ],
 )
-def test_settings_that_cannot_apply_are_refused(settings, cause):
+def test_settings_that_cannot_apply_are_errors(settings, cause):
     with pytest.raises(ValueError, match=cause):
         build("SimCLR", **settings)
 
@@ -129,7 +129,7 @@ def test_the_number_of_views(name, count, fits, images):
         trainer(max_steps=1).fit(build(name), data)
 
 
-def test_a_resume_refuses_another_method_or_other_classes(images):
+def test_a_resume_rejects_another_method_or_other_classes(images):
     fit(build("BYOL"), images, SaveAt(1), max_steps=1)
     for split in ("train", "val"):
         write_classes(f"others/{split}", 2, ["a", "b", "c"])
@@ -142,7 +142,7 @@ def test_a_resume_refuses_another_method_or_other_classes(images):
 @pytest.mark.parametrize(
     "setting", [{"small_stem": True}, {"backbone_args": {"zero_init_residual": 1}}]
 )
-def test_a_setting_that_the_pretrained_backbone_lacks_is_refused(setting):
+def test_a_setting_that_the_pretrained_backbone_lacks_is_an_error(setting):
     with pytest.raises(ValueError, match="holds Architecture"):
         build("SimCLR", None, pretrained=ROOT / "tests/released/0.1.0/last.ckpt", **setting)
 

@@ -20,7 +20,7 @@ from recipes.encoder import Encoder
 from recipes.fit import fit
 from recipes.methods import SimCLR
 from tests.images import folder_of, run, tiny, write_bands, write_image
-from tests.published import CLIP, CONVNET, DINOV2, RESNET, VIT, as_if_trained, snapshot
+from tests.pretrained import CLIP, CONVNET, DINOV2, RESNET, VIT, as_if_trained, snapshot
 from tests.recipes.method_cases import build
 from toolkit.errors import BadValue, MismatchedWeights, MissingFile
 
@@ -136,7 +136,7 @@ def test_a_file_with_two_copies_says_which_it_takes():
 
 
 @pytest.mark.parametrize(("saved", "named"), [("resnet34", "resnet18"), ("resnet18", "resnet34")])
-def test_another_backbones_weights_are_refused(saved, named):
+def test_another_backbones_weights_are_errors(saved, named):
     torch.save(torchvision.models.get_model(saved).state_dict(), "w.pth")
     with pytest.raises(MismatchedWeights, match=r"layer1\.2"):
         Encoder.load("w.pth", named)
@@ -231,7 +231,7 @@ def test_code_that_a_model_names_is_not_run(hub):
 )
 def test_a_stored_hugging_face_architecture_is_only_data(kind, args):
     architecture = {"library": "transformers", "name": kind, "args": args, "small_stem": False}
-    about = {"architecture": architecture, "image_size": 28, "eval_crop": 1.0}
+    about = {"architecture": architecture, "image_size": 28, "eval_crop": 1.0, "method": "SimCLR"}
     torch.save({"encoder": about, "state_dict": {}}, "m.ckpt")
     with pytest.raises(BadValue, match=r"takes no setting|past the limit|not a plain image"):
         Encoder.load("m.ckpt")

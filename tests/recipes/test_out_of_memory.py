@@ -43,7 +43,7 @@ def error_of(capsys):
 
 def test_in_validation(images, error_of):
     arguments = tiny(images, f"--model.backbone={GREEDY}", "--model.backbone_args=null")
-    assert error_of("fit", *arguments) == "the run ran out of memory. Lower data.batch_size"
+    assert error_of("fit", *arguments) == "the run ran out of memory. Lower --data.batch_size"
 
 
 def test_in_augmentation_with_a_global_batch(images, error_of, monkeypatch):
@@ -63,4 +63,4 @@ def test_in_inference(command, images, error_of):
     torch.save(GreedyInEvalMode().state_dict(), "own.pth")
     more = [*["out.npz"] * (command == "embed"), f"--backbone={GREEDY}", "--image_size=16"]
     line = error_of(command, "own.pth", images, *more)
-    assert line == "computing features ran out of memory. Lower batch_size"
+    assert line == "computing features ran out of memory. Lower --batch_size"

@@ -154,7 +154,7 @@ def test_what_is_missing_is_named(images):
     with pytest.raises(Refusal, match="in place of its loader"):
         alone.train_dataloader()
     with pytest.raises(Refusal, match="a test needs labels"):
-        trainer().test(build("SimCLR"), data(write_splits("d"), labelled=False))
+        trainer().test(build("SimCLR", Quadrants()), data(write_splits("d"), labelled=False))
     with pytest.raises(Refusal, match="no classifier to test"):
         trainer().test(build("SimCLR", Quadrants(), probe=False), data(images))
     with pytest.warns(UserWarning, match="has not been trained"):

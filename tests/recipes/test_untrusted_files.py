@@ -261,12 +261,12 @@ def incomplete(checkpoint):
 @pytest.mark.parametrize("opening", OPENINGS)
 @pytest.mark.parametrize("spoil", [zeroed, not_finite, from_the_future, inflated, incomplete])
 @pytest.mark.slow
-def test_a_spoilt_checkpoint_is_refused_by_every_way_in(checkpoint, spoil, opening):
+def test_a_spoilt_checkpoint_is_an_error_by_every_way_in(checkpoint, spoil, opening):
     with pytest.raises(Refusal, match=spoil(checkpoint)):
         opening("theirs.ckpt")
 
 
-def test_other_files_are_refused(checkpoint):
+def test_other_files_are_errors(checkpoint):
     Path("cut.ckpt").write_bytes((RELEASED / "last.ckpt").read_bytes()[:50_000])
     with zipfile.ZipFile("packed.ckpt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("archive/data/0", bytes(10**6))

@@ -62,9 +62,9 @@ class Joined(Capture):
         batch[1].copy_(torch.cat([part[1] for part in self.parts]))
 
 
-def fit(name, callback, batch_size, pieces=None, **settings):
+def fit(name, callback, batch_size, micro_batch=None, **settings):
     model = build(name, **{"frozen_prototype_epochs": 0} if name == "DINO" else {})
-    model.micro_batch_size = pieces
+    model.micro_batch_size = micro_batch
     data = ImageData(IMAGES, None, 16, [Augment(copies=model.view_count or 3)], batch_size)
     trainer(callbacks=[callback], precision="64-true", limit_val_batches=0, **settings).fit(
         model, data
@@ -78,8 +78,8 @@ for name in METHODS:
     capture = fit(name, Capture(), 4, devices=2, strategy="ddp", max_steps=2)
     dist.all_gather_object(parts := [None, None], capture.batch)
     with mock.patch.object(contrast, "BLOCK", 24):
-        pieces = fit(name, Capture(), 4, pieces=3, devices=2, strategy="ddp", max_steps=2)
-    captured[name] = capture, pieces, parts
+        micro_batch = fit(name, Capture(), 4, micro_batch=3, devices=2, strategy="ddp", max_steps=2)
+    captured[name] = capture, micro_batch, parts
 
 
 for name in ("SimCLR", "MoCoV3"):  # these gather across the ranks, and ask which one they are on

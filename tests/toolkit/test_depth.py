@@ -14,9 +14,7 @@ from toolkit import Refusal, layer_decay, param_groups
 def powers(model):
     groups = param_groups(model, layer_decay(model, 0.5), lr=1)
     return {
-        name: round(-math.log2(group.get("lr_scale", 1)))
-        for group in groups
-        for name in group["param_names"]
+        name: round(-math.log2(group["lr"])) for group in groups for name in group["param_names"]
     }
 
 
@@ -119,7 +117,7 @@ def test_the_order_of_a_modules_attributes_is_no_evidence(backbone):
     assert_powers(nn.ModuleDict(parts), expected)
 
 
-def test_an_order_that_cannot_be_known_is_refused():
+def test_an_order_that_cannot_be_known_is_an_error():
     def stack():
         return nn.ModuleList(nn.TransformerEncoderLayer(2, 1, 2) for _ in range(2))
 

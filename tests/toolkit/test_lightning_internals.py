@@ -189,7 +189,7 @@ def test_the_form_in_which_a_lightning_cli_stores_arguments(monkeypatch):
     )
 
 
-def test_load_from_checkpoint_reads_the_older_keys_and_refuses_an_instance():
+def test_load_from_checkpoint_reads_the_older_keys_and_rejects_an_instance():
     checkpoint = internals.checkpoint_without_barrier(fit({}, max_steps=1))
     del checkpoint["hyper_parameters"]["norm"]
     for key in ("hparams", "module_arguments"):

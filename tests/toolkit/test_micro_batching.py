@@ -31,7 +31,7 @@ def in_pieces(size):
 
 
 def by_hand(sizes):
-    return lambda module, inputs: torch.cat([module(piece) for piece in inputs.split(sizes)])
+    return lambda module, inputs: torch.cat([module(rows) for rows in inputs.split(sizes)])
 
 
 @pytest.mark.parametrize("size", [1, 4, 5, 10, 99, None])
@@ -52,7 +52,7 @@ def test_equals_the_plain_call(size):
     ],
     ids=["dropout", "BatchNorm", "BatchNorm with a plain mean", "spectral norm"],
 )
-def test_random_draws_and_buffers_move_as_in_one_pass_over_the_pieces(device, layer):
+def test_random_draws_and_buffers_move_as_in_one_pass_over_the_micro_batches(device, layer):
     module = net(layer()).to(device, torch.float64)
     inputs = torch.randn(10, 5).to(device, torch.float64)
     expected = outcome(module, inputs, by_hand(4))
@@ -66,7 +66,7 @@ def test_batch_norm_is_never_left_with_one_row():
 
 
 @on_each_device
-def test_under_autocast_the_pieces_gradients_are_added_in_float32(device):
+def test_under_autocast_the_micro_batches_gradients_are_added_in_float32(device):
     module = nn.Linear(1, 1, bias=False, device=device)
     with torch.autocast(device, torch.bfloat16):
         output = micro_batched(module, torch.ones(300, 1, device=device), 1)
@@ -76,7 +76,7 @@ def test_under_autocast_the_pieces_gradients_are_added_in_float32(device):
 
 @on_each_device
 @pytest.mark.slow
-def test_a_compiled_module_with_a_smaller_last_piece(device):
+def test_a_compiled_module_with_a_smaller_last_micro_batch(device):
     def compiled(call):
         def run(module, inputs):
             torch.compiler.reset()
@@ -116,7 +116,7 @@ class FirstToken(nn.Module):
 
 
 @pytest.mark.parametrize("tracked", [True, False])
-def test_memory_is_that_of_a_piece(tracked):
+def test_memory_is_that_of_a_micro_batch(tracked):
     def peak(rows, size):
         with Peak() as mode, torch.set_grad_enabled(tracked):
             total = micro_batched(FirstToken(), torch.ones(rows, 1), size).sum()
@@ -153,6 +153,6 @@ def test_lazy_layers_get_their_weights():
         (lambda rows: rows, torch.ones(4), 2, "a module or one of its methods"),
     ],
 )
-def test_what_cannot_work_is_refused(module, inputs, size, cause):
+def test_what_cannot_work_is_an_error(module, inputs, size, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         micro_batched(module, inputs, size)

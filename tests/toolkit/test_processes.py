@@ -138,7 +138,7 @@ def test_rules_see_through_ddp(ranks):
     assert ranks[0]["names"][0] == ["0.weight", "3.weight"]
 
 
-def test_fsdp1_is_refused():
+def test_fsdp1_is_an_error():
     model, runner = Regressor(OPTIMIZATION), trainer()
     # Lightning builds this strategy only on a GPU.
     runner._accelerator_connector.strategy = FSDPStrategy()

@@ -104,7 +104,7 @@ def test_state_follows_names_when_rules_change(optimizer):
         (partial(LARS, lr=1), partial(LARS, lr=1, variant="simclr"), "variant simclr.*moco"),
     ],
 )
-def test_another_optimizer_is_refused(old, new, cause):
+def test_another_optimizer_is_an_error(old, new, cause):
     fit(Optimization(old), max_epochs=1, callbacks=[SaveAt(4)])
     with pytest.raises(ValueError, match=cause):
         fit(Optimization(new), max_epochs=2, ckpt_path="4.ckpt")

@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import pytest
 import timm
@@ -159,13 +158,13 @@ def test_layer_decay(name, powers):
 
 @pytest.mark.parametrize("setting", ["weight_decay", "lr_scale"])
 @pytest.mark.parametrize("value", [-0.1, float("inf"), float("nan")])
-def test_a_rule_refuses_impossible_numbers(setting, value):
+def test_a_rule_rejects_impossible_numbers(setting, value):
     with pytest.raises(ValueError, match=setting):
         Rule("*", **{setting: value})
 
 
 @pytest.mark.parametrize("match", [nn.Linear(1, 1), 3])
-def test_a_rule_refuses_what_cannot_match(match):
+def test_a_rule_rejects_what_cannot_match(match):
     with pytest.raises(TypeError, match="name pattern, module type or predicate"):
         Rule(match)
 
@@ -185,7 +184,7 @@ def test_a_norm_of_ones_own_is_known_by_its_name_and_a_tied_weight_by_both():
             self.gain = self.alias = nn.Parameter(torch.ones(3, 4))
 
     (group,) = param_groups(HeadNorm(), [Rule("alias", lr_scale=0.5)], lr=1)
-    assert (group["weight_decay"], group["adapt"], group["lr_scale"]) == (0, False, 0.5)
+    assert (group["weight_decay"], group["adapt"], group["lr"]) == (0, False, 0.5)
 
 
 def test_a_block_is_two_layers_or_more():
@@ -202,7 +201,8 @@ def test_a_scale_is_in_the_groups_lr_and_needs_one():
     layer, rules = nn.Linear(2, 2), [Rule("weight", lr_scale=0.5)]
     groups = param_groups(layer, rules, lr=2)
     assert [group["lr"] for group in groups] == [1, 2]
-    assert not any("lr_scale" in group for group in groups)  # timm's schedulers would apply it again
+    # timm's schedulers would apply it again.
+    assert not any("lr_scale" in group for group in groups)
     with pytest.raises(ValueError, match=r"param_groups\(model, rules, lr=1e-3\)"):
         param_groups(layer, rules)
     assert param_groups(layer, [Rule("*", options={"lr": 4}), *rules])[0]["lr"] == 2

@@ -180,8 +180,8 @@ class SafeCheckpoint(Voter, Checkpoint):
 
 def stop_if_terminated(trainer: Trainer) -> None:
     """Let the Trainer's SafeCheckpoint, if it has one, save and end a fit that got SIGTERM."""
-    for callback in trainer.checkpoint_callbacks if trainer.state.fn == TrainerFn.FITTING else ():
-        if isinstance(callback, SafeCheckpoint):
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, SafeCheckpoint) and trainer.state.fn == TrainerFn.FITTING:
             callback.stop_if_terminated(trainer)
 
 

@@ -64,8 +64,8 @@ class CollapseMonitor(FeatureMonitor):
         std = rank = math.nan
         if features.isfinite().all():
             std = normalize(features).var(dim=0, correction=0).sum().sqrt().item()
-            shares = normalize(torch.linalg.svdvals(features), p=1, dim=0)
-            rank = torch.special.entr(shares).sum().exp().item()
+            fractions = normalize(torch.linalg.svdvals(features), p=1, dim=0)
+            rank = torch.special.entr(fractions).sum().exp().item()
         # Untrained networks often give nearly one feature for every image.
         if trainer.global_step > 0 and not (std >= self.min_std and rank >= self.min_rank):
             rank_zero_warn(

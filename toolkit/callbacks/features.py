@@ -42,7 +42,7 @@ class FeatureMonitor(Callback):
     def __init__(self, features: Features, batch_size: int, unpack: Unpack | None = None) -> None:
         internals.also_for_pytorch_lightning(FeatureMonitor)
         self.features, self.batch_size, self.unpack = features, batch_size, unpack
-        # Shares whose workers persist, by the loader that each is of. Only the latest are kept.
+        # Shards whose workers persist, by the loader that each is of. Only the latest are kept.
         self._kept: dict[tuple[DataLoader, int | None], tuple[DataLoader, int]] = {}
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -108,7 +108,7 @@ class FeatureMonitor(Callback):
         return torch.cat(features), joined
 
     def _shard(self, data: Any, limit: int | None, rank: int, ranks: int) -> tuple[DataLoader, int]:
-        """A loader over this rank's share, padded to a common length, and the share's size."""
+        """A loader over this rank's shard, padded to a common length, and its size."""
         if not isinstance(data, DataLoader) and not hasattr(data, "__getitem__"):
             data = data()
         if not isinstance(data, DataLoader):
@@ -123,12 +123,12 @@ class FeatureMonitor(Callback):
             raise BadValue(f"{type(self).__name__} was given no images")
         if limit and len(indices) > limit:
             indices = [indices[i * len(indices) // limit] for i in range(limit)]
-        share = list(indices[rank::ranks])
-        padding = [indices[0]] * (-(-len(indices) // ranks) - len(share))
+        shard = list(indices[rank::ranks])
+        padding = [indices[0]] * (-(-len(indices) // ranks) - len(shard))
         loader = DataLoader(
             data.dataset,
             data.batch_size or self.batch_size,
-            sampler=share + padding,
+            sampler=shard + padding,
             collate_fn=data.collate_fn,
             num_workers=data.num_workers,
             worker_init_fn=data.worker_init_fn,
@@ -138,8 +138,8 @@ class FeatureMonitor(Callback):
         if data.persistent_workers:
             if len(self._kept) == _MAX_KEPT:
                 stop_workers(self._kept.pop(next(iter(self._kept)))[0])
-            self._kept[data, limit] = loader, len(share)
-        return loader, len(share)
+            self._kept[data, limit] = loader, len(shard)
+        return loader, len(shard)
 
 
 def gather_rows(trainer: Trainer, rows: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class NoiseScaleMonitor(Callback):
 
     Args:
         every_n_steps: The interval in optimizer steps.
-        smoothing: The share of the running means that a measurement keeps.
+        smoothing: The decay of the EMAs that smooth both estimates.
         batch_size: The samples in each batch, where that is not the length of its first tensor.
     """
 
@@ -133,7 +133,7 @@ class NoiseScaleMonitor(Callback):
             dist.all_reduce(self._pending)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Only now is the device waited for, so that the optimizer's work is queued first."""
+        """Only now does it sync with the device, so that the optimizer's work is queued first."""
         if self._pending is None:
             return
         totals, self._pending, ranks = self._pending, None, trainer.world_size

@@ -1,4 +1,4 @@
-"""How the callbacks agree across ranks, with one collective and one wait between them."""
+"""How the callbacks agree across ranks, with one collective and one sync between them."""
 
 import torch
 import torch.distributed as dist

@@ -84,13 +84,13 @@ def _metrics(
         f"trust_ratio/{names[p]}": q for some in applied for p, q in some.items() if p in names
     }
     scalars |= _norms(before, names)
-    values = torch.stack(list(scalars.values())).tolist() if scalars else []  # one wait for all
+    values = torch.stack(list(scalars.values())).tolist() if scalars else []  # one sync for all
     metrics = dict(zip(scalars, values, strict=True))
     if not any(map(is_zero, each)):
         return metrics
-    shares: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shares, metrics)
-    return {name: value for share in shares for name, value in share.items()}
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, metrics)
+    return {name: value for some in by_rank for name, value in some.items()}
 
 
 @torch.no_grad()

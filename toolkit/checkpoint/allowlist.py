@@ -88,9 +88,8 @@ class _Checker:
         )
         own = owner is not None and is_own(owner)
         for name, item in _arguments(value):
-            if (
-                "." in name or name == "__path__" or (name == "config" and not key)
-            ):  # these reach other settings
+            # These reach other settings.
+            if "." in name or name == "__path__" or (name == "config" and not key):
                 self.reject(key or name, name)
             if not (own and isinstance(item, str) and _takes_text(owner, name)):
                 inner = self.allowlist.get(name, _LAYERS if own else NOTHING)

@@ -42,7 +42,7 @@ class LaProp(MultiTensorOptimizer):
         betas: β₁ and β₂.
         eps: ε.
         weight_decay: λ, decoupled.
-        caution: Step only where m and g agree in sign, rescaled by the share that agrees.
+        caution: Step only where m and g agree in sign, rescaled by the fraction that agrees.
         kahan: For half-precision weights, carry what rounding loses over to the next step.
         backend: "fused" raises where no kernel applies; "auto" takes "foreach" there.
     """
@@ -124,11 +124,11 @@ class LaProp(MultiTensorOptimizer):
             torch._foreach_mul_(agree, torch._foreach_sign(grads))
             torch._foreach_clamp_min_(agree, 0)
             yield (counts := foreach.squared_norms(agree))
-            shares = counts[0] / foreach.device_column(batch, "size")
+            fractions = counts[0] / foreach.device_column(batch, "size")
             workspace = Workspace(m, m[0].dtype, times=step_sizes)
             steps = workspace.tensors
             torch._foreach_mul_(steps, agree)
-            workspace.scale_(1 / shares.clamp(min=MIN_AGREEMENT))
+            workspace.scale_(1 / fractions.clamp(min=MIN_AGREEMENT))
         else:
             steps = list(torch._foreach_mul(m, step_sizes))
 

@@ -50,7 +50,9 @@ class Settings:
         if self.lr_scale != 1:
             parts.append(f"lr_x{self.lr_scale:.3g}")
         if self.name is None:
-            parts += [*self.options, *["scheduled"] * (self.schedule is not None)]
+            parts += self.options
+            if self.schedule is not None:
+                parts.append("scheduled")
             if self.optimizer is not None:
                 kind = getattr(self.optimizer, "func", self.optimizer)
                 parts.append(kind.__name__ if isinstance(kind, type) else "own_optimizer")

@@ -35,7 +35,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
             unfinished.replace(path)
     finally:
-        with suppress(OSError):  # a read-only disk refuses this too
+        with suppress(OSError):  # this fails on a read-only disk too
             unfinished.unlink()
 
 

@@ -40,7 +40,8 @@ def also_for_pytorch_lightning(kind: type, base: str = "Callback") -> None:
     """Where that package is in use: its Trainer takes only subclasses of its own callbacks."""
     if callbacks := sys.modules.get("pytorch_lightning.callbacks"):
         theirs = getattr(callbacks, base)
-        kind.__bases__ += () if issubclass(kind, theirs) else (theirs,)
+        if not issubclass(kind, theirs):
+            kind.__bases__ += (theirs,)
 
 
 def lightnings_callbacks(trainer: Trainer, name: str) -> list[Any]:
@@ -72,7 +73,7 @@ def skip_prepare_data(data: LightningDataModule) -> None:
 def take_over_sigterm(trainer: Trainer, handler: Callable[..., None]) -> None:
     """Call this in `setup`. No hook comes right after Lightning installs its own handler."""
     vars(trainer._signal_connector)["_sigterm_notifier_fn"] = handler
-    # That leaves nothing for its own poll to find, which costs a broadcast and a wait a step.
+    # That leaves nothing for its own poll to find, which costs a broadcast and a sync a step.
     vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
 
 
@@ -241,7 +242,7 @@ def adopt_ranks(launcher: Launcher) -> list[Popen]:
 
 
 def only_on_the_class(method: Callable[..., Any]) -> Any:
-    """A classmethod that refuses an instance, as `load_from_checkpoint` does."""
+    """A classmethod that raises an error on an instance, as `load_from_checkpoint` does."""
     from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
     return _restricted_classmethod(method)

@@ -23,9 +23,9 @@ def decode_photo(stream: BinaryIO, min_side: int | None) -> Picture:
     with opened_image(stream, min_side) as image:
         # Pillow would reduce these two to 8 bits.
         if image.format == "PNG" and header[24] == 16:
-            return _decode_deep_png(stream, image)
+            return _decode_16_bit_png(stream, image)
         if header[:2] in (b"P5", b"P6") and _top_of_ppm(image) > 255:
-            return _decode_deep_ppm(stream, image)
+            return _decode_16_bit_ppm(stream, image)
         ImageOps.exif_transpose(image, in_place=True)
         return from_pillow(image)
 
@@ -53,7 +53,7 @@ def from_pillow(image: Image.Image) -> Picture:
         values = np.asarray(image)
         return Picture(values.astype(values.dtype.newbyteorder("="))[..., None])
     has_alpha = image.has_transparency_data
-    mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * has_alpha
+    mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + ("A" if has_alpha else "")
     values = np.array(image if image.mode == mode else image.convert(mode))
     return Picture(np.atleast_3d(values), has_alpha=has_alpha)
 
@@ -69,7 +69,7 @@ def _decode_heif(stream: BinaryIO) -> Picture:
     return Picture(values, (0, 2 ** image.info["bit_depth"] - 1), has_alpha=image.has_alpha)
 
 
-def _decode_deep_png(stream: BinaryIO, image: Image.Image) -> Picture:
+def _decode_16_bit_png(stream: BinaryIO, image: Image.Image) -> Picture:
     import imagecodecs
 
     # Without the tag in its header, Pillow would decode the file in search of it.
@@ -84,7 +84,7 @@ def _top_of_ppm(image: Any) -> int:
     return tile.args[-1] if tile.codec_name == "ppm" else 65535 if image.mode == "I" else 255
 
 
-def _decode_deep_ppm(stream: BinaryIO, image: Any) -> Picture:
+def _decode_16_bit_ppm(stream: BinaryIO, image: Any) -> Picture:
     shape = (image.height, image.width, len(image.getbands()))
     stream.seek(image.tile[0].offset)
     values = np.frombuffer(stream.read(), ">u2", np.prod(shape)).reshape(shape)

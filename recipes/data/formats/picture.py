@@ -10,6 +10,7 @@ from torch import Tensor
 
 from recipes.support.inputs import Inputs, Range
 from recipes.support.limits import MAX_CHANNELS
+from recipes.support.summary import counted
 from toolkit.errors import BadValue
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
@@ -56,7 +57,7 @@ class Picture:
         return self.values.shape[2] - self.has_alpha
 
     @property
-    def is_deep(self) -> bool:
+    def has_high_depth(self) -> bool:
         return self.values.dtype != np.uint8
 
     def fits(self, channels: int) -> bool:
@@ -85,16 +86,14 @@ class Picture:
         if not self.fits(inputs.channels):
             if self.from_pages and inputs.declared_depth:
                 return replace(self, values=self.values[..., :1], from_pages=False).pixels(inputs)
-            raise BadValue(
-                f"it has {self.bands} channel{'s' * (self.bands > 1)}, "
-                f"where {inputs.channels} are needed"
-            )
+            found = counted(self.bands, "channel")
+            raise BadValue(f"it has {found}, where {inputs.channels} are needed")
         picture = self._opaque_if_it_can_be(inputs.channels)
         as_stored = picture.bands in (1, inputs.channels) and not picture.has_alpha
         if inputs.intensity:
-            applies = self.is_deep == inputs.deep
+            applies = self.has_high_depth == inputs.deep
             values = picture._scaled(inputs.channels, inputs.intensity if applies else None)
-        elif as_stored and not self.is_deep:
+        elif as_stored and not self.has_high_depth:
             values = picture.values
         elif as_stored and picture._is_16_bit_colour:
             values = (picture.values >> 8).astype(np.uint8)  # as Pillow reads such a file

@@ -17,7 +17,7 @@ class UnreadableImage(FileProblem):
 
 
 class ImageTooLarge(UnreadableImage, BadValue):
-    """An image past the limit of pixels. It is refused before it is decoded."""
+    """An image past the limit of pixels. This is raised before it is decoded."""
 
 
 def read_image(path: str | os.PathLike[str], *, min_side: int | None = None) -> Tensor:

@@ -122,10 +122,10 @@ def _axes(parts: list[Any], is_ome: bool) -> list[tuple[str, int]]:
 
 
 def _whole(series: Any, file_size: int) -> NDArray:
-    for page in series.pages if series.dataoffset is None else ():
-        ends = [math.inf] if page is None else np.add(page.dataoffsets, page.databytecounts)
-        if max(ends) > file_size:
-            raise BadValue("it is truncated")
+    if series.dataoffset is None:  # its pages are scattered
+        for page in series.pages:
+            if page is None or max(np.add(page.dataoffsets, page.databytecounts)) > file_size:
+                raise BadValue("it is truncated")
     return series.asarray(maxworkers=1)
 
 
@@ -150,7 +150,7 @@ def _interpreted(values: NDArray, page: Any) -> Picture:
     no_data = page.tags.valueof("GDAL_NODATA")
     is_rgb = page.photometric in (_RGB, _YCBCR)
     picture = Picture(values, declared, is_rgb=is_rgb)
-    if no_data and (picture.is_deep or picture.bands not in (1, 3)):
+    if no_data and (picture.has_high_depth or picture.bands not in (1, 3)):
         picture = replace(picture, no_data=float(no_data.replace(",", ".")))
     if page.photometric == _CMYK and picture.bands == 4:
         top = picture.top()

@@ -62,7 +62,7 @@ class PlainImages(Dataset):
         # If too many are bad, some reader meets more than its share. That one then counts them
         # all, so the verdict is the same with any number of workers and ranks.
         limit = self.unreadable
-        if limit and len(self._errors) * self.readers > limit.max_share * limit.total:
+        if limit and len(self._errors) * self.readers > limit.max_fraction * limit.total:
             self.unreadable = None
             for row in self.rows[self.rows != PADDING].tolist():
                 limit.record(1, self._reader.read([row]).errors)

@@ -1,4 +1,4 @@
-"""The workers' share for a large set: decode each image once, and cut every view from it."""
+"""The workers' job for a large set: decode each image once, and cut every view from it."""
 
 import math
 from collections.abc import Sequence

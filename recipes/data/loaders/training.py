@@ -26,7 +26,7 @@ from toolkit.support.devices import upload, upload_together
 from toolkit.support.lightning_internals import next_batch_index
 
 _CROPPING, _AUGMENTING = range(2)
-# Small batches would leave a card waiting for launches, so several are augmented together: up to
+# Small batches would leave a GPU waiting for launches, so several are augmented together: up to
 # this many, and this many values.
 _MAX_TOGETHER, _MAX_VALUES = 4, 1 << 26
 

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from recipes.support.data_options import option
 from toolkit.errors import BadValue
 
-# The share is judged on at least this many files, or on all if there are fewer.
+# The fraction is judged on at least this many files, or on all if there are fewer.
 _SAMPLE = 1000
 
 
 class UnreadableFiles:
     """Names each bad file once, and gives up when too many are bad."""
 
-    def __init__(self, total: int, max_share: float) -> None:
-        self.total, self.max_share = total, max_share
+    def __init__(self, total: int, max_fraction: float) -> None:
+        self.total, self.max_fraction = total, max_fraction
         self._tried = 0
         self._errors: set[str] = set()
 
@@ -25,8 +25,8 @@ class UnreadableFiles:
                 self._errors.add(error)
                 warnings.warn(f"skipped an image: {error}", stacklevel=1)
         judged = min(self.total, max(self._tried, _SAMPLE))
-        if len(self._errors) > self.max_share * judged:
+        if len(self._errors) > self.max_fraction * judged:
             raise BadValue(
                 f"{len(self._errors):,} of {judged:,} images cannot be read, more than "
-                f"{option('max_bad_share')} = {self.max_share:g}; for one, {min(self._errors)}"
+                f"{option('max_bad_share')} = {self.max_fraction:g}; for one, {min(self._errors)}"
             )

@@ -66,39 +66,42 @@ def _resolve(
 ) -> Resolved:
     """`is_known` says that the model's weights were trained with its settings."""
     channels, pictures = model.channels, sample.fitting(model.channels)
-    deep = [picture for picture in pictures if picture.is_deep]
-    measurement, measured = Measurement(deep or pictures, channels), []
+    high_depth = [picture for picture in pictures if picture.has_high_depth]
+    typical = high_depth or pictures
+    measurement, measured = Measurement(typical, channels), []
     is_plain = channels in (1, 3) and is_ordinary(pictures)
 
-    intensity, is_deep = checked_intensity(options.intensity, channels, option("")), bool(deep)
+    intensity = checked_intensity(options.intensity, channels, option(""))
+    for_high_depth = bool(high_depth)
     if intensity:  # which may be meant for many 8-bit pictures, and not for a stray 16-bit one
-        is_deep &= _outermost(intensity)[1] > 255 or len(deep) >= len(pictures) / 2
-    elif keeps_range or (model.intensity and (model.deep or not deep)):
-        intensity, is_deep = model.intensity, model.deep
+        for_high_depth &= _outermost(intensity)[1] > 255 or len(high_depth) >= len(pictures) / 2
+    elif keeps_range or (model.intensity and (model.deep or not high_depth)):
+        intensity, for_high_depth = model.intensity, model.deep
     elif pictures and not is_plain:
         # To weights that know 8-bit pictures, a 16-bit copy of one must look the same.
-        whole = declared_if_filled(deep) if is_known else None
-        intensity = (whole,) * channels if whole else measurement.ranges()
-        measured += [] if whole else ["intensity"]
+        if is_known and (whole := declared_if_filled(high_depth)):
+            intensity = (whole,) * channels
+        else:
+            intensity, measured = measurement.ranges(), ["intensity"]
 
     mean: Sequence[float] = model.mean
     std: Sequence[float] = model.std
     if pictures and not is_known and not (is_plain and channels == 3):
-        mean, std = measurement.mean_and_std(intensity or _declared(deep or pictures, channels))
+        mean, std = measurement.mean_and_std(intensity or _declared(typical, channels))
         measured += [name for name in ("mean", "std") if getattr(options, name) is None]
     inputs = replace(
         model,
         intensity=intensity,
         mean=checked_mean(mean if options.mean is None else options.mean, channels, option("")),
         std=checked_std(std if options.std is None else options.std, channels, option("")),
-        deep=is_deep and intensity is not None,
+        deep=for_high_depth and intensity is not None,
     )
     description = str(inputs)
     if measured:
-        description += f" ({', '.join(measured)} measured on {len(deep or pictures)} images)"
+        description += f" ({', '.join(measured)} measured on {len(typical)} images)"
     if any(picture.from_pages for picture in pictures):
         description += "; a file's pages count as its channels"
-    warning = None if "intensity" in measured else _misfit(measurement, inputs, deep)
+    warning = None if "intensity" in measured else _misfit(measurement, inputs, high_depth)
     return Resolved(inputs, description, warning, "intensity" in measured)
 
 
@@ -106,9 +109,10 @@ def _declared(pictures: Sequence[Picture], channels: int) -> tuple[Range, ...]:
     return (pictures[0].declared_range() or (0, 1),) * channels
 
 
-def _misfit(measurement: Measurement, inputs: Inputs, deep: list[Picture]) -> str | None:
-    applies = inputs.intensity and inputs.deep == bool(deep)
-    ranges = inputs.intensity if applies else _declared(deep, inputs.channels) if deep else None
+def _misfit(measurement: Measurement, inputs: Inputs, high_depth: list[Picture]) -> str | None:
+    ranges = inputs.intensity if inputs.deep == bool(high_depth) else None
+    if high_depth and not ranges:
+        ranges = _declared(high_depth, inputs.channels)
     channels = [values for values in measurement.scaled(ranges) if values.size] if ranges else []
     if not channels:
         return None

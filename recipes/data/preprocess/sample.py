@@ -63,15 +63,15 @@ class Sample:
 
 
 def _are_8_bit(pictures: Sequence[Picture]) -> bool:
-    return all(picture.bands in (1, 3) and not picture.is_deep for picture in pictures)
+    return all(picture.bands in (1, 3) and not picture.has_high_depth for picture in pictures)
 
 
 def is_ordinary(pictures: Sequence[Picture]) -> bool:
     """Whether they are 8-bit pictures, or so nearly all that the rest can be read as such."""
-    deep = [picture for picture in pictures if picture.is_deep]
-    if not deep or all(map(_holds_8_bits, deep)):
+    high_depth = [picture for picture in pictures if picture.has_high_depth]
+    if not high_depth or all(map(_holds_8_bits, high_depth)):
         return True
-    return len(deep) < len(pictures) / 2 and declared_if_filled(deep) is not None
+    return len(high_depth) < len(pictures) / 2 and declared_if_filled(high_depth) is not None
 
 
 def _holds_8_bits(picture: Picture) -> bool:
@@ -105,7 +105,7 @@ class Measurement:
         return tuple(map(_range_without_outliers, self._channels))
 
     def scaled(self, ranges: Sequence[Range]) -> list[NDArray]:
-        """Each channel's values as shares of its range, not clipped."""
+        """Each channel's values as fractions of its range, not clipped."""
         return [
             (np.concatenate([[], *images]) - low) / (high - low)
             for images, (low, high) in zip(self._channels, ranges, strict=True)

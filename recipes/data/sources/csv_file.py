@@ -186,8 +186,8 @@ def _image_column(names: list[str], matches: list[int], path: Path) -> int:
     likely = [p for p in likely if names[p] and plain_name(names[p]) not in LABEL_NAMES] or likely
     if len(likely) != 1:
         raise BadValue(
-            f"cannot tell which column of {path} names the images: set {option('image_column')} to one "
-            f"of {some_of([names[place] for place in likely] or names)}"
+            f"cannot tell which column of {path} names the images: set {option('image_column')} "
+            f"to one of {some_of([names[place] for place in likely] or names)}"
         )
     return likely[0]
 

@@ -85,7 +85,8 @@ class FolderListing:
                 self.ignored += 1
                 _, dot, extension = entry.name.lower().rpartition(".")
                 self._others[dot and dot + extension] += 1
-        self.depth = max(self.depth, has_images * (len(above) + 1))
+        if has_images:
+            self.depth = max(self.depth, len(above) + 1)
 
     @property
     def paths(self) -> list[str]:
@@ -112,10 +113,8 @@ def folder_parts(root: Path, val_root: Path | None, labelled: bool | None) -> di
     train_folder, val_folder, note = _split_folders(root, val_root)
     train = FolderListing(train_folder)
     val = None if val_folder is None else FolderListing(val_folder)
-    doubt, ignored = (
-        _why_no_classes(train, val, labelled),
-        train.ignored + (val.ignored if val else 0),
-    )
+    doubt = _why_no_classes(train, val, labelled)
+    ignored = train.ignored + (val.ignored if val else 0)
     parts = {
         "train": replace(train.part(not doubt), note=note, ignored=ignored, why_no_labels=doubt)
     }

@@ -12,18 +12,8 @@ from recipes.data.sources.part import GIVEN, Part
 from recipes.support.data_options import option
 from toolkit.errors import FileProblem
 
-_CLOTHES = [
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
-]
+_CLOTHES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker"]
+_CLOTHES += ["Bag", "Ankle boot"]
 
 
 def named_parts(name: str, folder: Path) -> dict[str, Part]:

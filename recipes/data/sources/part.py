@@ -103,9 +103,8 @@ def named_column(columns: Sequence[Any], name: str, setting: str, where: object)
         c for c in columns if plain_name(c) == plain_name(name)
     ]
     if len(matches) != 1:
-        raise BadValue(
-            f"{option(setting)} is {name}, but the columns of {where} are {some_of(columns, shown=20)}"
-        )
+        known = some_of(columns, shown=20)
+        raise BadValue(f"{option(setting)} is {name}, but the columns of {where} are {known}")
     return matches[0]
 
 
@@ -124,8 +123,8 @@ def label_column(columns: Sequence[Any], options: DataOptions, where: object) ->
 
 def unclear_labels(columns: Sequence[Any], where: object) -> BadValue:
     return BadValue(
-        f"cannot tell which column of {where} holds the labels: set {option('label_column')} to one "
-        f"of {some_of(columns, shown=20)}, or {option('labelled')} to false"
+        f"cannot tell which column of {where} holds the labels: set {option('label_column')} "
+        f"to one of {some_of(columns, shown=20)}, or {option('labelled')} to false"
     )
 
 

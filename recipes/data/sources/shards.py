@@ -65,10 +65,8 @@ def _loaded(builder: str, files: list[Path]) -> Any:
     datasets = optional("datasets", "datasets", files[0].name)
 
     # Or it would report to a server, for its statistics, that local files are being read.
-    reports, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = (
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS,
-        False,
-    )
+    reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         names = [glob.escape(str(file.absolute())) for file in files]
         return datasets.load_dataset(builder, data_files=names, split="train")
@@ -120,8 +118,8 @@ def _image_column(features: Any, options: DataOptions, where: object) -> str:
     if (usual := usual_image_place(likely)) is not None:
         return likely[usual]
     raise BadValue(
-        f"cannot tell which column of {where} holds the images: set {option('image_column')} to one of "
-        f"{some_of(likely, shown=20)}"
+        f"cannot tell which column of {where} holds the images: set {option('image_column')} "
+        f"to one of {some_of(likely, shown=20)}"
     )
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import filterfalse
 from operator import methodcaller
 from pathlib import Path
 
@@ -48,14 +49,16 @@ def table_parts(path: Path, folders: Sequence[Path], options: DataOptions) -> di
     labels, splits = _read(table, remarks)
     if remarks.counts:
         rank_zero_warn(f"{path}: {remarks}")
-    ignored = sum(listing.ignored for listing in finder.listings) if folders else 0
-    for file in finder.paths if folders else ():
-        if file not in labels:
+    ignored = 0
+    if folders:
+        ignored = sum(listing.ignored for listing in finder.listings)
+        for file in filterfalse(labels.__contains__, finder.paths):
             labels[file] = None
             remarks.add("images without a row have no label", file)
     prefixes = list(map(prefix_of, finder.folders))
     note = "" if table.label is None else f"; labels from the column {table.names[table.label]}"
-    note += f"; {remarks}" * bool(remarks.counts)
+    if remarks.counts:
+        note += f"; {remarks}"
     del finder, table  # and their indices
 
     # In a folder's order, so that sorting the table changes nothing.

@@ -36,10 +36,8 @@ def check_batch_norms(method: Any, data: ImageData) -> None:
 
 def warn_of_few_steps(method: Any, data: ImageData) -> None:
     """Not if the user has cut the run short on purpose."""
-    trainer, enough = (
-        method.trainer,
-        _FROM_PRETRAINED if method.was_given_weights else _FROM_SCRATCH,
-    )
+    trainer = method.trainer
+    enough = _FROM_PRETRAINED if method.was_given_weights else _FROM_SCRATCH
     is_cut = trainer.max_steps != -1 or trainer.num_training_batches < len(trainer.train_dataloader)
     if not is_cut and (steps := trainer.estimated_stepping_batches) < enough:
         rank_zero_warn(

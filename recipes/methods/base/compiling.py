@@ -33,8 +33,9 @@ class Compiler:
 
     def set_up(self, micro_batched_modules: Iterable[nn.Module]) -> None:
         """No graph can span micro-batches, so what runs on each is compiled by itself."""
-        for module in micro_batched_modules if self.micro_batches else ():
-            module.compile(mode=self.mode)
+        if self.micro_batches:
+            for module in micro_batched_modules:
+                module.compile(mode=self.mode)
 
     def loss(self, method: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         if self.micro_batches:

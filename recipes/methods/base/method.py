@@ -120,12 +120,9 @@ class Method(OptimizerMixin, LightningModule):
         start, self._knows_inputs = starting_backbone(
             backbone, pretrained, image_size, small_stem, patch_size, backbone_args
         )
-        self.architecture, self.backbone, self.inputs = (
-            start.architecture,
-            start.model,
-            start.inputs,
-        )
-        self.image_size, self.eval_crop = start.image_size, start.eval_crop
+        self.architecture, self.backbone = start.architecture, start.model
+        self.inputs, self.image_size = start.inputs, start.image_size
+        self.eval_crop = start.eval_crop
         # Nobody can tell whether a user's own weights are trained, so they are never started anew.
         self.was_given_weights = bool(pretrained)
         self.pretrained = self.was_given_weights or self.architecture.is_own
@@ -436,11 +433,8 @@ class Method(OptimizerMixin, LightningModule):
         # Under ddp_spawn, only a state dict comes back from the process that has met the data.
         trainer = internals.attached_trainer(self)
         stored = getattr(state_dict, "_metadata", {}).get("", {}).get("inputs")
-        if (
-            stored
-            and "intensity" in stored
-            and not (trainer and internals.loaded_checkpoint(trainer))
-        ):
+        is_restoring = trainer and internals.loaded_checkpoint(trainer)
+        if stored and "intensity" in stored and not is_restoring:
             self._set_inputs(Inputs.from_stored(stored, "the state dict"), keeps_weights=False)
             self.is_trained, self._resumes = True, False
         try:

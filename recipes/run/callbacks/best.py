@@ -50,7 +50,7 @@ class BestCheckpoint(Callback):
         except (BadValue, KeyError, TypeError):  # a later one will replace it
             return None
         if source.resolve() != (self.folder / BEST).resolve():
-            if score.step > self.resumed.step:  # it belongs to a future that this run does not have
+            if score.step > self.resumed.step:  # saved after the step that we resume from
                 return None
             self._write(source.read_bytes())
         return score

@@ -70,7 +70,7 @@ class RecipeNoiseScale(NoiseScaleMonitor):
         super().__init__(every_n_steps=max(log_every_n_steps, 1), smoothing=0.95)
 
     def parameters(self, module: Any) -> Iterable[Tensor]:
-        probe = set(module.online_probe.parameters() if module.online_probe else ())
+        probe = set(module.online_probe.parameters()) if module.online_probe else set()
         return (param for param in module.parameters() if param not in probe)
 
     def say(self, trainer: Trainer) -> None:
@@ -80,7 +80,7 @@ class RecipeNoiseScale(NoiseScaleMonitor):
 
 class ShortProgressBar(RichProgressBar):
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
-        # On a card, the loss is the last one logged: to read each would wait for the card.
+        # On a GPU, the loss is the last one logged: to read each would sync with it.
         logged = trainer.logger.latest if isinstance(trainer.logger, MetricsFile) else {}
         metrics = {name: value for name, value in logged.items() if name == "train/loss"}
         metrics |= super().get_metrics(trainer, pl_module)
@@ -111,7 +111,7 @@ class FinalValidation(Callback):
 class Throughput(Callback):
     """Logs `perf/images_per_second` over all processes, and `perf/data_wait`.
 
-    The latter is the share of the time that the training process spends waiting for batches and
+    The latter is the fraction of time that the training process spends waiting for batches and
     augmenting them. Validation and saving count in neither.
     """
 

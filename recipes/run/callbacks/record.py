@@ -83,12 +83,8 @@ class RunRecord(Callback):
         if missing := ", ".join(key for key in had if key not in self.state.objects):
             rank_zero_warn(f"this run goes on without the {missing} that it had in Python")
         # This may take long, and SIGTERM ends the process at once only until training starts.
-        knn = _knn_of(trainer)
-        if (
-            knn
-            and not self.stored
-            and (taught := knn.on_the_teacher(trainer, pl_module)) is not None
-        ):
+        knn = None if self.stored else _knn_of(trainer)
+        if knn and (taught := knn.on_the_teacher(trainer, pl_module)) is not None:
             self.baselines["teacher"] = taught
 
     def _open(self, trainer: Trainer) -> None:

@@ -31,13 +31,17 @@ def _url(figure: Figure) -> str:
     return png_url(png)
 
 
+def _marker(steps: list[int]) -> str:
+    return "." if len(steps) < 30 else ""
+
+
 def curves(metrics: Metrics, baselines: Mapping[str, float]) -> str:
     figure = Figure(figsize=(11, 5.4), layout="constrained")
     for axes, (title, starts) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
         names = [name for name in metrics if name.startswith(starts)]
         for name in names:
             steps, values = metrics[name]
-            axes.plot(steps, values, marker="." * (len(steps) < 30), label=name.split("/")[-1])
+            axes.plot(steps, values, marker=_marker(steps), label=name.split("/")[-1])
         if title == "Top-1 accuracy":
             for (name, value), style in zip(baselines.items(), ("--", ":", "-."), strict=False):
                 axes.axhline(value, color="grey", linestyle=style, label=f"kNN, {name}")
@@ -55,7 +59,7 @@ def noise_scale(metrics: Metrics) -> str | None:
         return None
     figure = Figure(figsize=(11, 2.4), layout="constrained")
     axes, (steps, values) = figure.subplots(), metrics["noise_scale"]
-    axes.plot(steps, np.maximum(values, 1), marker="." * (len(steps) < 30))
+    axes.plot(steps, np.maximum(values, 1), marker=_marker(steps))
     axes.set(title="Gradient noise scale", xlabel="step", ylabel="images", yscale="log")
     axes.spines[["top", "right"]].set_visible(False)
     return _url(figure)

@@ -54,7 +54,7 @@ def test_each_image_is_reduced_once_and_then_read_from_the_cache(monkeypatch):
     np.testing.assert_allclose(images.read(0).permute(1, 2, 0).int(), expected, atol=1)
 
 
-def test_deep_bands_and_small_images_are_kept_exactly():
+def test_high_depth_bands_and_small_images_are_kept_exactly():
     write_bands("bands")
     cached, plain = (batches_of(root="bands", cache_dir=folder) for folder in ("c", None))
     torch.testing.assert_close(cached, plain, atol=0, rtol=0)
@@ -114,15 +114,16 @@ def test_a_cache_inside_the_folder_is_no_class():
     assert len(ready(cache_dir="d")) == len(ready(cache_dir="d")) == 12
 
 
-def test_it_is_suggested_only_where_it_would_pay(monkeypatch):
-    monkeypatch.setattr("recipes.data.loading.rank_zero_info", (lines := []).append)
+def test_it_is_suggested_only_where_it_would_pay():
     write_bands("small")
+    lines = []
     for settings in ({}, {"cache_dir": "c"}, {"storage": "auto"}, {"root": "small"}):
-        ready(**{"cache_dir": None} | settings)
-    assert ["--data.cache_dir" in line for line in lines] == [True, False, False, False]
+        (images := data(**{"cache_dir": None} | settings)).setup("fit")
+        lines.append(images.describe()["Images"])
+    assert ["data.cache_dir" in line for line in lines] == [True, False, False, False]
 
 
-def test_a_dataset_whose_changes_cannot_be_seen_is_refused():
+def test_a_dataset_whose_changes_cannot_be_seen_is_an_error():
     with pytest.raises(ValueError, match="cache_dir needs files or shards"):
         ready(root=[np.zeros((8, 8))] * 4)
     assert len(ready(root=sorted(Path("d").iterdir()))) == len(entries()) == 12

@@ -31,7 +31,7 @@ def found(root="d", val_root=None, labelled=None):
 def test_splits_in_any_case(train, val):
     write_classes(f"d/{train}", 3)
     write_classes(f"d/{val}", 1)
-    assert str(found()).startswith("9 training images, 3 validation images, 3 classes, 0 files")
+    assert str(found()).startswith("9 training images, 3 validation images, 3 classes; splits")
 
 
 def test_classes_are_matched_by_name():
@@ -116,7 +116,7 @@ def test_unlabelled_data_trains_and_reports_no_accuracy(pattern):
         for index in range(8):
             write_image(Path("d", each.format(index)), seed=index)
     cli = run(tiny("d"))
-    assert "kNN and the probe are off" in str(cli.datamodule.splits)
+    assert "no kNN or probe" in str(cli.datamodule.splits)
     assert cli.trainer.global_step == 1 and "val/effective_rank" in cli.trainer.callback_metrics
     assert not any("top1" in name for name in cli.trainer.callback_metrics)
 
@@ -124,7 +124,7 @@ def test_unlabelled_data_trains_and_reports_no_accuracy(pattern):
 def test_nested_classes_can_be_insisted_on():
     for index in range(4):
         write_image(f"d/{index % 2}/images/{index}.png")
-    assert found().classes == () and found(labelled=True).classes == ["0", "1"]
+    assert found().classes == [] and found(labelled=True).classes == ["0", "1"]
 
 
 @storages
@@ -204,15 +204,15 @@ def test_torchvisions_sets_by_name(name, monkeypatch):
     for module in (datasets.cifar, datasets.stl10):
         monkeypatch.setattr(module, "check_integrity", lambda *_: True)
     if name == "imagenette":
-        for split in ("train", "val"):
+        for side in ("train", "val"):
             for wnid in ("n01440764", "n02102040"):
-                write_image(f"imagenette2-320/{split}/{wnid}/0.jpeg")
+                write_image(f"imagenette2-320/{side}/{wnid}/0.jpeg")
     elif name == "stl10":
         (folder := Path(datasets.STL10.base_folder)).mkdir()
         (folder / "class_names.txt").write_text("a\nb")
-        for split in ("train", "test", "unlabeled"):
-            pixels.swapaxes(2, 3).tofile(folder / f"{split}_X.bin")
-            np.array([1, 2], np.uint8).tofile(folder / f"{split}_y.bin")
+        for side in ("train", "test", "unlabeled"):
+            pixels.swapaxes(2, 3).tofile(folder / f"{side}_X.bin")
+            np.array([1, 2], np.uint8).tofile(folder / f"{side}_y.bin")
     else:
         kind = getattr(datasets, name.upper())
         (folder := Path(kind.base_folder)).mkdir()

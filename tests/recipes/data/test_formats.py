@@ -130,7 +130,7 @@ def test_transparency_is_blended_as_pillow_does_it():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_tiffs_and_deep_pngs_are_turned_upright(orientation):
+def test_tiffs_and_high_depth_pngs_are_turned_upright(orientation):
     (exif := Image.Exif())[0x0112] = orientation
     Image.fromarray(grey := spanning("uint8", 1)[..., 0]).save("plain.png", exif=exif)
     expected = np.array(ImageOps.exif_transpose(Image.open("plain.png")))
@@ -210,7 +210,7 @@ def test_a_frame_whose_metadata_names_other_files_is_read_alone():
 
 
 @pytest.mark.parametrize("marker", ["-3.39999999999999996e+38", "nan", "-9999"])
-def test_no_data_is_black_and_unknown_scales_are_refused(marker):
+def test_no_data_is_black_and_unknown_scales_are_errors(marker):
     values = np.full((4, 4), 0.25, np.float32)
     values[0] = float(marker)
     tifffile.imwrite("a.tif", values, extratags=[(42113, "s", 0, marker)])
@@ -222,7 +222,7 @@ def test_no_data_is_black_and_unknown_scales_are_refused(marker):
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "ImageJ"])
 @pytest.mark.parametrize("compression", [None, "lzw"])
-def test_a_truncated_tiff_is_refused_unless_all_its_values_are_there(layout, compression):
+def test_a_truncated_tiff_is_an_error_unless_all_its_values_are_there(layout, compression):
     values = spanning("uint16", 3)
     imagej = first(values), {"imagej": True, "metadata": {"axes": "CYX"}}
     array, settings = imagej if layout == "ImageJ" else LAYOUTS[layout](values)
@@ -238,7 +238,7 @@ def test_a_truncated_tiff_is_refused_unless_all_its_values_are_there(layout, com
 
 
 @pytest.mark.parametrize("bands", [1, 3])
-def test_deep_png_and_ppm_keep_their_bits(bands):
+def test_high_depth_png_and_ppm_keep_their_bits(bands):
     values = np.rint(shares(bands) * 4095).astype(np.uint16)
     Path("a.png").write_bytes(imagecodecs.png_encode(values))
     header = b"P%d %d %d 4095\n" % (5 + bands // 3, WIDTH, HEIGHT)
@@ -269,7 +269,7 @@ def test_a_200_megapixel_photo_is_read():
     assert image.shape == (3, 1530, 2040) and (image == 90).all()
 
 
-def test_a_huge_tiff_is_refused_from_its_header():
+def test_a_huge_tiff_is_an_error_from_its_header():
     tifffile.imwrite("a.tif", shape=(9000, 9000), dtype="uint8")
     with pytest.raises(ImageTooLarge, match="80,000,000 pixels"):
         read_image("a.tif")

@@ -82,7 +82,7 @@ def test_a_constant_band_and_a_sparse_one_stay_finite():
 
 
 @storages
-def test_deep_values_reach_the_network_unrounded(storage):
+def test_high_depth_values_reach_the_network_unrounded(storage):
     written = write_bands("d", top=60_000, side=16)
     settings = {"intensity": [0, 65535], "mean": 0.5, "std": [0.1, 0.2, 0.3, 0.4, 0.5]}
     images = ImageData("d", None, 16, [Augment(**WHOLE)], 4, storage=storage, **settings)
@@ -97,7 +97,7 @@ def test_deep_values_reach_the_network_unrounded(storage):
     )
 
 
-def test_8_bit_pictures_among_deep_ones_keep_their_own_range():
+def test_8_bit_pictures_among_high_depth_ones_keep_their_own_range():
     write_bands("d", bands=3)
     Image.new("RGB", (20, 20), (255, 51, 0)).save("d/a/preview.png")
     (images := data(labelled=False)).setup("fit")
@@ -106,7 +106,7 @@ def test_8_bit_pictures_among_deep_ones_keep_their_own_range():
     assert images.inputs.intensity[0] == pytest.approx((1000, 3000), abs=5)
 
 
-def test_a_range_for_8_bit_pictures_holds_beside_a_stray_deep_one():
+def test_a_range_for_8_bit_pictures_holds_beside_a_stray_high_depth_one():
     arrays = [np.full((16, 16), 50, np.uint8)] * 5 + [np.full((16, 16), 65535, np.uint16)]
     (images := ImageData(arrays, image_size=16, batch_size=1, intensity=[0, 200])).setup("fit")
     assert images.splits.train.pixels[:, 0, 0, 0].tolist() == pytest.approx([0.25] * 5 + [1])
@@ -185,7 +185,7 @@ def test_a_pretrained_encoder_brings_its_settings(images):
     write_bands("brighter", top=5000)
     assert run(tiny("brighter", f"--model.pretrained={path}")).model.inputs == source
     write_bands("dim", top=100)
-    with pytest.warns(UserWarning, match="mostly lie outside .*--data.intensity"):
+    with pytest.warns(UserWarning, match="mostly lie outside .*data.intensity"):
         run(tiny("dim", f"--model.pretrained={path}"))
     with pytest.raises(ValueError, match="trained on 5 channels and the data has 3"):
         run(tiny(images, f"--model.pretrained={path}"))
@@ -193,7 +193,7 @@ def test_a_pretrained_encoder_brings_its_settings(images):
         embed(path, images, "features.npz")
 
 
-def test_published_weights_bring_their_mean_and_std(images):
+def test_pretrained_weights_bring_their_mean_and_std(images):
     args = {"depth": 1, "embed_dim": 24, "img_size": 16}
     weights = timm.create_model(name := "vit_tiny_patch16_224", **args).state_dict()
     safetensors.torch.save_file(weights, "weights.safetensors")
@@ -207,7 +207,7 @@ def test_published_weights_bring_their_mean_and_std(images):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_an_8_bit_encoder_embeds_deep_files_by_their_own_range(images):
+def test_an_8_bit_encoder_embeds_high_depth_files_by_their_own_range(images):
     path = pretrained_run(images)
     for name, factor in (("plain", 1), ("whole", 257), ("dim", 4)):
         Path(name).mkdir()
@@ -279,7 +279,7 @@ def test_a_backbone_of_ones_own(built_for, bands, used):
     assert first == again
 
 
-def test_what_cannot_fit_is_refused_with_its_cause():
+def test_what_cannot_fit_is_an_error_with_its_cause():
     write_bands("d")
     with pytest.raises(ValueError, match="takes 3 channels and the data has 5"):
         trainer().fit(Supervised(ADAM, Quadrants()), data(views=1))

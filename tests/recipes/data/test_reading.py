@@ -68,7 +68,7 @@ def test_a_damaged_file_is_named(share):
 
 
 @pytest.mark.parametrize("side", [9000, 60_000])
-def test_a_huge_image_is_refused_from_its_header_alone(side):
+def test_a_huge_image_is_an_error_from_its_header_alone(side):
     Path("huge.ppm").write_bytes(b"P6 %d %d 255\n" % (side, side))
     with pytest.raises(ImageTooLarge, match=r"huge\.ppm.*80,000,000"):
         read_image("huge.ppm")

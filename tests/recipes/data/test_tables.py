@@ -162,7 +162,7 @@ def test_a_competitions_test_images_neither_train_nor_take_labels():
     assert names(data.test_images) == ["d/test/007.png"]
 
 
-def test_an_id_in_two_folders_is_refused():
+def test_an_id_in_two_folders_is_an_error():
     write_image("d/more/007.png")
     with pytest.raises(ValueError, match=r"line 2 .* 007 could be d/images/007.png, d/more/007"):
         opened(table("id,label", "{id},{label}"), "d")
@@ -173,7 +173,7 @@ def test_splits_from_a_column_or_from_a_second_folder():
     rows = {name: f"{LABELS[name]},{split}" for name, split in zip(LABELS, splits, strict=True)}
     data = opened(table("path,label,split", rows=rows))
     assert labels_of(data, data.splits.val) == {"011": "cat", "013": "café"}
-    assert labels_of(data, data.splits.test) == {"014": "cat"} and len(data.splits.train) == 3
+    assert labels_of(data, data.test_images) == {"014": "cat"} and len(data.splits.train) == 3
 
     Path("v").mkdir()
     Path("d/images/011.png").rename("v/011.png")

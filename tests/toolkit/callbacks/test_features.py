@@ -86,7 +86,7 @@ def test_the_monitors_leave_the_run_untouched():
 
 
 @pytest.mark.parametrize("labels", [[], [torch.full([150], -1)], [torch.rand(150)]])
-def test_knn_refuses_unlabelled_data(labels):
+def test_knn_rejects_unlabelled_data(labels):
     with pytest.raises(ValueError, match="unlabelled"):
         measured(KNNMonitor(TensorDataset(BANK[0], *labels), TensorDataset(*QUERIES)))
 
@@ -143,7 +143,7 @@ def test_knn_leaves_unlabelled_images_out_on_both_sides():
     assert measures["val/knn_top1"] == pytest.approx(knn_accuracy(*kept, 20, 0.07))
 
 
-def test_knn_refuses_a_single_class():
+def test_knn_rejects_a_single_class():
     data = TensorDataset(BANK[0], torch.zeros(150, dtype=torch.long))
     with pytest.raises(ValueError, match="two classes"):
         measured(KNNMonitor(data, data))
@@ -187,7 +187,7 @@ def test_monitors_see_dict_batches_through_the_modules_hooks(label):
     assert len(seen) == 4 and all(torch.equal(images, points) for images in seen)
 
 
-def test_a_batch_whose_images_cannot_be_told_is_refused():
+def test_a_batch_whose_images_cannot_be_told_is_an_error():
     data = [{"left": torch.ones(6), "right": torch.ones(6)}] * 2
     with pytest.raises(ValueError, match=r"\['left', 'right'\].*unpack"):
         fit(Optimization(torch.optim.SGD), callbacks=[CollapseMonitor(data)], max_steps=1)

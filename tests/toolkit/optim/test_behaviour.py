@@ -159,7 +159,7 @@ def test_the_wrapper_shares_groups_and_state_after_loading():
         (LAMB, {"backend": "fast"}, "backend"),
     ],
 )
-def test_bad_settings_are_refused(optimizer, settings, cause):
+def test_bad_settings_are_errors(optimizer, settings, cause):
     with pytest.raises(ValueError, match=cause):
         optimizer(parameters(), **settings)
     with pytest.raises(ValueError, match=cause):
@@ -167,7 +167,7 @@ def test_bad_settings_are_refused(optimizer, settings, cause):
 
 
 @every_optimizer
-def test_a_sparse_gradient_is_refused_before_anything_changes(case):
+def test_a_sparse_gradient_is_an_error_before_anything_changes(case):
     params, before = parameters(), parameters()
     optimizer = case([{"params": [param]} for param in params])
     for param in params:
@@ -186,7 +186,7 @@ def test_fused_says_why_it_does_not_apply():
 
 
 @every_optimizer
-def test_state_of_the_wrong_shape_is_refused_on_load(case):
+def test_state_of_the_wrong_shape_is_an_error_on_load(case):
     small, large = parameters((2, 2)), parameters((50, 50))
     saved, optimizer = case(small), case(large, lr=0.123)
     take_steps(saved, small, [0])
@@ -195,7 +195,7 @@ def test_state_of_the_wrong_shape_is_refused_on_load(case):
     assert not optimizer.state and optimizer.param_groups[0]["lr"] == 0.123
 
 
-def test_another_optimizers_state_is_refused():
+def test_another_optimizers_state_is_an_error():
     params = parameters()
     saved = LAMB(params)
     take_steps(saved, params, [0])
@@ -204,7 +204,7 @@ def test_another_optimizers_state_is_refused():
 
 
 @pytest.mark.parametrize("case", OWN_STATE_CASES, ids=repr)
-def test_weights_that_outgrow_their_state_are_refused(case, engine):
+def test_weights_that_outgrow_their_state_are_errors(case, engine):
     (param,) = parameters((2, 2), device=engine.device)
     optimizer = case([param], backend=engine.backend)
     take_steps(optimizer, [param], [0])
@@ -213,7 +213,7 @@ def test_weights_that_outgrow_their_state_are_refused(case, engine):
         take_steps(optimizer, [param], [0])
 
 
-def test_freed_memory_is_refused():
+def test_freed_memory_is_an_error():
     (param,) = parameters((20, 20))
     param.grad = torch.ones_like(param)
     param.grad.untyped_storage().resize_(0)

@@ -189,12 +189,12 @@ def test_half_weights_follow_float32_ones_through_steps_too_small_to_round(dtype
         ({"ns_steps": 3}, "ns_steps"),
     ],
 )
-def test_bad_settings_are_refused(settings, cause):
+def test_bad_settings_are_errors(settings, cause):
     with pytest.raises(ValueError, match=cause):
         Muon([{"params": parameters(), **settings}])
 
 
-def test_a_change_of_step_and_a_fused_backend_are_refused():
+def test_a_change_of_step_and_a_fused_backend_are_errors():
     take_steps(optimizer := Muon(params := parameters()), params, [0])
     optimizer.param_groups[0]["adapt"] = False
     with pytest.raises(ValueError, match="cannot change between"):

@@ -202,7 +202,8 @@ class Adopted(Scenario):
         return Plain(configure)
 
     def module(self):
-        return Regressor(Optimization(self.new, WarmupCosine(warmup_steps=2)))
+        schedule = WarmupCosine(warmup_steps=2)
+        return Regressor(Optimization(self.new, schedule, saved_order=decayed_and_not))
 
     def by_hand(self, ranks):
         model = self.module()

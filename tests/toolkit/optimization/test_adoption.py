@@ -14,7 +14,7 @@ from tests.modules import Regressor, SaveAt, fit, loader, trainer
 from tests.optimizer_cases import assert_same
 from tests.processes import ROOT
 from tests.toolkit.optimization.by_hand import GAN, Plain, decayed_and_not
-from toolkit import Optimization, Refusal, Rule, WarmupLinear, optim
+from toolkit import Optimization, Refusal, WarmupLinear, optim
 from toolkit.optim import LAMB, LARS, Adamax, LaProp, LARSWrapper
 
 pytestmark = pytest.mark.slow
@@ -159,7 +159,7 @@ def test_the_originals_own_state_reaches_their_weights(case):
         (AdamW, partial(AdamW, amsgrad=True), "amsgrad True"),
     ],
 )
-def test_another_optimizers_state_is_refused(old, new, cause):
+def test_another_optimizers_state_is_an_error(old, new, cause):
     plain_run(lambda module: old(module.parameters()))
     with pytest.raises(Refusal, match=cause):
         fit(in_order(new), ckpt_path="4.ckpt", max_epochs=2)

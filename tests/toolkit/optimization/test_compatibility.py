@@ -63,14 +63,16 @@ class Model:
     def val_dataloader(self):
         return loader(16)
 
-    def plain(self):
+    def plain_groups(self):
         named = [(name, param) for name, param in self.named_parameters() if param.requires_grad]
         exempt = [p for n, p in named if re.search(r"bias|backbone\.1", n)]
         others = [p for _, p in named if all(p is not other for other in exempt)]
-        groups = [{"params": others}, {"params": exempt, "weight_decay": 0.0}]
         if self.factory is torch.optim.LBFGS:
-            groups = self.parameters()
-        optimizer = self.factory(groups, lr=self.lr)
+            return self.parameters()
+        return [{"params": others}, {"params": exempt, "weight_decay": 0.0}]
+
+    def plain(self):
+        optimizer = self.factory(self.plain_groups(), lr=self.lr)
         optimizer = self.settings.get("wrapper", lambda same: same)(optimizer)
         return [optimizer], [{"scheduler": DECAY(optimizer), "interval": "step"}]
 
@@ -167,14 +169,14 @@ def test_callbacks_and_tuners(name):
 
 
 class Matrices(Model):
-    def __init__(self, *args):
-        super().__init__(*args, head=partial(nn.Linear, 5, 6, bias=False))
+    def __init__(self, *args, **settings):
+        super().__init__(*args, head=partial(nn.Linear, 5, 6, bias=False), **settings)
         self.backbone = nn.Linear(6, 5, bias=False)
 
 
 class Sparse(Model):
-    def __init__(self, *args):
-        super().__init__(*args, head=nn.Identity)
+    def __init__(self, *args, **settings):
+        super().__init__(*args, head=nn.Identity, **settings)
         self.backbone = nn.Embedding(3, 6, sparse=True)
 
     def forward(self, inputs):
@@ -192,7 +194,7 @@ def test_optimizers_also_across_a_resume(name):
     library, short = name.split(": ")
     factory = optimizers_in({"torch": torch.optim, "timm": timm.optim}[library])[short]
     kind = {"torch: Muon": Matrices, "torch: SparseAdam": Sparse, "timm: Adahessian": SecondOrder}
-    settings = {"kind": kind.get(name, Model)}
+    settings = {"kind": kind.get(name, Model), "saved_order": lambda model: model.plain_groups()}
     if short == "Lookahead":
         factory, settings["wrapper"] = SGD, partial(factory, k=3)
     if short == "Kron":

@@ -131,7 +131,7 @@ def test_a_list_comes_back_from_a_checkpoint():
     assert_same(model.parameters(), unbroken.parameters())
 
 
-def test_what_a_list_cannot_do_is_refused_or_warned_of():
+def test_what_a_list_cannot_do_is_an_error_or_warned_of():
     (model := gan()).automatic_optimization = True
     with pytest.raises(Refusal, match=r"automatic_optimization = False.*Rule"):
         factors(model)

@@ -78,7 +78,7 @@ def test_one_cycle_leaves_a_rules_second_beta_and_a_rules_schedule_alone():
         ({"schedule": ReduceLROnPlateau, "monitor": "val"}, "'val', which was not logged"),
     ],
 )
-def test_what_cannot_be_applied_is_refused(settings, cause):
+def test_what_cannot_be_applied_is_an_error(settings, cause):
     with pytest.raises(Refusal, match=cause):
         fit(Optimization(sgd, **settings), max_epochs=2)
 

@@ -69,7 +69,7 @@ def test_the_table_and_the_monitors_show_each_part(capsys):
     assert "update_norm/net.3.weight" in logged
 
 
-def test_a_parts_changed_setting_wins_and_another_part_is_refused(changes):
+def test_a_parts_changed_setting_wins_and_another_part_is_an_error(changes):
     fit(two(), max_epochs=2, callbacks=[SaveAt(4)])
     halved = two(partial(lars, lr=0.25))
     _, resumed = fit(halved, max_epochs=2, ckpt_path="4.ckpt")
@@ -134,7 +134,7 @@ def test_a_name_serves_each_group_of_its_rule():
         (AdamW, {"optimizer": "Muon"}, "must make an optimizer"),
     ],
 )
-def test_what_a_rule_cannot_have_is_refused(optimizer, settings, cause):
+def test_what_a_rule_cannot_have_is_an_error(optimizer, settings, cause):
     with pytest.raises(Refusal, match=cause):
         fit(Optimization(optimizer, rules=[Rule("net.0.weight", **settings)]), max_steps=1)
 

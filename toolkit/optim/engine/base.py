@@ -102,7 +102,7 @@ class MultiTensorOptimizer(Optimizer):
 
     @torch._disable_dynamo  # a trace would lose the tensors that kernels know only by address
     def _update(self) -> None:
-        # Whatever can be refused is refused before the first weight changes.
+        # Every check comes before the first weight changes.
         for group in self.param_groups:
             self._check(group)
         plan = self._plan
@@ -162,7 +162,7 @@ class MultiTensorOptimizer(Optimizer):
             raise BadValue("a parameter appears twice in one group")
 
     def load_state_dict(self, state_dict: loading.StateDict) -> None:
-        """Load as torch does, but refuse state that does not fit, and keep it in float32."""
+        """Load as torch does, but reject state that does not fit, and keep it in float32."""
         states: dict[Tensor, State] = {}
 
         def take_state(_: Optimizer, saved: loading.StateDict) -> loading.StateDict:

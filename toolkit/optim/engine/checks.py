@@ -1,4 +1,4 @@
-"""Refuse settings and gradients that an update cannot honour."""
+"""Raise an error for settings and gradients that an update cannot honour."""
 
 import math
 from typing import Any

@@ -17,8 +17,8 @@ _NEGLIGIBLE = 1e-11
 # An iteration magnifies the rounding in the Gram matrix twelvefold, so after this many it is
 # computed afresh.
 _GRAM_STEPS = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 5, torch.float64: 5}
-# Elements in one stack, which must keep all the threads or the whole card busy.
-_CPU_STACK, _CARD_STACK = 1 << 23, 1 << 26
+# Elements in one stack, which must keep all the threads or the whole GPU busy.
+_CPU_STACK, _GPU_STACK = 1 << 23, 1 << 26
 _BAND = 128  # rows; thinner products lose more speed than their triangle saves
 
 
@@ -43,7 +43,7 @@ def stacks(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     alike: dict[tuple[int, int], list[int]] = {}
     for place, tensor in enumerate(tensors):
         alike.setdefault(matrix_shape(tensor), []).append(place)
-    limit = _CPU_STACK if tensors[0].is_cpu else _CARD_STACK
+    limit = _CPU_STACK if tensors[0].is_cpu else _GPU_STACK
     for (rows, columns), places in alike.items():
         count = max(limit // (rows * columns), 1)
         yield from (places[start : start + count] for start in range(0, len(places), count))

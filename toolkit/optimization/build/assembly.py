@@ -159,7 +159,7 @@ class Assembly:
         strategy = self.module.trainer.strategy
         if known.whole_tensors and is_lightnings(strategy, "FSDPStrategy", "DeepSpeedStrategy"):
             raise BadValue(
-                f"{name} needs statistics of whole wrapper_chain, but FSDP1 and DeepSpeed flatten "
+                f"{name} needs statistics of whole layers, but FSDP1 and DeepSpeed flatten "
                 "parameters across layers. Use FSDP2 (ModelParallelStrategy) or "
                 "ZeroRedundancyOptimizer"
             )

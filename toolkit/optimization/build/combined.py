@@ -97,7 +97,9 @@ class Combined(Optimizer):
 
     def _show_momentum(self) -> None:
         """LearningRateMonitor reads one key in all groups of an optimizer."""
-        for part in self.parts if "momentum" in self.defaults else ():
+        if "momentum" not in self.defaults:
+            return
+        for part in self.parts:
             if "betas" in part.defaults and "momentum" not in part.defaults:
                 for group in part.param_groups:
                     group["momentum"] = group["betas"][0]

@@ -89,5 +89,5 @@ def state_keys(optimizer: Optimizer, group: Mapping[str, Any], shape: tuple[int,
             trial: Any = replica(optimizer, group, shape)
             trial.step()
             return set(trial.state[trial.param_groups[0]["params"][0]])
-        except Exception:  # it wants a closure, sparse gradients, a card or a mode
+        except Exception:  # it wants a closure, sparse gradients, a GPU or a mode
             return set()

@@ -41,7 +41,7 @@ def _particulars(scheduler: GroupScheduler) -> Iterator[str]:
     assembly = scheduler.assembly
     for group in scheduler.optimizer.param_groups:
         settings = assembly.settings_of(group)
-        own = [algorithm(assembly.part_for(group))] * (settings.optimizer is not None)
+        own = [] if settings.optimizer is None else [algorithm(assembly.part_for(group))]
         own += [f"{key}={value}" for key, value in settings.options.items() if key != "lr"]
         if settings.schedule is not None:
             own.append(repr(scheduler.schedule_of(group)).partition("(")[0])

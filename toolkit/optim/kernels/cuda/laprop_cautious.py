@@ -32,6 +32,6 @@ def measure(
 def apply(
     w: tl.tensor, g: tl.tensor, m: tl.tensor, v: tl.tensor, s: tl.tensor, results: tl.tensor
 ) -> tuple:
-    share = tl.maximum(tl.load(results).to(tl.float32) / tl.load(s + SIZE), MIN_AGREEMENT)
+    agree = tl.maximum(tl.load(results).to(tl.float32) / tl.load(s + SIZE), MIN_AGREEMENT)
     step = m * _agreement(m, g)  # a product, so that NaN shows
-    return (w - tl.load(s + STEP_SIZE) / share * step) * tl.load(s + SHRINK), g, m, v, 1.0, 1.0
+    return (w - tl.load(s + STEP_SIZE) / agree * step) * tl.load(s + SHRINK), g, m, v, 1.0, 1.0

@@ -1,4 +1,4 @@
-"""The published configs against what their sources state."""
+"""The configs that follow papers, against what their sources state."""
 
 from pathlib import Path
 
@@ -137,11 +137,11 @@ def test_either_batch_size_overrides_a_configs(images, config, options, batch):
     assert again.trainer.train_dataloader.batch_size == batch
 
 
-def test_batch_sizes_that_cannot_hold_are_refused(images):
+def test_batch_sizes_that_cannot_hold_are_errors(images):
     with pytest.raises(ValueError, match="not both"):
         runner_for(tiny(images, "--data.global_batch_size=16"))
     with pytest.raises(ValueError, match="not both"):
         ImageData(str(images), batch_size=4, global_batch_size=16)
     more = ["--data.global_batch_size=16", "--trainer.accumulate_grad_batches=3"]
-    with pytest.raises(ValueError, match=r"16 cannot be shared evenly .* x 3 accumulated"):
+    with pytest.raises(ValueError, match=r"16 cannot be divided evenly .* x 3 accumulated"):
         run(["--config=quickstart", f"--data.root={images}", *more])

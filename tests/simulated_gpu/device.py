@@ -1,10 +1,10 @@
-"""A second device without a card: its tensors say that they are on `card`, and compute on the CPU.
+"""A second device without a GPU: its tensors say that they are on `gpu`, and compute on the CPU.
 
-Mixing it with the CPU raises, as on CUDA, and `Card.events` lists the launches, uploads and waits.
+Mixing it with the CPU raises, as on CUDA, and `SimulatedGPU.events` lists the launches, uploads and syncs.
 These are dispatched operations, so near to what CUDA would count. It knows nothing of NCCL, pinned
 memory, autocast's casts or time.
 
-Importing this registers torch's PrivateUse1 backend for good: use it through the `card` fixture,
+Importing this registers torch's PrivateUse1 backend for good: use it through the `gpu` fixture,
 which gives it a process of its own.
 """
 
@@ -35,13 +35,13 @@ class _Backend(backend_registration._DummyBackendModule):
         pass
 
 
-backend_registration._setup_privateuseone_for_python_backend("card", _Backend())
+backend_registration._setup_privateuseone_for_python_backend("gpu", _Backend())
 torch._C._set_only_lift_cpu_tensors(True)  # or torch.tensor(..., device=) bypasses the mode
 torch.autograd.set_multithreading_enabled(False)
 _no_autocast = torch.library.Library("_", "IMPL")
 _no_autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
-CARD, CPU = torch.device("card", 0), torch.device("cpu")
+GPU, CPU = torch.device("gpu", 0), torch.device("cpu")
 _OURS = tuple(f"{ROOT / package}/" for package in ("toolkit", "recipes"))
 _MAY_MIX = {"copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 _WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal", "_unique2"}
@@ -49,33 +49,33 @@ _FREE = {"_unsafe_view", "is_same_size", "new_empty", "new_empty_strided"}
 _FREE |= {"empty", "empty_like", "empty_strided"}
 
 
-class OnCard(torch.Tensor):
+class OnGPU(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, host):
         self = torch.Tensor._make_wrapper_subclass(
-            cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=CARD
+            cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=GPU
         )
         self.host = host
         return self
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        return Card().__torch_dispatch__(func, types, args, kwargs)
+        return SimulatedGPU().__torch_dispatch__(func, types, args, kwargs)
 
     def tolist(self):
         return self.cpu().tolist()
 
     def __repr__(self):
-        return f"OnCard({self.host})"
+        return f"OnGPU({self.host})"
 
     def __reduce_ex__(self, protocol):
         return self.host.__reduce_ex__(protocol)
 
 
 # As for CUDA's tensors, torch's optimizers and clipping take their multi-tensor paths.
-optimizers_foreach_types.append(OnCard)
-_foreach_utils._foreach_supported_types.append(OnCard)
+optimizers_foreach_types.append(OnGPU)
+_foreach_utils._foreach_supported_types.append(OnGPU)
 
 
 class Event(NamedTuple):
@@ -84,7 +84,7 @@ class Event(NamedTuple):
     file: str | None  # the innermost of ours on the stack
 
 
-class Card(TorchDispatchMode):
+class SimulatedGPU(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.events = []
@@ -92,16 +92,16 @@ class Card(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
-        source = any(isinstance(t, OnCard) for t in tensors)
-        target = kwargs["device"].type == "card" if kwargs.get("device") else source
+        source = any(isinstance(t, OnGPU) for t in tensors)
+        target = kwargs["device"].type == "gpu" if kwargs.get("device") else source
         if not (source or target):
             return func(*args, **kwargs)
-        mixed = [t for t in tensors if not isinstance(t, OnCard) and t.ndim]
+        mixed = [t for t in tensors if not isinstance(t, OnGPU) and t.ndim]
         if source and mixed and name not in _MAY_MIX:
-            raise RuntimeError(f"{func} mixes the card with a CPU tensor {tuple(mixed[0].shape)}")
+            raise RuntimeError(f"{func} mixes the GPU with a CPU tensor {tuple(mixed[0].shape)}")
 
         masks = name.startswith("index") and any(t.dtype == torch.bool for t in tensors[1:])
-        downloads = not target or (name == "copy_" and not isinstance(args[0], OnCard))
+        downloads = not target or (name == "copy_" and not isinstance(args[0], OnGPU))
         if name in _WAITS or masks or downloads:
             self._note("wait", name)
         elif mixed or (tensors and not source):
@@ -111,7 +111,7 @@ class Card(TorchDispatchMode):
         elif not func.is_view and name not in _FREE and torch.Tag.inplace_view not in func.tags:
             self._note("launch", name)
 
-        host_args, host_kwargs = tree_map_only(OnCard, lambda t: t.host, (args, kwargs))
+        host_args, host_kwargs = tree_map_only(OnGPU, lambda t: t.host, (args, kwargs))
         if "overrideable" in name:  # other devices' convolutions
             func = getattr(torch.ops.aten, name.removesuffix("_overrideable")).default
             if "backward" in name:
@@ -123,7 +123,7 @@ class Card(TorchDispatchMode):
             return result
         if name == "copy_":
             return args[0]
-        wrapped = tree_map_only(torch.Tensor, OnCard, result)
+        wrapped = tree_map_only(torch.Tensor, OnGPU, result)
         return return_and_correct_aliasing(func, args, kwargs, wrapped)
 
     def _note(self, kind, operation, count=1):
@@ -149,20 +149,20 @@ def _layout(tensor):
     return tensor.shape, *(s for n, s in zip(tensor.shape, tensor.stride(), strict=True) if n != 1)
 
 
-class CardAccelerator(CPUAccelerator):
+class SimulatedGPUAccelerator(CPUAccelerator):
     def setup_device(self, device):
         pass
 
 
-class CardStrategy(SingleDeviceStrategy):
-    """`Trainer(strategy="card")`, whichever accelerator is named beside it."""
+class SimulatedGPUStrategy(SingleDeviceStrategy):
+    """`Trainer(strategy="gpu")`, whichever accelerator is named beside it."""
 
     def __init__(self):
-        super().__init__(CARD)
+        super().__init__(GPU)
 
     def setup_environment(self):
-        self.accelerator = CardAccelerator()
+        self.accelerator = SimulatedGPUAccelerator()
         super().setup_environment()
 
 
-StrategyRegistry.register("card", CardStrategy)
+StrategyRegistry.register("gpu", SimulatedGPUStrategy)

@@ -18,11 +18,11 @@ from recipes.embed import embed
 from recipes.evaluate import evaluate
 from recipes.predict import predict
 from recipes.support.inputs import Inputs as ModelInputs
-from tests.card.device import CARD, Card, OnCard
 from tests.images import folder_of, runner_for
 from tests.modules import SaveAt
 from tests.optimizer_cases import CASES, parameters, take_steps
 from tests.released.runs import Inputs
+from tests.simulated_gpu.device import GPU, OnGPU, SimulatedGPU
 from toolkit import param_groups
 
 
@@ -31,8 +31,8 @@ def count(events):
 
 
 def mix_devices():
-    with Card():
-        return torch.ones(2, 2, device=CARD) @ torch.ones(2, 2)
+    with SimulatedGPU():
+        return torch.ones(2, 2, device=GPU) @ torch.ones(2, 2)
 
 
 def _narrow(name):
@@ -48,23 +48,23 @@ def _narrow(name):
 
 
 def optimizer_step(case_name, model_name, dtype, grouped):
-    """The events of a second step, and the bytes that it leaves on the card beside the state."""
+    """The events of a second step, and the bytes that it leaves on the GPU beside the state."""
     (case,) = [case for case in CASES if case.name == case_name]
-    with Card() as card:
-        model = _narrow(model_name).to(CARD, dtype)
+    with SimulatedGPU() as gpu:
+        model = _narrow(model_name).to(GPU, dtype)
         params = list(model.parameters())
         optimizer = case(param_groups(model) if grouped else params)
         for param in params:
             param.grad = torch.ones_like(param)
         optimizer.step()
-        card.events.clear()
+        gpu.events.clear()
         optimizer.step()
-    return count(card.events)
+    return count(gpu.events)
 
 
-def _bytes_on_the_card():
+def _bytes_on_the_gpu():
     gc.collect()
-    hosts = [thing.host for thing in gc.get_objects() if type(thing) is OnCard]
+    hosts = [thing.host for thing in gc.get_objects() if type(thing) is OnGPU]
     return sum(
         {h.untyped_storage().data_ptr(): h.untyped_storage().nbytes() for h in hosts}.values()
     )
@@ -73,59 +73,59 @@ def _bytes_on_the_card():
 def bytes_kept_by_steps(case_name):
     """Beside the state, as a share of the weights'."""
     (case,) = [case for case in CASES if case.name == case_name]
-    with Card():
-        params = parameters((300, 300), (100, 200), (50,), device=CARD)
+    with SimulatedGPU():
+        params = parameters((300, 300), (100, 200), (50,), device=GPU)
         for param in params:
             param.grad = torch.ones_like(param)
-        before, optimizer = _bytes_on_the_card(), case(params)
+        before, optimizer = _bytes_on_the_gpu(), case(params)
         take_steps(optimizer, params, range(2))
         states = [value for state in optimizer.state.values() for value in state.values()]
-        kept = _bytes_on_the_card() - before - sum(getattr(s, "nbytes", 0) for s in states)
+        kept = _bytes_on_the_gpu() - before - sum(getattr(s, "nbytes", 0) for s in states)
     return kept / sum(param.nbytes for param in params)
 
 
 def optimizer_steps(case_name, weights, gradients):
     (case,) = [case for case in CASES if case.name == case_name]
-    with Card():
-        params = [torch.nn.Parameter(weight.to(CARD)) for weight in weights]
+    with SimulatedGPU():
+        params = [torch.nn.Parameter(weight.to(GPU)) for weight in weights]
         optimizer = case(params)
         for step in gradients:
             for param, gradient in zip(params, step, strict=True):
-                param.grad = gradient.to(CARD)
+                param.grad = gradient.to(GPU)
             optimizer.step()
         return [param.detach().cpu() for param in params]
 
 
 def augment(images, settings):
-    with Card() as card:
+    with SimulatedGPU() as gpu:
         torch.manual_seed(1)
-        view = Augment(**settings)(images.to(CARD))
-        waits = count(card.events)["wait"]
-        return view.cpu(), waits
+        view = Augment(**settings)(images.to(GPU))
+        syncs = count(gpu.events)["wait"]
+        return view.cpu(), syncs
 
 
 class Phases(Callback):
-    """Where in the card's events each step's parts begin."""
+    """Where in the GPU's events each step's parts begin."""
 
-    def __init__(self, card):
-        self.card, self.starts, self.ends, self.updates = card, [], [], []
+    def __init__(self, gpu):
+        self.gpu, self.starts, self.ends, self.updates = gpu, [], [], []
 
     def on_train_start(self, trainer, module):
-        self.first = len(self.card.events)
+        self.first = len(self.gpu.events)
         optimizer = trainer.optimizers[0]
-        optimizer.register_step_post_hook(lambda *_: self.updates[-1].append(len(self.card.events)))
+        optimizer.register_step_post_hook(lambda *_: self.updates[-1].append(len(self.gpu.events)))
 
     def on_train_batch_start(self, *_):
-        self.starts.append(len(self.card.events))
+        self.starts.append(len(self.gpu.events))
 
     def on_before_optimizer_step(self, *_):
-        self.updates.append([len(self.card.events)])
+        self.updates.append([len(self.gpu.events)])
 
     def on_train_batch_end(self, *_):
-        self.ends.append(len(self.card.events))
+        self.ends.append(len(self.gpu.events))
 
     def summary(self):
-        events = self.card.events
+        events = self.gpu.events
         # After a batch come Lightning's copy of the logged loss, and then the next one's data.
         data = [
             e
@@ -137,17 +137,20 @@ class Phases(Callback):
         return {
             "data": {kind: n / len(self.starts) for kind, n in count(data).items()},
             "updates": [count(events[span[0] : span[-1]]) for span in self.updates],
-            "waits": [count(step)["wait"] for step in steps],
+            "syncs": [count(step)["wait"] for step in steps],
             "uploaders": {e.file for step in steps[1:] for e in step if e.kind == "upload"},
         }
 
 
-def fit(arguments, *, on_the_card=True, save_at=(), report=False):
+def fit(arguments, *, on_the_gpu=True, save_at=(), report=False):
     """Train as `layerwise fit` does."""
     drawing = recipes.run.callbacks.record.write_report if report else lambda *_, **__: None
-    with Card() as card, mock.patch.object(recipes.run.callbacks.record, "write_report", drawing):
-        cli = runner_for([*arguments, *["--trainer.strategy=card"] * on_the_card])
-        phases, inputs = Phases(card), _UnseenInputs()
+    with (
+        SimulatedGPU() as gpu,
+        mock.patch.object(recipes.run.callbacks.record, "write_report", drawing),
+    ):
+        cli = runner_for([*arguments, *["--trainer.strategy=gpu"] * on_the_gpu])
+        phases, inputs = Phases(gpu), _UnseenInputs()
         cli.trainer.callbacks += [phases, inputs, SaveAt(*save_at)]
         cli.run()
         metrics = {name: value.item() for name, value in cli.trainer.callback_metrics.items()}
@@ -166,7 +169,7 @@ def augment_together(count, copies):
     """The views, and the most values in any float tensor that is made on the way."""
     largest = 0
 
-    class Watchful(Card):
+    class Watchful(SimulatedGPU):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             nonlocal largest
             result = super().__torch_dispatch__(func, types, args, kwargs)
@@ -177,11 +180,11 @@ def augment_together(count, copies):
 
     torch.manual_seed(1)
     images = torch.randint(256, (count, 3, 80, 80), dtype=torch.uint8)
-    with Watchful() as card, mock.patch("recipes.augment.rendering._GPU_PIECE", 8 * 3 * 80 * 80):
-        view, on_card = Augment(blur=0.5), images.to(CARD)
-        pending = [view.prepare(on_card, True, ModelInputs()) for _ in range(copies)]
+    with Watchful() as gpu, mock.patch("recipes.augment.rendering._GPU_CHUNK", 8 * 3 * 80 * 80):
+        view, on_gpu = Augment(blur=0.5), images.to(GPU)
+        pending = [view.prepare(on_gpu, True, ModelInputs()) for _ in range(copies)]
         views, most = render_together(pending), largest
-        operations = {event.operation for event in card.events}
+        operations = {event.operation for event in gpu.events}
         return torch.stack([view.cpu() for view in views]), most, operations
 
 
@@ -193,9 +196,9 @@ def use_own_backbone(images):
     torch.save(backbone.state_dict(), "own.pth")
     used, left, own = set(), [], {"backbone": backbone, "image_size": 16}
     backbone.register_forward_pre_hook(lambda _, inputs: used.add(inputs[0].device.type))
-    with Card(), ExitStack() as patches:
+    with SimulatedGPU(), ExitStack() as patches:
         for command in ("evaluate", "predict", "embed"):
-            patches.enter_context(mock.patch(f"recipes.{command}.best_device", lambda: CARD))
+            patches.enter_context(mock.patch(f"recipes.{command}.best_device", lambda: GPU))
         evaluate("own.pth", images, save="saved", **own)
         left.append(backbone[0].weight.device.type)
         for command in (predict, embed):
@@ -204,19 +207,19 @@ def use_own_backbone(images):
     return used, left
 
 
-def use_a_model(model, images, name, *, on_the_card):
+def use_a_model(model, images, name, *, on_the_gpu):
     """What evaluate, predict and embed give, with that device as the best that there is."""
-    with Card() as card, ExitStack() as patches:
-        for command in ("evaluate", "predict", "embed") * on_the_card:
-            patches.enter_context(mock.patch(f"recipes.{command}.best_device", lambda: CARD))
+    with SimulatedGPU() as gpu, ExitStack() as patches:
+        for command in ("evaluate", "predict", "embed") * on_the_gpu:
+            patches.enter_context(mock.patch(f"recipes.{command}.best_device", lambda: GPU))
         result = evaluate(model, images, save=name)
         predict(name, images, f"{name}.csv")
         embed(name, images, f"{name}.npz")
-    return result, count(card.events)["launch"]
+    return result, count(gpu.events)["launch"]
 
 
 class _UnseenInputs(Inputs):
-    """Reads behind the card's back, so as to add no events."""
+    """Reads behind the GPU's back, so as to add no events."""
 
     def on_train_batch_start(self, trainer, module, batch, index):
         tensors = [*batch[0], batch[1]]

@@ -11,11 +11,11 @@ from torch.utils import backend_registration
 def _call(folder, name, *arguments, **settings):
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # for quick loader workers
-    return getattr(import_module("tests.card.scenarios"), name)(*arguments, **settings)
+    return getattr(import_module("tests.simulated_gpu.scenarios"), name)(*arguments, **settings)
 
 
 @pytest.fixture(scope="session")
-def card():
+def gpu():
     """Calls a function of `scenarios`, by name, in the process that has the second device."""
     if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
         pytest.skip("the second device needs torch 2.10")

@@ -1,0 +1,139 @@
+"""How configs, options and Python values become one dict, and what is an error."""
+
+from dataclasses import fields
+from functools import reduce
+from pathlib import Path
+
+import pytest
+import torch
+from torchvision.transforms import v2
+
+from recipes.augment import Augment
+from recipes.cli import main
+from recipes.cli.commands import DATA_OPTIONS
+from recipes.config.merge import merge
+from recipes.data import ImageData
+from recipes.encoder import Encoder
+from recipes.evaluate import evaluate
+from recipes.fit import fit
+from recipes.support.data_options import DataOptions
+from tests.images import run, runner_for, tiny, write_classes, write_image
+from tests.processes import ROOT
+from toolkit import Refusal
+
+pytestmark = pytest.mark.usefixtures("no_report")
+MODEL = ROOT / "tests/released/0.1.0/encoder"
+BYOL = "cifar10/byol_resnet18"  # whose two views differ
+SHORT = {"max_steps": 1, "enable_progress_bar": False}
+
+
+@pytest.mark.parametrize(
+    ("layers", "merged"),
+    [
+        ([{"a": {"b": 1, "c": 2}}, {"a.b": 3}], {"a": {"b": 3, "c": 2}}),
+        ([{"a": {"b": 1}}, {"a": None}], {"a": None}),
+        ([{"a": [{"b": 1}, {"b": 2}]}, {"a": [{"c": 3}, {}]}], {"a": [{"c": 3}, {}]}),
+        ([{"a": [1]}, {"a+": 2}], {"a": [1, 2]}),
+        ([{"views": [{"b": 1}, {}]}, {"views.b": 0}], {"views": [{"b": 0}, {"b": 0}]}),
+        ([{"views": [{"b": 1}, {}]}, {"views.1.b": 0}], {"views": [{"b": 1}, {"b": 0}]}),
+        ([{"backbone_args": {"a": 1}}, {"backbone_args": {"b": 2}}], {"backbone_args": {"b": 2}}),
+        ([{"model": {"init_args": {"a": 1}}}, {"model.b": 2}], {"model": {"a": 1, "b": 2}}),
+    ],
+)
+def test_a_dict_changes_its_keys_and_anything_else_replaces(layers, merged):
+    assert reduce(merge, layers, {}) == merged
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_list_of_views_replaces_the_configs_whatever_its_length(count, images):
+    views = f"--data.views={[{'grey': 0.5}] * count}"
+    data = runner_for(tiny(images, views, config=BYOL)).datamodule
+    assert data.views == [Augment(32, grey=0.5)] * count
+
+
+@pytest.mark.parametrize(("option", "greys"), [("grey", [0, 0]), ("0.grey", [0, 0.2])])
+def test_a_view_option_changes_all_views_and_an_index_picks_one(option, greys, images):
+    data = runner_for(tiny(images, f"--data.views.{option}=0", config=BYOL)).datamodule
+    assert [view.grey for view in data.views] == greys
+
+
+def test_an_index_past_the_views_is_an_error(images):
+    with pytest.raises(Refusal, match=r"views\.2\.grey changes nothing"):
+        runner_for(tiny(images, "--data.views.2.grey=0", config=BYOL))
+
+
+def test_a_batch_size_of_256_is_a_setting_like_any_other(images):
+    with pytest.raises(Refusal, match="not both"):
+        ImageData(images, batch_size=256, global_batch_size=8)
+    with pytest.raises(Refusal, match="fewer than one global batch of 256"):
+        fit("quickstart", data={"root": images, "batch_size": 256}, trainer=SHORT)
+
+
+def test_finetune_takes_the_models_size_and_shrinks_its_batch_to_the_images():
+    root, start = write_classes("d", 4), Encoder.load(MODEL)
+    words = ["--config=finetune", f"--model.pretrained={MODEL}", f"--data.root={root}"]
+    runner = run([*words, "--trainer.max_steps=1", "--trainer.enable_progress_bar=false"])
+    data = runner.datamodule
+    assert (data.image_size, data.eval_crop) == (start.image_size, start.eval_crop) != (224, 1)
+    assert data.batch_size == len(data.training_images) < 16
+    with pytest.raises(Refusal, match="fewer than one global batch of 16"):
+        run([*words, "--data.batch_size=16"])
+
+
+class Inverting(Augment):
+    def __call__(self, *args, **kwargs):
+        return -super().__call__(*args, **kwargs)
+
+
+@pytest.mark.parametrize("view", [Inverting(), v2.RandomHorizontalFlip()])
+def test_a_view_that_would_never_be_called_is_an_error(view, images):
+    with pytest.raises(Refusal, match="would never be called"):
+        ImageData(images, views=[view, view])
+    with pytest.raises(Refusal, match="would never be called"):
+        fit("quickstart", data={"root": images, "views": [view, view]})
+
+
+def test_linear_evaluation_of_random_weights_is_an_error(images):
+    with pytest.raises(Refusal, match="would score a random backbone"):
+        run(tiny(images, "--model.backbone=resnet_mini", config="cifar10/linear"))
+
+
+def test_every_command_takes_the_same_data_options():
+    assert list(DATA_OPTIONS) == [field.name for field in fields(DataOptions)]
+
+
+def test_advice_is_spelt_as_the_running_command_takes_it(capsys):
+    for number in range(12):
+        write_image(f"d/{number % 2}/scans/{number}.png", seed=number)
+    with pytest.raises(Refusal, match="set labelled to true"):
+        evaluate(MODEL, "d")
+    with pytest.raises(SystemExit):
+        main(["evaluate", str(MODEL), "d"])
+    assert "set --labelled to true" in capsys.readouterr().err
+    main(["evaluate", str(MODEL), "d", "--labelled=true"])
+    assert "2 classes" in capsys.readouterr().out
+    main(["fit", *tiny("d", "--trainer.max_steps=1")])
+    assert "set --data.labelled to true" in capsys.readouterr().out
+
+
+def test_a_continued_run_starts_from_its_stored_settings(images):
+    first = tiny(images, "--run_dir=run", "--model.temperature=0.7", "--trainer.max_steps=1")
+    run(first)
+    runner = run(["--config=quickstart", "--run_dir=run", "--trainer.max_steps=2"])
+    assert (runner.model.temperature, runner.trainer.global_step) == (0.7, 2)
+    with pytest.raises(Refusal, match="did not begin with the config photos"):
+        run(["--config=photos", "--run_dir=run", "--trainer.max_steps=3"])
+
+
+@pytest.mark.parametrize("how", ["--run_dir=run", "--ckpt_path=run/last.ckpt"])
+def test_a_resume_loads_its_checkpoint_once(how, images, monkeypatch):
+    run(tiny(images, "--run_dir=run", "--trainer.max_steps=1"))
+    loaded, load = [], torch.load
+
+    def noting(file, *args, **kwargs):
+        loaded.append(Path(getattr(file, "path", file)).name)
+        return load(file, *args, **kwargs)
+
+    monkeypatch.setattr(torch, "load", noting)
+    assert run([how, "--trainer.max_steps=3"]).trainer.global_step == 3
+    assert loaded.count("last.ckpt") == 1
