@@ -45,7 +45,8 @@ def training(root: str, device: str, batch: int, micro_batch: int | None) -> tup
     with tempfile.TemporaryDirectory() as folder:
         run_recipe([
             *("--config=cifar10/simclr_resnet18", f"--data.root={root}"),
-            *(f"--data.global_batch_size={batch}", f"--model.micro_batch_size={micro_batch or 'null'}"),
+            f"--data.global_batch_size={batch}",
+            f"--model.micro_batch_size={micro_batch or 'null'}",
             *(f"--trainer.accelerator={device}", "--trainer.devices=1"),
             *(f"--trainer.max_steps={steps}", "--trainer.limit_val_batches=0"),
             f"--trainer.default_root_dir={folder}",

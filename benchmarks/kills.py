@@ -113,13 +113,15 @@ class Run:
         more = [f"--run_dir={self.folder}", "--trainer.devices=2"]
         return [sys.executable, "-m", "recipes.cli", "fit", *self.settings, *more]
 
-    @contextlib.contextmanager
-    def launched(self) -> Iterator[subprocess.Popen]:
-        variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
-        with self._log.open("w") as log:
-            process = subprocess.Popen(
+    def start(self, variables: dict[str, str]) -> subprocess.Popen:
+        with self.log.open("w") as log:
+            return subprocess.Popen(
                 self.command, env=os.environ | variables, stdout=log, stderr=log, process_group=0
             )
+
+    @contextlib.contextmanager
+    def launched(self) -> Iterator[subprocess.Popen]:
+        process = self.start({"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])})
         try:
             yield process
         finally:
@@ -128,20 +130,20 @@ class Run:
             process.wait()
 
     @property
-    def _log(self) -> Path:
+    def log(self) -> Path:
         return self.images.with_name(f"{self.folder.name}.log")
 
     def phases(self, process: subprocess.Popen) -> Iterator[str]:
         """Each as it begins."""
         yield "start-up"
-        with self._log.open() as log:
+        with self.log.open() as log:
             waiting_since = time.monotonic()
             while (line := log.readline()) or process.poll() is None:
                 if line.startswith("@"):
                     yield line[1:].strip()
                     waiting_since = time.monotonic()
                 elif time.monotonic() - waiting_since > PATIENCE:
-                    raise TimeoutError(self._log.read_text())
+                    raise TimeoutError(self.log.read_text())
                 elif not line:
                     time.sleep(0.002)
 
@@ -150,7 +152,7 @@ class Run:
         with self.launched() as process:
             timeline = [(phase, time.monotonic()) for phase in self.phases(process)]
             if process.wait():
-                raise ChildProcessError(self._log.read_text())
+                raise ChildProcessError(self.log.read_text())
         return timeline
 
     def stopped(self, moment: Moment, signum: int, target: str) -> Outcome:
@@ -173,7 +175,7 @@ class Run:
         finished = status == 0 and (self.folder / ".finished").exists()
         if signum == signal.SIGTERM and status != 143 and not finished:
             problems.append(f"status {status}")
-        return Outcome(status, seconds, self._log.read_text(), problems)
+        return Outcome(status, seconds, self.log.read_text(), problems)
 
     def differences(self, unbroken: "Run") -> list[str]:
         ours, theirs = (

@@ -46,7 +46,7 @@ def fit(
             The data's `root` may be a Dataset and the model's `backbone` a module. The trainer's
             callbacks, logger, plugins, profiler, strategy and accelerator may be objects.
     """
-    request = _as_request(config, sections)
+    request = as_request(config, sections)
     try:
         with left_as_found(), quiet_lightning():
             with supervised():
@@ -57,7 +57,7 @@ def fit(
         raise BadValue(str(error)) from error
 
 
-def _as_request(config: Any, sections: Mapping[str, Any]) -> Request:
+def as_request(config: Any, sections: Mapping[str, Any]) -> Request:
     request = Request()
     if isinstance(config, str | os.PathLike):
         request.add_config(os.fspath(config))

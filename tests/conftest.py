@@ -79,6 +79,13 @@ def changes():
     logger.removeHandler(handler)
 
 
+@pytest.fixture(autouse=True)
+def _charts(request, monkeypatch):
+    """A report's charts are built, but to render them takes longer than most of these runs."""
+    if not request.node.get_closest_marker("renders_charts"):
+        monkeypatch.setattr("recipes.run.report.plots._url", lambda _: "data:image/png;base64,")
+
+
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the report takes longer than these runs, and has its own tests."""

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
+import torch
 from lightning.pytorch import Callback
 from PIL import Image
 
-from recipes.config.request import Request
+from recipes.encoder.backbones import Architecture
+from recipes.fit import as_request
 from recipes.run.runner import Runner
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
@@ -54,8 +56,8 @@ def tiny(root, *more, config="quickstart"):
     ]
 
 
-def runner_for(arguments):
-    return Runner(Request.from_words(list(map(str, arguments))))
+def runner_for(arguments, **sections):
+    return Runner(as_request(arguments, sections))
 
 
 def run(arguments, *callbacks):
@@ -95,3 +97,18 @@ class Batches(Callback):
 
 def names(images):
     return [images.name(index) for index in range(len(images))]
+
+
+def weights_file(backbone, size, **args):
+    """Of a backbone that has not trained, where a method needs pretrained weights."""
+    model = Architecture.from_settings(backbone, size, False, None, args).build()
+    torch.save(model.state_dict(), "weights.pth")
+    return "weights.pth"
+
+
+def run_on_random_weights(arguments):
+    """They stand for trained ones, which linear evaluation needs."""
+    runner = runner_for(arguments)
+    runner.model.pretrained = True
+    runner.run()
+    return runner

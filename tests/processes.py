@@ -1,11 +1,18 @@
 """Run test code in other processes."""
 
+import json
+import multiprocessing
 import os
+import runpy
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["recipes.fit", "recipes.cli", "tests.modules"])
 
 
 def environment(**variables):
@@ -13,7 +20,7 @@ def environment(**variables):
 
 
 def python(*arguments, timeout=300, **variables):
-    """Run Python, and return what it printed."""
+    """Run a fresh Python, and return what it printed."""
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
         command, env=environment(**variables), capture_output=True, text=True, timeout=timeout
@@ -22,8 +29,75 @@ def python(*arguments, timeout=300, **variables):
     return done.stdout
 
 
-def on_two_ranks(script, *arguments, **variables):
-    """Run a script under torchrun, on loopback and on the CPU."""
+class Forked:
+    """Like a Popen of Python, but forked from a server that has spent the seconds on imports.
+
+    It leads a process group. The arguments start with a script, `-m MODULE` or `-c CODE`.
+    """
+
+    def __init__(self, *arguments, log=None, **variables):
+        self.log = Path(log or Path(tempfile.mkdtemp(dir="."), "output")).absolute()
+        self.log.write_text("")
+        given = list(map(str, arguments)), environment(**variables), self.log
+        self._process = _SERVER.Process(target=_run_as_main, args=given)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout=300):
+        self._process.join(timeout)
+        if self.returncode is None:
+            os.killpg(self.pid, 9)
+            raise TimeoutError(self.log.read_text()[-6000:])
+        return self.returncode
+
+    def output(self):
+        """What it printed, once it has ended well."""
+        assert self.wait() == 0, self.log.read_text()[-6000:]
+        return self.log.read_text()
+
+
+def _run_as_main(arguments, variables, log):
+    from lightning.pytorch.utilities import rank_zero_only
+
+    os.setpgid(0, 0)
+    os.environ.clear()
+    os.environ.update(variables)
+    rank_zero_only.rank = int(variables.get("RANK", 0))  # Lightning reads it as it is imported
+    multiprocessing.set_start_method("fork", force=True)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    first, *rest = arguments
+    sys.argv = [first, *rest[1:]] if first in ("-m", "-c") else arguments
+    if first == "-m":
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    elif first == "-c":
+        exec(rest[0], {"__name__": "__main__"})
+    else:
+        sys.path.insert(0, str(Path(first).parent))
+        runpy.run_path(first, run_name="__main__")
+
+
+def on_two_ranks(*arguments, **variables):
+    """With the variables that torchrun sets, on loopback. Returns what rank 0 printed."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    variables |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
+    variables |= {"TORCHELASTIC_RUN_ID": "test", "CUDA_VISIBLE_DEVICES": ""}
+    ranks = [Forked(*arguments, RANK=rank, LOCAL_RANK=rank, **variables) for rank in "01"]
+    first, _ = (rank.output() for rank in ranks)
+    return first
+
+
+def under_torchrun(*arguments, **variables):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher.append("--nproc-per-node=2")
-    return python(*launcher, script, *arguments, CUDA_VISIBLE_DEVICES="", **variables)
+    return python(*launcher, *arguments, CUDA_VISIBLE_DEVICES="", **variables)
+
+
+def last_json(output):
+    return json.loads([line for line in output.splitlines() if line.startswith(("{", "[{"))][-1])

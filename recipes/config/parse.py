@@ -159,24 +159,29 @@ def _known_options(model: Settings) -> Settings:
     return {}
 
 
-def instantiate(config: Namespace, objects: dict[str, Any]) -> Namespace:
-    """`model` comes back as a function that builds the method. `objects` were given in Python."""
-    failures: list[Exception] = []  # the parser would bury a constructor's error in its own
+class _Builder:
+    """A class, as the optimizer's factory keeps it, and ddp_spawn pickles that."""
 
-    def build(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, data_objects: dict[str, Any]) -> None:
+        self.data_objects = data_objects
+        self.failure: Exception | None = None  # the parser would bury it in an error of its own
+
+    def __call__(self, kind: type, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(kind, type) and issubclass(kind, methods.Method):
             return partial(kind, *args, **kwargs)
-        if kind is ImageData:
-            kwargs |= {key[5:]: value for key, value in objects.items() if key[:5] == "data."}
         try:
             with as_bad_setting(kind):
-                return kind(*args, **kwargs)
+                return kind(*args, **kwargs | (self.data_objects if kind is ImageData else {}))
         except Exception as error:
-            failures.append(error)
+            self.failure = self.failure or error
             raise
 
+
+def instantiate(config: Namespace, objects: dict[str, Any]) -> Namespace:
+    """`model` comes back as a function that builds the method. `objects` were given in Python."""
+    build = _Builder({k.removeprefix("data."): v for k, v in objects.items() if "data." in k})
     try:
         return parser().instantiate(config, instantiators=[(build, object, True)])
     except Exception as error:
-        failure = failures[0] if failures else error
+        failure = build.failure or error
         raise failure from failure.__cause__

@@ -28,7 +28,8 @@ def exit_unless_training(*_: Any) -> None:
 @contextmanager
 def _handling(signum: int, handler: Callable[..., None]) -> Iterator[None]:
     """A handler of the user's own stays, and only the main thread can set one."""
-    is_free = signal.getsignal(signum) == signal.SIG_DFL
+    before = signal.getsignal(signum)
+    is_free = before in (signal.SIG_DFL, signal.SIG_IGN)
     if not is_free or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -36,7 +37,7 @@ def _handling(signum: int, handler: Callable[..., None]) -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signum, signal.SIG_DFL)
+        signal.signal(signum, before)
 
 
 @contextmanager

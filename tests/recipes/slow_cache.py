@@ -16,7 +16,7 @@ RANK, fill = int(os.environ["RANK"]), DiskCache.fill
 
 
 def slowly(*arguments):
-    time.sleep(6 * RANK)
+    time.sleep(3 * RANK)
     fill(*arguments)
 
 
@@ -25,8 +25,10 @@ data = ImageData(sys.argv[1], None, 16, batch_size=4, storage="stream", cache_di
 data.trainer = trainer(devices=2, strategy="ddp")
 data.trainer.strategy.setup_environment()
 dist.barrier()  # the ranks may take long to start
-dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
+dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
 data.setup("validate")
+data.val_dataloader()
 dist.barrier()
-print(f"cached {len(list(Path(f'cache{RANK}').rglob('*.npy')))} images")
+assert len(list(Path(f"cache{RANK}").rglob("*.npy"))) == 33
+print("cached 33 images")
 dist.destroy_process_group()

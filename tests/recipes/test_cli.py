@@ -10,7 +10,7 @@ from recipes.cli import main
 from recipes.data import ImageData
 from recipes.methods import SimCLR
 from recipes.support.catalogue import find_config, packaged
-from tests.images import folder_of, run, runner_for, tiny, write_classes
+from tests.images import folder_of, run, run_on_random_weights, runner_for, tiny, write_classes
 from tests.modules import Record
 from tests.optimizer_cases import assert_same
 from tests.processes import ROOT, python
@@ -25,11 +25,9 @@ RELEASED = ROOT / "tests/released/0.1.0/last.ckpt"
 def test_every_config_runs_for_two_steps(name, images):
     more = ["--trainer.max_steps=2", "--data.batch_size=2", "--data.num_workers=0"]
     more += ["--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false"]
-    if name.startswith(
-        ("imagenet", "photos", "adapt", "finetune", "distil")
-    ):  # bfloat16 crawls on most CPUs
-        more += ["--data.image_size=32", "--trainer.precision=32-true"]
-    cli = run(tiny(images, *more, config=name))
+    if name.startswith(("imagenet", "photos", "adapt", "finetune", "distil")):
+        more.append("--data.image_size=32")
+    cli = run_on_random_weights(tiny(images, *more, config=name))
     assert cli.trainer.global_step == 2 and cli.trainer.callback_metrics["train/loss"].isfinite()
     assert any(
         word in find_config(name).read_text().splitlines()[0] for word in ("Follows", "Our own")
@@ -42,6 +40,7 @@ def test_configs_are_listed(capsys):
     assert {"quickstart", "photos", "cifar10/byol_resnet18", "imagenet/mocov3_vit"} <= set(names)
 
 
+@pytest.mark.renders_charts
 def test_a_run_leaves_its_files_and_prints_its_results(capsys):
     write_classes("d", 9, ["<script>alert(1)", "a & $b$"])
     Path("d/a & $b$/0.png").rename('d/a & $b$/"><img onerror=x>.png')
@@ -109,7 +108,7 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--trainer.accelerator", "abacus"], "abacus"),
         (
             ["--optimizer", "SGD"],
-            "no setting optimizer. Did you mean --model.optimization.optimizer",
+            "Did you mean --model.optimization.optimizer?",
         ),
         (["--ckpt_path", "gone.ckpt"], "gone.ckpt"),
         (["--ckpt_path", "bad.yaml"], "bad.yaml"),

@@ -23,7 +23,7 @@ from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.export import export
 from tests.documents import examples
-from tests.images import folder_of, run, tiny, write_bands, write_image
+from tests.images import folder_of, run, run_on_random_weights, tiny, write_bands, write_image
 from tests.pretrained import DINOV2
 from tests.processes import ROOT
 
@@ -131,7 +131,8 @@ np.savez("theirs.npz", features, logits, *outputs, names=names)
 )
 @pytest.mark.slow
 def test_timm_and_onnx_runtime_open_an_export_without_us(config, backbone, images):
-    cli = run(tiny(images, f"--model.backbone={backbone}", "--data.image_size=24", config=config))
+    words = tiny(images, f"--model.backbone={backbone}", "--data.image_size=24", config=config)
+    cli = run_on_random_weights(words)
     checkpoint = str(folder_of(cli) / "last.ckpt")
     for seed in range(5):
         write_image(f"d/{seed}.png", size=(24, 24), seed=seed)

@@ -15,7 +15,7 @@ from recipes.cli import main
 from recipes.embed import embed
 from recipes.process.hardware import cuda_problem
 from tests.images import runner_for, tiny
-from tests.processes import ROOT, python
+from tests.processes import ROOT, Forked
 from toolkit import Rule, param_groups
 from toolkit.optim.engine import backends, tables
 from toolkit.support.devices import upload
@@ -177,8 +177,9 @@ def test_doctor_finds_a_wrong_kernel_and_an_unusable_gpu(mocked_gpus, monkeypatc
 
 def test_the_suite_sees_no_gpu_unless_it_is_asked_to():
     code = "import os, tests.conftest; print(repr(os.environ['CUDA_VISIBLE_DEVICES']))"
-    assert python("-c", code, CUDA_VISIBLE_DEVICES="0", LAYERWISE_TEST_GPU="").strip() == "''"
-    assert python("-c", code, CUDA_VISIBLE_DEVICES="0", LAYERWISE_TEST_GPU="1").strip() == "'0'"
+    for asked, seen in (("", "''"), ("1", "'0'")):
+        process = Forked("-c", code, CUDA_VISIBLE_DEVICES="0", LAYERWISE_TEST_GPU=asked)
+        assert process.output().splitlines()[-1] == seen
 
 
 def reduced_precisions():

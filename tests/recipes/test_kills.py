@@ -15,14 +15,23 @@ import pytest
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
-from benchmarks.kills import PATIENCE, Moment, Run, write_images
+from benchmarks import kills
+from benchmarks.kills import PATIENCE, Moment, write_images
 from tests.documents import examples
+from tests.processes import Forked
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.xdist_group("kills"),
     pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
 ]
+
+
+class Run(kills.Run):
+    """Rank 0 starts at once. It launches rank 1 as usual."""
+
+    def start(self, variables):
+        return Forked(*self.command[1:], log=self.log, **variables)
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +122,7 @@ wait ${{tasks[1]}} && wait ${{tasks[0]}}
 """
 
 
-class Job(Run):
+class Job(kills.Run):
     @property
     def command(self):
         return ["bash", "job.sh"]

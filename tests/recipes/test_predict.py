@@ -1,8 +1,6 @@
 """predict, and how it and embed go on after a kill."""
 
 import csv
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +16,8 @@ from recipes.embed import embed
 from recipes.evaluate import evaluate
 from recipes.inference.rows import RowFile
 from recipes.predict import as_text, predict
-from tests.images import folder_of, run, tiny, write_classes, write_image
-from tests.processes import ROOT
+from tests.images import folder_of, run_on_random_weights, tiny, write_classes, write_image
+from tests.processes import ROOT, Forked
 from toolkit.errors import BadValue
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -40,7 +38,8 @@ def rows_of(path):
 @pytest.mark.parametrize("config", ["cifar10/finetune", "cifar10/linear", "quickstart"])
 @pytest.mark.slow
 def test_a_run_predicts_as_its_own_classifier_does(config, images):
-    cli = run(tiny(images, "--model.backbone=resnet_mini", "--data.image_size=20", config=config))
+    words = tiny(images, "--model.backbone=resnet_mini", "--data.image_size=20", config=config)
+    cli = run_on_random_weights(words)
     main(["predict", f"{folder_of(cli)}/last.ckpt", str(images / "val"), "out.csv"])
     rows, method = rows_of("out.csv"), cli.model.eval()
     pixels = torch.stack([to_tensor(Image.open(row["path"])) for row in rows])
@@ -122,8 +121,8 @@ main(sys.argv[1:])
 @pytest.mark.slow
 def test_the_same_command_goes_on_after_a_kill(command, suffix, classifier, images):
     words = [command, classifier, str(images), "--batch_size=4"]
-    killed = subprocess.run([sys.executable, "-c", KILLED, *words, f"out/a.{suffix}"], check=False)
-    assert killed.returncode == -9 and not Path(f"out/a.{suffix}").exists()
+    killed = Forked("-c", KILLED, *words, f"out/a.{suffix}")
+    assert killed.wait() == -9 and not Path(f"out/a.{suffix}").exists()
     (progress,) = Path("out").glob(".*.rows")
     with progress.open("ab") as file:
         file.write(b"torn")

@@ -1,4 +1,3 @@
-import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,7 +7,7 @@ import torch
 
 from tests.images import tiny, write_splits
 from tests.optimizer_cases import assert_same
-from tests.processes import on_two_ranks, python
+from tests.processes import last_json, on_two_ranks, python, under_torchrun
 from tests.recipes.method_cases import METHODS, PUBLISHED
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recipes on two ranks")]
@@ -20,13 +19,13 @@ def results(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("two_ranks"))
         (write_splits("d") / "train/red/empty.png").touch()
         output = on_two_ranks(Path(__file__).with_name("two_ranks.py"), "d")
-    return json.loads(output.splitlines()[-1])
+    return last_json(output)
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_gradients_equal_one_process_on_the_joined_batch(results, name):
-    whole, in_pieces_and_blocks = results["gradient errors"][name]
-    assert whole < 1e-10 and in_pieces_and_blocks < 1e-10
+    whole, in_micro_batches = results["gradient errors"][name]
+    assert whole < 1e-10 and in_micro_batches < 1e-10
 
 
 @pytest.mark.parametrize("name", ["SimCLR", "MoCoV3"])
@@ -37,13 +36,13 @@ def test_a_compiled_loss_gathers_within_its_one_graph(results, name):
 
 def test_a_rank_that_fills_its_cache_is_waited_for(images):
     script = Path(__file__).with_name("slow_cache.py")
-    assert on_two_ranks(script, images).count("cached 33 images") == 2
+    assert on_two_ranks(script, images).count("cached 33 images") == 1
 
 
 def test_torchrun_trains_inside_a_slurm_job(images):
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "job", "SLURM_NTASKS": "2", "SLURM_PROCID": "0"}
     more = "--run_dir=run", "--trainer.devices=2", "--trainer.max_steps=1"
-    on_two_ranks("-m", "recipes.cli", "fit", *tiny(images, *more), **job)
+    under_torchrun("-m", "recipes.cli", "fit", *tiny(images, *more), **job)
     assert Path("run/last.ckpt").exists()
 
 
@@ -71,7 +70,9 @@ def test_two_nodes_match_one_node_of_two_processes(images):
         more = [f"--trainer.num_nodes={nodes}", f"--trainer.devices={2 // nodes}"]
         more += ["--data.batch_size=4", f"--trainer.default_root_dir=nodes-{nodes}"]
         recipe = ["-m", "recipes.cli", "fit", *tiny(images, *more)]
-        python(*launcher, f"--master-port={port}", *recipe, OMP_NUM_THREADS="1")
+        if nodes == 1:
+            return on_two_ranks(*recipe)
+        return python(*launcher, f"--master-port={port}", *recipe, OMP_NUM_THREADS="1")
 
     checkpoints = []
     for nodes in (1, 2):

@@ -64,7 +64,7 @@ def test_from_any_step(images, config, more):
 def test_a_finished_run_goes_on_when_it_is_given_longer(images, limit):
     arguments = tiny(images, "--trainer.max_epochs=2", "--model.optimization.total_steps=6")
     path = folder_of(run([*arguments, limit])) / "last.ckpt"
-    for longer in ([], ["--trainer.max_steps=6"]):
+    for longer in (["--trainer.max_steps=-1"], ["--trainer.max_steps=6"]):
         assert_ends_alike(run([*arguments, *longer, f"--ckpt_path={path}"]), run(arguments))
 
 

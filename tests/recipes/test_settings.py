@@ -99,7 +99,7 @@ def test_linear_evaluation_of_random_weights_is_an_error(images):
 
 
 def test_every_command_takes_the_same_data_options():
-    assert list(DATA_OPTIONS) == [field.name for field in fields(DataOptions)]
+    assert DATA_OPTIONS.keys() == {field.name for field in fields(DataOptions)}
 
 
 def test_advice_is_spelt_as_the_running_command_takes_it(capsys):

@@ -54,7 +54,7 @@ def test_the_summary_counts_the_images_that_are_used(no_report, capsys):
 
 @pytest.mark.slow
 def test_a_run_prints_nothing_from_a_library(images):
-    command = [sys.executable, "-m", "recipes.cli", "fit", *tiny(images, "--trainer.max_steps=2")]
+    command = [sys.executable, "-m", "recipes.cli", "fit", *tiny(images, "--trainer.max_steps=3")]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
     assert done.stdout.startswith("Method ") and done.stderr == ""
 

@@ -1,6 +1,6 @@
 """A second device without a GPU: its tensors say that they are on `gpu`, and compute on the CPU.
 
-Mixing it with the CPU raises, as on CUDA, and `SimulatedGPU.events` lists the launches, uploads and syncs.
+Mixing it with the CPU raises, as on CUDA, and `events` lists the launches, uploads and syncs.
 These are dispatched operations, so near to what CUDA would count. It knows nothing of NCCL, pinned
 memory, autocast's casts or time.
 

@@ -197,8 +197,7 @@ def use_own_backbone(images):
     used, left, own = set(), [], {"backbone": backbone, "image_size": 16}
     backbone.register_forward_pre_hook(lambda _, inputs: used.add(inputs[0].device.type))
     with SimulatedGPU(), ExitStack() as patches:
-        for command in ("evaluate", "predict", "embed"):
-            patches.enter_context(mock.patch(f"recipes.{command}.best_device", lambda: GPU))
+        use_the_gpu(patches)
         evaluate("own.pth", images, save="saved", **own)
         left.append(backbone[0].weight.device.type)
         for command in (predict, embed):
@@ -210,8 +209,8 @@ def use_own_backbone(images):
 def use_a_model(model, images, name, *, on_the_gpu):
     """What evaluate, predict and embed give, with that device as the best that there is."""
     with SimulatedGPU() as gpu, ExitStack() as patches:
-        for command in ("evaluate", "predict", "embed") * on_the_gpu:
-            patches.enter_context(mock.patch(f"recipes.{command}.best_device", lambda: GPU))
+        if on_the_gpu:
+            use_the_gpu(patches)
         result = evaluate(model, images, save=name)
         predict(name, images, f"{name}.csv")
         embed(name, images, f"{name}.npz")
@@ -226,3 +225,8 @@ class _UnseenInputs(Inputs):
         self.devices = {tensor.device.type for tensor in [*tensors, *module.parameters()]}
         *views, labels = (getattr(tensor, "host", tensor) for tensor in tensors)
         super().on_train_batch_start(trainer, module, (views, labels), index)
+
+
+def use_the_gpu(patches):
+    for module in ("evaluate", "inference.output"):
+        patches.enter_context(mock.patch(f"recipes.{module}.best_device", lambda: GPU))

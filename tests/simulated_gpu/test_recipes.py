@@ -9,7 +9,7 @@ import torch
 
 from recipes.augment import Augment
 from recipes.run.report import read_metrics
-from tests.images import tiny, write_bands, write_clothes
+from tests.images import tiny, weights_file, write_bands, write_clothes
 from tests.processes import ROOT
 from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL
 from tests.released import runs
@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpu")]
 UNLOGGED = ["--trainer.log_every_n_steps=1000", "--trust_ratios.every_n_steps=1000"]
 
 
-def assert_keeps_the_card_busy(run):
+def assert_keeps_the_gpu_busy(run):
     assert run["devices"] == {"gpu"}
     assert max(run["syncs"][1:]) == 1  # the first step is logged
     assert run["uploaders"] <= {"toolkit/support/devices.py"}
@@ -29,7 +29,7 @@ def assert_keeps_the_card_busy(run):
 @pytest.mark.parametrize("config", PUBLISHED)
 def test_published_configs_train_within_the_counts(gpu, config):
     run = gpu("fit", [f"--config={config}", *SMALL, *PUBLISHED[config], *UNLOGGED])
-    assert_keeps_the_card_busy(run)
+    assert_keeps_the_gpu_busy(run)
     assert run["data"].keys() == {"launch", "upload"}
     assert run["data"]["launch"] <= 100 and run["data"]["upload"] <= 4
     assert max(update["launch"] for update in run["updates"][1:]) <= 100
@@ -42,12 +42,14 @@ def test_every_method_ends_as_on_the_cpu(gpu, name, images):
     views += [{"size": 8, "copies": 2}] * (name == "DINO")
     settings = METHODS[name] | {"backbone": "vit_mini", "backbone_args": {"depth": 1}}
     settings |= {"clip_per_tensor": name == "DINO"}
+    if name == "LinearEvaluation":
+        settings["pretrained"] = weights_file("vit_mini", 16, depth=1)
     settings["optimization"] = {"optimizer": {"class_path": "LARS", "init_args": {"lr": 0.05}}}
     arguments = [f"--model={json.dumps({'class_path': name, 'init_args': settings})}"]
     arguments += [*tiny(images, *UNLOGGED)[2:], f"--data.views={json.dumps(views)}"]
     arguments += ["--data.image_size=16", "--trainer.gradient_clip_val=0.5"]
     on_gpu, on_cpu = (gpu("fit", arguments, on_the_gpu=there) for there in (True, False))
-    assert_keeps_the_card_busy(on_gpu)
+    assert_keeps_the_gpu_busy(on_gpu)
     torch.testing.assert_close(on_gpu["weights"], on_cpu["weights"], atol=1e-4, rtol=1e-4)
     assert on_gpu["metrics"] == pytest.approx(on_cpu["metrics"], rel=1e-3)
 
@@ -114,10 +116,10 @@ def test_a_users_backbone_is_left_where_it_was(gpu, images):
 def test_high_depth_bands_with_turns_end_as_on_the_cpu(gpu, storage):
     write_bands("d", count=16)
     turns = {"vertical_flip": 0.5, "quarter_turns": 1.0, "rotation": 30.0}
-    views = f"--data.views={json.dumps([turns | {'jitter': [0.4, 0.4, 0.2, 0.1]}])}"
+    views = f"--data.views={json.dumps([turns | {'jitter': [0.4, 0.4, 0.2, 0.1], 'copies': 2}])}"
     arguments = tiny("d", views, f"--data.storage={storage}", *UNLOGGED)
     on_gpu, on_cpu = (gpu("fit", arguments, on_the_gpu=there) for there in (True, False))
-    assert_keeps_the_card_busy(on_gpu)
+    assert_keeps_the_gpu_busy(on_gpu)
     torch.testing.assert_close(on_gpu["inputs"], on_cpu["inputs"], atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(on_gpu["weights"], on_cpu["weights"], atol=1e-3, rtol=1e-3)
 
@@ -138,7 +140,7 @@ def test_two_optimizers_end_as_on_the_cpu_also_after_a_resume(gpu, images):
     more = f"--model.optimization.rules={json.dumps(rules)}", "--data.batch_size=4"
     arguments = tiny(images, *more, *UNLOGGED)
     unbroken = gpu("fit", arguments, save_at=[3])
-    assert_keeps_the_card_busy(unbroken)
+    assert_keeps_the_gpu_busy(unbroken)
     resumed = gpu("fit", [*arguments, "--ckpt_path=3.ckpt"])
     for other in (resumed, gpu("fit", arguments, on_the_gpu=False)):
         torch.testing.assert_close(other["weights"], unbroken["weights"], atol=1e-3, rtol=1e-3)
@@ -164,7 +166,7 @@ def test_runs_with_a_trained_model_end_as_on_the_cpu(gpu, config, more):
     on_gpu = gpu("fit", arguments)
     shutil.rmtree("cache", ignore_errors=True)
     on_cpu = gpu("fit", arguments, on_the_gpu=False)
-    assert_keeps_the_card_busy(on_gpu)
+    assert_keeps_the_gpu_busy(on_gpu)
     torch.testing.assert_close(on_gpu["weights"], on_cpu["weights"], atol=1e-2, rtol=1e-2)
     assert on_gpu["metrics"] == pytest.approx(on_cpu["metrics"], rel=1e-2)
 

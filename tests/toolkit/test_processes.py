@@ -1,7 +1,6 @@
 """Two processes against one."""
 
 import csv
-import json
 import os
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy
 
 from tests.modules import Regressor, fit, loader, trainer
-from tests.processes import on_two_ranks, python
+from tests.processes import last_json, on_two_ranks, python
 from tests.reference.knn import knn_accuracy, labelled_points
 from tests.toolkit.regression import batches, scale_of_one_step
 from tests.toolkit.test_mixin import Thaw
@@ -37,7 +36,7 @@ def ranks(folder):
     torch.save(POINTS, folder / "knn.pt")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        return json.loads(on_two_ranks(Path(__file__).with_name("two_ranks.py")).splitlines()[-1])
+        return last_json(on_two_ranks(Path(__file__).with_name("two_ranks.py")))
 
 
 def alone(data=None, **settings):

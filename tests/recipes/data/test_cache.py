@@ -1,8 +1,6 @@
 """Large originals, decoded once."""
 
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from recipes.augment import Augment
 from recipes.data import ImageData
 from tests.images import Batches, write_bands, write_image
 from tests.modules import trainer
-from tests.processes import environment
+from tests.processes import Forked
 from tests.recipes.method_cases import build
 
 SIDE = 32  # twice the input's, which is more than these views need
@@ -101,10 +99,10 @@ def test_a_killed_build_goes_on_and_two_may_run_at_once():
         "if sys.argv[1:]: os.fsync = lambda _: len(entries()) > 5 and os.kill(os.getpid(), 9)\n"
         "ready()"
     )
-    assert subprocess.run([sys.executable, "-c", code, "dies"], env=environment()).returncode == -9
+    assert Forked("-c", code, "dies").wait() == -9
     finished = {path: stamp for path, stamp in entries().items() if path.suffix == ".npy"}
     assert len(finished) == 5 and len(entries()) == 6
-    both = [subprocess.Popen([sys.executable, "-c", code], env=environment()) for _ in range(2)]
+    both = [Forked("-c", code) for _ in range(2)]
     assert [process.wait() for process in both] == [0, 0]
     assert len(entries()) == 12 and finished.items() <= entries().items()
     torch.testing.assert_close(batches_of(), batches_of(cache_dir="fresh"), atol=0, rtol=0)

@@ -32,7 +32,7 @@ from tests.images import (
     write_splits,
 )
 from tests.modules import SaveAt, trainer
-from tests.processes import on_two_ranks
+from tests.processes import last_json, on_two_ranks
 from tests.recipes.method_cases import build
 
 pytestmark = pytest.mark.usefixtures("no_report", "hugging_face")
@@ -272,7 +272,7 @@ def test_two_processes_see_what_one_does_and_resume_exactly(monkeypatch):
     roots.append([(str(path), label) for path, label in NAMED["paths"]("d")])
     monkeypatch.setenv("ROOTS", json.dumps(roots))
     monkeypatch.setenv("HF_DATASETS_CACHE", str(Path.cwd() / "hugging-face"))
-    result = json.loads(on_two_ranks(Path(__file__).with_name("two_ranks.py")).splitlines()[-1])
+    result = last_json(on_two_ranks(Path(__file__).with_name("two_ranks.py")))
     alone, (first, second) = result["alone"], (rank[0][0] for rank in result["ranks"])
     assert [a + b for a, b in zip(first["labels"], second["labels"], strict=True)] == alone[
         "labels"

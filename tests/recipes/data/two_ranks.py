@@ -18,7 +18,7 @@ def train(root, devices, *more):
     fixed = "--model.backbone=vit_mini", "--model.optimization.optimizer.lr=0"
     data = f"--data.batch_size={4 // devices}", "--data.storage=stream", "--data.holdout=0.3"
     arguments = tiny("d", *fixed, *data, f"--trainer.devices={devices}", "--data.cache_dir=c")
-    cli = runner_for([*arguments, "--model.probe=false", f"--data.root={root}", *more])
+    cli = runner_for([*arguments, "--model.probe=false", *more], data={"root": root})
     cli.trainer.callbacks += [batches := Batches(), SaveAt(1)]
     cli.run()
     metrics = cli.trainer.callback_metrics

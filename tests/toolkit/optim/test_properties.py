@@ -109,16 +109,18 @@ def test_updates_below_the_rounding_step_add_up(case, engine):
     steps = 100 if (engine.name, engine.device) == ("triton", "cpu") else 1000
     lr = {"lars": 0.9, "lars-popular": 9, "lamb": 0.2}.get(case.name, 0.22) / steps
 
-    def change(dtype, **settings):
+    def change(dtype, steps=steps, backend=engine.backend, **settings):
         param = torch.nn.Parameter(torch.full((8, 8), 1.5, dtype=dtype, device=engine.device))
         param.grad = torch.ones_like(param)
-        optimizer = case([param], lr=lr, backend=engine.backend, **settings)
+        optimizer = case([param], lr=lr, backend=backend, **settings)
         for _ in range(steps):
             optimizer.step()
         return 1.5 - param.float().mean().item()
 
-    assert change(torch.bfloat16, kahan=False) == 0  # each update alone is lost
-    assert change(torch.bfloat16) == pytest.approx(change(torch.float32), rel=0.02)
+    # Each update alone is lost.
+    assert change(torch.bfloat16, backend="foreach", kahan=False) == 0
+    assert change(torch.bfloat16, steps // 10, kahan=False) == 0
+    assert change(torch.bfloat16) == pytest.approx(change(torch.float32, backend="foreach"), 0.02)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-21, 1e-10, 1e19, 1e30])

@@ -1,16 +1,15 @@
-import json
 from pathlib import Path
 
 import pytest
 
 from tests.optimizer_cases import KERNEL_CASES
-from tests.processes import on_two_ranks
+from tests.processes import last_json, on_two_ranks
 
 
 @pytest.mark.slow
 def test_fsdp2_and_zero_equal_one_process():
     output = on_two_ranks(Path(__file__).with_name("sharded_runs.py"))
-    results = json.loads(output.splitlines()[-1])
+    results = last_json(output)
     assert len(results) >= 3 * len(KERNEL_CASES)
     for name, (distance, collectives) in results.items():
         assert distance < 1e-6, name

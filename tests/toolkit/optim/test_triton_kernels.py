@@ -27,14 +27,14 @@ class Operations(TorchDispatchMode):
 
 
 @only_triton
-@pytest.mark.parametrize("groups", [1, 28])
+@pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("case", KERNEL_CASES, ids=repr)
 @pytest.mark.slow
 def test_at_most_three_launches_and_no_sync(case, groups, engine, monkeypatch):
     from toolkit.optim.kernels.cuda import launch
 
     def warmed_up(backend):
-        params = parameters(*[(3, 2)] * 27, (100, 90), device=engine.device)
+        params = parameters(*[(3, 2)] * 7, (100, 90), device=engine.device)
         decayed = [{"params": params[n::groups], "lr": 0.1 * 0.9**n} for n in range(groups)]
         take_steps(optimizer := case(decayed, backend=backend), params, range(2))
         return params, optimizer

@@ -1,11 +1,10 @@
 """The mixin against loops written by hand, across a stop and a resume, on one process and two."""
 
-import json
 from pathlib import Path
 
 import pytest
 
-from tests.processes import on_two_ranks
+from tests.processes import last_json, on_two_ranks
 from tests.toolkit.optimization.by_hand import SCENARIOS, cosine, errors
 
 
@@ -17,7 +16,7 @@ def two_processes(test):
 def ranks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("two_ranks"))
-        return json.loads(on_two_ranks(Path(__file__).with_name("two_ranks.py")).splitlines()[-1])
+        return last_json(on_two_ranks(Path(__file__).with_name("two_ranks.py")))
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
