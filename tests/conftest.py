@@ -25,7 +25,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slow ones first, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
 def pytest_collection_finish():
+    gc.set_threshold(50_000)
     gc.freeze()  # or every collection, and every forked worker, goes through all of torch
 
 

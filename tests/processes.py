@@ -1,5 +1,6 @@
 """Run test code in other processes."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -69,6 +70,7 @@ def _run_as_main(arguments, variables, log):
     os.environ.update(variables)
     rank_zero_only.rank = int(variables.get("RANK", 0))  # Lightning reads it as it is imported
     multiprocessing.set_start_method("fork", force=True)
+    gc.freeze()
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     first, *rest = arguments
@@ -100,4 +102,4 @@ def under_torchrun(*arguments, **variables):
 
 
 def last_json(output):
-    return json.loads([line for line in output.splitlines() if line.startswith(("{", "[{"))][-1])
+    return json.loads([line for line in output.splitlines() if line.startswith(("{", "[["))][-1])

@@ -19,12 +19,24 @@ from tests.modules import Record, trainer
 from tests.processes import ROOT
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+RELEASED = "tests/released/format-2/manual"  # the programs in that release's manual
 
 
 def fit_commands():
-    scripts = "".join(script for page in PAGES for script in examples(page, "sh"))
+    pages = [*PAGES, *ROOT.glob(f"{RELEASED}/*.md")]
+    scripts = "".join(script for page in pages for script in examples(page, "sh"))
     commands = re.findall(r"(?:layerwise|recipes\.cli) fit (.*)", scripts.replace("\\\n", ""))
-    return [shlex.split(command, comments=True) for command in commands]
+    return [shlex.split(command, comments=True) for command in sorted(set(commands))]
+
+
+@pytest.mark.parametrize("old", sorted(ROOT.glob(f"{RELEASED}/*.md")), ids=lambda old: old.stem)
+def test_the_released_manuals_programs_are_todays_but_for_one_call(old):
+    """So the tests below run them. Once a page's programs change, run its old ones too."""
+    page = old.name if old.name == "README.md" else f"docs/{old.name}"
+    call, step = "param_groups(net, rules), lr=1e-3", "param_groups(net, rules, lr=1e-3)"
+    is_followed = old.stem in ("README", "tutorial")  # the others' commands are parsed below
+    for kind in ("python", "yaml", "sh") if is_followed else ("python", "yaml"):
+        assert [code.replace(call, step) for code in examples(old, kind)] == examples(page, kind)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class Runner:
         if config.seed_everything is not False:
             seed = None if config.seed_everything is True else config.seed_everything
             config.seed_everything = seed_everything(seed, workers=True, verbose=False)
-        text = HEADER + parser().dump(config, skip_none=False)
+        text = HEADER + parser().dump(config, skip_none=False, skip_validation=True)
         if request.prints_config:
             print(text, end="")
             raise SystemExit(0)

@@ -19,7 +19,7 @@ from recipes.fit import fit
 from recipes.methods import Distillation
 from tests.images import folder_of, names, run, tiny, write_bands, write_clothes, write_image
 from tests.pretrained import DINOV2, VIT
-from tests.processes import ROOT, on_two_ranks, python
+from tests.processes import ROOT, Forked, on_two_ranks
 from toolkit.errors import BadValue
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -189,13 +189,16 @@ def test_bands_that_the_teacher_cannot_take_are_errors():
         run(distil("d"))
 
 
-@pytest.mark.parametrize(("strategy", "launch"), [("ddp", on_two_ranks), ("ddp_spawn", python)])
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 @pytest.mark.slow
-def test_two_ranks_share_the_teachers_work(strategy, launch, images):
+def test_two_ranks_share_the_teachers_work(strategy, images):
     ranks = ["--trainer.devices=2", f"--trainer.strategy={strategy}", "--run_dir=run"]
     student = ["--model.backbone=null", f"--model.pretrained={DINOV2}", "--data.image_size=28"]
     words = distil(images, f"--model.teacher={TEACHER}", *ranks, *student)
-    launch("-m", "recipes.cli", "fit", *words)
+    command = "-m", "recipes.cli", "fit", *words
+    assert "Files are in" in (
+        on_two_ranks(*command) if strategy == "ddp" else Forked(*command).output()
+    )
     (cache,) = Path("cache").glob("*.rows")
     mean = Distillation.load_from_checkpoint("run/last.ckpt").mean
     assert cache.stat().st_size == 33 * (4 * len(mean) + 12)

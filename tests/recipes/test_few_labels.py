@@ -17,6 +17,7 @@ from tests.recipes.method_cases import build
 from toolkit.errors import BadValue
 
 pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = pytest.mark.xdist_group("few labels")  # or each worker would train its own encoder
 SMALL = ["--data.image_size=24", "--data.num_workers=0", "--data.eval_crop=1"]
 
 

@@ -1,6 +1,5 @@
 """`fit` in a script or a notebook."""
 
-import json
 import os
 import signal
 from datetime import timedelta
@@ -25,7 +24,7 @@ from tests.backbones import Broken, Quadrants, Unpooled
 from tests.images import tiny
 from tests.modules import Record
 from tests.optimizer_cases import assert_same
-from tests.processes import python
+from tests.processes import Forked, last_json
 from toolkit import Optimization, Refusal, Rule, WarmupLinear
 from toolkit.optim import LARS
 
@@ -211,5 +210,5 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_a_script_trains_on_two_devices_several_times_and_then_on_one(images):
     Path("script.py").write_text(SCRIPT)
-    spawned, *launched = json.loads(python("script.py", images).splitlines()[-1])
+    spawned, *launched = last_json(Forked("script.py", images).output())
     assert launched == [spawned] * 2 and len(list(Path("runs").iterdir())) == 3

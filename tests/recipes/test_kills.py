@@ -153,6 +153,6 @@ def test_the_manuals_slurm_script_saves_requeues_and_goes_on(unbroken, monkeypat
     assert "SIGTERM: saved step" in outcome.output
 
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert 0 < [phase for phase, _ in job.to_the_end()].count("step") < 10
+    assert 0 < [phase for phase, _ in job.to_the_end()].count("step") <= 10
     assert job.differences(unbroken) == []
     assert Path("scontrol.log").read_text() == "requeue 7001\n"

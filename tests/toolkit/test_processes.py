@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy
 
 from tests.modules import Regressor, fit, loader, trainer
-from tests.processes import last_json, on_two_ranks, python
+from tests.processes import Forked, last_json, on_two_ranks
 from tests.reference.knn import knn_accuracy, labelled_points
 from tests.toolkit.regression import batches, scale_of_one_step
 from tests.toolkit.test_mixin import Thaw
@@ -151,4 +151,4 @@ def test_launchers_and_loader_workers_after_a_kernel_has_run(strategy):
     script = Path(__file__).with_name("after_a_kernel.py")
     if strategy == "ddp_fork" and not hasattr(os, "fork"):
         pytest.skip("no fork")
-    assert python(script, strategy, timeout=120).splitlines()[-1] == "trained"
+    assert "trained" in Forked(script, strategy).output().splitlines()

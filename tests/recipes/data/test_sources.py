@@ -21,6 +21,7 @@ from recipes.augment import Augment
 from recipes.data import ImageData
 from recipes.embed import embed
 from recipes.fit import fit
+from tests.backbones import Quadrants
 from tests.images import (
     COLOURS,
     Batches,
@@ -107,7 +108,7 @@ def batches_of(root, val_root=None, ckpt_path=None, **settings):
     torch.manual_seed(0)
     data = ImageData(root, val_root, 16, [Augment(copies=2)], 4, **settings)
     runner = trainer(max_epochs=2, callbacks=[batches := Batches(), SaveAt(2)])
-    runner.fit(build("SimCLR"), data, ckpt_path=ckpt_path)
+    runner.fit(build("SimCLR", Quadrants()), data, ckpt_path=ckpt_path)
     return batches.seen, list(data.val_dataloader())
 
 
@@ -119,14 +120,18 @@ def assert_same_batches(ours, theirs):
 @pytest.mark.parametrize("kind", NAMED | NAMELESS)
 def test_the_same_batches_as_a_folder_also_after_a_resume(kind, storage):
     write_splits("d", 6, 2)
-    make, settings = (NAMED | NAMELESS)[kind], {"storage": storage, "holdout": 0.3}
+    make, settings = (
+        (NAMED | NAMELESS)[kind],
+        {"storage": storage, "holdout": 0.3, "num_workers": 0},
+    )
     if kind in NAMED:  # then the hold-out is the same too
         assert_same_batches(
             batches_of(make("d/train"), **settings), batches_of("d/train", **settings)
         )
     steps, validation = batches_of("d", **settings)
     roots = make("d/train"), make("d/val")
-    assert_same_batches(batches_of(*roots, **settings), (steps, validation))
+    with_a_worker = batches_of(*roots, **settings | {"num_workers": 1})
+    assert_same_batches(with_a_worker, (steps, validation))
     resumed, _ = batches_of(*roots, ckpt_path="2.ckpt", **settings)
     assert_same_batches(resumed, {step: steps[step] for step in range(2, 8)})
 

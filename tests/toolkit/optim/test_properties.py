@@ -35,9 +35,18 @@ def as_numpy(tensor):
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
-@settings(max_examples=12)
-@given(data=st.data())
-def test_agrees_with_the_reference(case, engine, data):
+def test_agrees_with_the_reference(case, engine):
+    is_interpreted = (engine.name, engine.device) == ("triton", "cpu")  # at half a second each
+
+    @settings(max_examples=6 if is_interpreted else 12)
+    @given(st.data())
+    def check(data):
+        check_against_the_reference(case, engine, data)
+
+    check()
+
+
+def check_against_the_reference(case, engine, data):
     dtypes = [torch.float32]
     if case.name != "wrapper":
         dtypes += [torch.bfloat16] + [torch.float16] * (engine.name != "numba")

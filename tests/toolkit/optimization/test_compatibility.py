@@ -319,6 +319,6 @@ def test_modules_and_loaders(name):
         return model
 
     assert name in {*MODULES, *LOADERS, "pytorch_lightning"}
-    refused = KINDS[name] == "Refused"
+    refused = KINDS[name] == "Error"
     with pytest.raises(Refusal, match=CAUSES[name]) if refused else contextlib.nullcontext():
         assert_both_agree(run)

@@ -1,12 +1,11 @@
 """Under `--ckpt_path`, a LightningCLI puts the checkpoint's settings over the command line's."""
 
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 
-from toolkit.optimization import Optimization
 from toolkit.support import lightning_arguments
 from toolkit.support import lightning_internals as internals
 
@@ -52,7 +51,7 @@ def _changed(present: Any, built: Any, old: Any, new: Any) -> Any:
     """Only the fields that differ: the module's constructor may have changed others."""
     if isinstance(present, list | tuple) and len(present) == len(built) == len(old):
         return list(map(_changed, present, built, old, new))
-    if not isinstance(present, Optimization) or not isinstance(built, Optimization) or not old:
+    if not (is_dataclass(present) and is_dataclass(built) and old):
         return built
     old, new = (side.get("init_args", side) for side in (old, new))
     names = [field.name for field in fields(built) if old.get(field.name) != new.get(field.name)]
