@@ -27,26 +27,6 @@ _AT_ONCE = 50_000  # names: enough to be quick, and few enough to take little me
 Indices = NDArray[np.int64]
 
 
-class Source(Protocol):
-    """Images by number. Batching, caching and resuming know nothing else about them."""
-
-    @property
-    def suits_workers(self) -> bool:
-        """Whether copies of it in other processes read the same."""
-
-    def name(self, number: int) -> str:
-        """For messages and results."""
-
-    def keys(self, numbers: Indices) -> list[str]:
-        """Their names within the set, which stay when the set is moved."""
-
-    def stamp(self, number: int) -> str | None:
-        """Changes whenever the image does. None if nobody can tell."""
-
-    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
-        """It may be reduced as far as `min_side`. Any random choice follows from `seed`."""
-
-
 class Paths:
     """Many paths in one buffer: reading a list of strings makes a forked worker copy it."""
 
@@ -72,31 +52,38 @@ class Paths:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Named:
-    """A source whose images go by their paths, or by their numbers if they have none."""
+class Source:
+    """Images by number. Batching, caching and resuming know nothing else about them."""
 
-    noun: ClassVar[str] = "image"
+    noun: ClassVar[str] = "image"  # for those without a path, which go by their numbers
     paths: Paths | None = None
     prefix: str = ""  # the folder that holds them, as their paths begin
 
     @property
     def suits_workers(self) -> bool:
+        """Whether copies of it in other processes read the same."""
         return True
 
     def name(self, number: int) -> str:
         return f"{self.noun} {number}" if self.paths is None else self.paths[number]
 
     def keys(self, numbers: Indices) -> list[str]:
+        """Their names within the set, which stay when the set is moved."""
         if self.paths is None:
             return list(map(self.name, numbers.tolist()))
         return self.paths.below(self.prefix, numbers)
 
     def stamp(self, number: int) -> str | None:
+        """Changes whenever the image does. None if nobody can tell."""
         return None
+
+    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
+        """It may be reduced as far as `min_side`. Any random choice follows from `seed`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Files(Named):
+class Files(Source):
     def stamp(self, number: int) -> str:
         """With the time of any change: a copy may keep its size and modification time."""
         path = self.name(number)
@@ -113,7 +100,7 @@ def prefix_of(folder: os.PathLike[str] | str) -> str:
 
 
 @dataclass(frozen=True)
-class InMemory(Named):
+class InMemory(Source):
     pixels: Tensor  # uint8, on the CPU
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
@@ -209,7 +196,7 @@ class Images:
 
 
 @dataclass(frozen=True)
-class _Chain(Named):
+class _Chain(Source):
     """One set after another."""
 
     sets: Sequence[Images]

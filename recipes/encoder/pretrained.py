@@ -149,10 +149,12 @@ def _as_the_processor(settings: dict[str, Any], channels: int) -> tuple[int, flo
 
 @contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """It would tabulate the weights that we leave out on purpose."""
+    """It would tabulate the weights that we leave out on purpose. Downloads keep their bars."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
         logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)

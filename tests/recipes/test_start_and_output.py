@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from recipes.cli import main
+from recipes.encoder import Encoder
 from tests.images import tiny, write_classes
+from tests.pretrained import DINOV2
 from tests.processes import ROOT, environment, python
 
 MODEL = str(ROOT / "tests/released/0.1.0/encoder")
@@ -64,3 +66,9 @@ def test_a_run_prints_nothing_from_a_library(images):
 def test_importing_us_and_fit_leave_torch_lightning_and_the_allocator_alone(images):
     lines = python(ROOT / "tests/recipes/in_a_fresh_process.py", images).splitlines()
     assert [line for line in lines if line.startswith("Changed")] == ["Changed: []"] * 2
+
+
+def test_opening_a_hugging_face_model_prints_nothing(hub, capfd):
+    capfd.readouterr()
+    Encoder.load(DINOV2)
+    assert capfd.readouterr() == ("", "")

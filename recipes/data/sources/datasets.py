@@ -21,7 +21,7 @@ from recipes.data.formats import decode
 from recipes.data.formats.arrays import from_array
 from recipes.data.formats.photos import from_pillow
 from recipes.data.formats.picture import Picture
-from recipes.data.images import Images, Named, Paths, prefix_of, some_of
+from recipes.data.images import Images, Paths, Source, prefix_of, some_of
 from recipes.data.sources.part import (
     Part,
     encoded,
@@ -38,7 +38,7 @@ _SHOWS_PROGRESS_FROM = 2000
 
 
 @dataclass(frozen=True)
-class Items(Named):
+class Items(Source):
     noun = "item"
     dataset: Any
     image_at: Any  # a key or a place in an item; None if the item is the image

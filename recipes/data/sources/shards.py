@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.data.formats.picture import Picture
-from recipes.data.images import Images, Named, Paths, some_of
+from recipes.data.images import Images, Paths, Source, some_of
 from recipes.data.sources.datasets import as_picture, common_prefix
 from recipes.data.sources.part import (
     TRAINING,
@@ -28,7 +28,7 @@ from toolkit.errors import BadValue
 
 
 @dataclass(frozen=True)
-class Rows(Named):
+class Rows(Source):
     """A table of one column, which is mapped from disk, so workers share it."""
 
     noun = "row"

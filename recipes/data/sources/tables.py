@@ -54,7 +54,7 @@ def table_parts(path: Path, folders: Sequence[Path], options: DataOptions) -> di
         ignored = sum(listing.ignored for listing in finder.listings)
         for file in filterfalse(labels.__contains__, finder.paths):
             labels[file] = None
-            remarks.add("images without a row have no label", file)
+            remarks.add("images without a row", file)
     prefixes = list(map(prefix_of, finder.folders))
     note = "" if table.label is None else f"; labels from the column {table.names[table.label]}"
     if remarks.counts:

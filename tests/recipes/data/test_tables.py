@@ -87,7 +87,7 @@ def test_missing_and_repeated_rows_are_counted_and_named():
     with pytest.warns(UserWarning, match=cause):
         data = opened(text)
     assert labels_of(data) == LABELS | {"unlisted": ""}
-    assert "1 images without a row have no label (d/images/unlisted.png)" in str(data.splits)
+    assert "1 images without a row (d/images/unlisted.png)" in str(data.splits)
 
 
 @pytest.mark.parametrize("header", ["", "Bild,Tier\n", "id,name\n"])
