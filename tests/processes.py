@@ -80,8 +80,9 @@ def _run_as_main(arguments, variables, log):
     elif first == "-c":
         exec(rest[0], {"__name__": "__main__"})
     else:
-        sys.path.insert(0, str(Path(first).parent))
-        runpy.run_path(first, run_name="__main__")
+        script = Path(first).absolute()
+        sys.path.insert(0, str(script.parent))
+        runpy.run_path(str(script), run_name="__main__")
 
 
 def on_two_ranks(*arguments, **variables):
@@ -102,4 +103,6 @@ def under_torchrun(*arguments, **variables):
 
 
 def last_json(output):
-    return json.loads([line for line in output.splitlines() if line.startswith(("{", "[["))][-1])
+    return json.loads(
+        [line for line in output.splitlines() if line.startswith(("{", "[{", "[["))][-1]
+    )

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -25,7 +24,7 @@ from recipes.export import export
 from tests.documents import examples
 from tests.images import folder_of, run, run_on_random_weights, tiny, write_bands, write_image
 from tests.pretrained import DINOV2
-from tests.processes import ROOT
+from tests.processes import ROOT, Forked
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -138,7 +137,7 @@ def test_timm_and_onnx_runtime_open_an_export_without_us(config, backbone, image
         write_image(f"d/{seed}.png", size=(24, 24), seed=seed)
     main(["export", checkpoint, "model", "--onnx"])
     embed(checkpoint, "d", "features.npz")
-    subprocess.run([sys.executable, "-c", WITHOUT_US], check=True)
+    Forked("-c", WITHOUT_US).output()
 
     ours, theirs = np.load("features.npz")["features"], np.load("theirs.npz")
     is_classifier, method = config != "quickstart", cli.model.eval()

@@ -16,8 +16,8 @@ from tests.pretrained import DINOV2, RESNET
 from tests.recipes.method_cases import build
 from toolkit.errors import BadValue
 
-pytestmark = pytest.mark.usefixtures("hub")
-pytestmark = pytest.mark.xdist_group("few labels")  # or each worker would train its own encoder
+# One group, or each worker would train an encoder of its own.
+pytestmark = [pytest.mark.usefixtures("hub"), pytest.mark.xdist_group("few labels")]
 SMALL = ["--data.image_size=24", "--data.num_workers=0", "--data.eval_crop=1"]
 
 

@@ -14,6 +14,7 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
+from torch import nn
 from torch.utils.data import ChainDataset, Dataset, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
@@ -21,7 +22,6 @@ from recipes.augment import Augment
 from recipes.data import ImageData
 from recipes.embed import embed
 from recipes.fit import fit
-from tests.backbones import Quadrants
 from tests.images import (
     COLOURS,
     Batches,
@@ -104,11 +104,15 @@ NAMELESS = {
 }
 
 
+def small_net():
+    return nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Flatten())
+
+
 def batches_of(root, val_root=None, ckpt_path=None, **settings):
     torch.manual_seed(0)
     data = ImageData(root, val_root, 16, [Augment(copies=2)], 4, **settings)
     runner = trainer(max_epochs=2, callbacks=[batches := Batches(), SaveAt(2)])
-    runner.fit(build("SimCLR", Quadrants()), data, ckpt_path=ckpt_path)
+    runner.fit(build("SimCLR", small_net()), data, ckpt_path=ckpt_path)
     return batches.seen, list(data.val_dataloader())
 
 

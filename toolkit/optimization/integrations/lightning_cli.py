@@ -51,7 +51,7 @@ def _changed(present: Any, built: Any, old: Any, new: Any) -> Any:
     """Only the fields that differ: the module's constructor may have changed others."""
     if isinstance(present, list | tuple) and len(present) == len(built) == len(old):
         return list(map(_changed, present, built, old, new))
-    if not (is_dataclass(present) and is_dataclass(built) and old):
+    if not old or not all(map(is_dataclass, (present, built))):
         return built
     old, new = (side.get("init_args", side) for side in (old, new))
     names = [field.name for field in fields(built) if old.get(field.name) != new.get(field.name)]
