@@ -36,12 +36,12 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, tmp_path_factory, monkeypatch):
+def _isolated(tmp_path, monkeypatch):
     """A seed, scratch folders, no Hub, and none of the variables that Lightning leaves behind."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     environment = dict(os.environ)
-    os.environ.update(HF_HUB_OFFLINE="1", TORCH_HOME=str(tmp_path_factory.mktemp("torch")))
+    os.environ.update(HF_HUB_OFFLINE="1", TORCH_HOME=f"{tmp_path}-torch")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     yield
     os.environ.clear()
@@ -90,6 +90,13 @@ def _charts(request, monkeypatch):
     """A report's charts are built, but to render them takes longer than most of these runs."""
     if not request.node.get_closest_marker("renders_charts"):
         monkeypatch.setattr("recipes.run.report.plots._url", lambda _: "data:image/png;base64,")
+
+
+@pytest.fixture(autouse=True)
+def _penalties(request, monkeypatch):
+    """The search over all of the logistic regression's penalties takes a second, and is tested."""
+    if not request.node.get_closest_marker("searches_penalties"):
+        monkeypatch.setattr("recipes.inference.logistic.PENALTIES", (1.0, 0.01))
 
 
 @pytest.fixture

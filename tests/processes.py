@@ -11,6 +11,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from huggingface_hub import constants
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_only
+
 ROOT = Path(__file__).parents[1]
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["recipes.fit", "recipes.cli", "tests.modules"])
@@ -63,12 +67,13 @@ class Forked:
 
 
 def _run_as_main(arguments, variables, log):
-    from lightning.pytorch.utilities import rank_zero_only
-
     os.setpgid(0, 0)
     os.environ.clear()
     os.environ.update(variables)
-    rank_zero_only.rank = int(variables.get("RANK", 0))  # Lightning reads it as it is imported
+    # Lightning and the Hub's client read these as they are imported.
+    rank_zero_only.rank = int(variables.get("RANK", 0))
+    constants.HF_HUB_CACHE = variables.get("HF_HUB_CACHE", constants.HF_HUB_CACHE)
+    constants.HF_HUB_OFFLINE = True
     multiprocessing.set_start_method("fork", force=True)
     gc.freeze()
     for stream in (1, 2):
@@ -103,6 +108,10 @@ def under_torchrun(*arguments, **variables):
 
 
 def last_json(output):
-    return json.loads(
-        [line for line in output.splitlines() if line.startswith(("{", "[{", "[["))][-1]
-    )
+    lines = [line for line in output.splitlines() if line.startswith(("{", "[{", "[["))]
+    return json.loads(lines[-1])
+
+
+def quick_spawn():
+    """It pickles the run as ddp_spawn does, for ranks that come from the warm server."""
+    return DDPStrategy(start_method="forkserver")

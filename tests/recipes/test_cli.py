@@ -214,7 +214,11 @@ def test_the_help_is_one_screen_of_real_options_and_needs_no_torch(capsys):
         main(["fit", "--help_all"])
     everything = set(re.findall(r"--[\w.]+", capsys.readouterr().out))
     common = set(re.findall(r"--[a-z][\w.]+", "\n".join(lines)))
-    assert common - everything == {"--help_all", "--model.optimization.optimizer.lr"}
+    assert common - everything == {
+        "--help_all",
+        "--data.views.KEY",
+        "--model.optimization.optimizer.lr",
+    }
     assert "--model.backbone" in common
 
 

@@ -196,9 +196,8 @@ def test_two_ranks_share_the_teachers_work(strategy, images):
     student = ["--model.backbone=null", f"--model.pretrained={DINOV2}", "--data.image_size=28"]
     words = distil(images, f"--model.teacher={TEACHER}", *ranks, *student)
     command = "-m", "recipes.cli", "fit", *words
-    assert "Files are in" in (
-        on_two_ranks(*command) if strategy == "ddp" else Forked(*command).output()
-    )
+    output = on_two_ranks(*command) if strategy == "ddp" else Forked(*command).output()
+    assert output.count("with its features kept in") == 1
     (cache,) = Path("cache").glob("*.rows")
     mean = Distillation.load_from_checkpoint("run/last.ckpt").mean
     assert cache.stat().st_size == 33 * (4 * len(mean) + 12)

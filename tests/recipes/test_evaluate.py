@@ -24,7 +24,7 @@ from tests.pretrained import DINOV2, VIT
 from tests.processes import ROOT
 from toolkit.errors import BadValue, ExistingFile
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.searches_penalties]
 RELEASED = ROOT / "tests/released/0.1.0/last.ckpt"
 
 

@@ -27,6 +27,7 @@ from tests.documents import examples
 from tests.images import Batches, folder_of, names, run, tiny, write_bands
 from tests.modules import SaveAt, trainer
 from tests.optimizer_cases import assert_same
+from tests.processes import quick_spawn
 from tests.recipes.method_cases import HEADS, METHODS, build
 from toolkit import Optimization
 
@@ -326,6 +327,6 @@ def test_the_packaged_images_in_one_channel():
 def test_under_ddp_spawn_this_process_gets_the_adapted_model():
     write_bands("d")
     model = build("BYOL")
-    trainer(max_steps=1, devices=2, strategy="ddp_spawn").fit(model, data())
+    trainer(max_steps=1, devices=2, strategy=quick_spawn()).fit(model, data())
     (alone := data()).setup("fit")
     assert model.inputs == alone.inputs and model.teach(torch.zeros(2, 5, 16, 16)).shape == (2, 8)

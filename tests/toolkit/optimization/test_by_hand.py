@@ -42,6 +42,12 @@ def test_two_optimizers_when_sharded(ranks, how):
 
 
 @two_processes
+def test_muon_finds_the_embeddings_under_zero(ranks):
+    expected = pytest.approx(ranks[0]["Muon"]["weights"], abs=1e-6)
+    assert [results["Muon under zero"]["weights"] for results in ranks] == [expected] * 2
+
+
+@two_processes
 def test_a_subclass_with_only_a_foreach_rule_shards(ranks):
     expected = ranks[0]["own"]["weights"]
     assert ranks[1]["own under fsdp2"]["weights"] == pytest.approx(expected, abs=1e-6)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import SGD, AdamW
@@ -19,7 +20,7 @@ from tests.documents import run_examples
 from tests.modules import Record, Regressor, SaveAt, dataset, trainer
 from tests.toolkit.optimization.by_hand import SCENARIOS, errors, share
 from toolkit import Optimization, Rule, WarmupCosine
-from toolkit.optim import LARS
+from toolkit.optim import LARS, Muon
 
 RANK = int(os.environ["RANK"])
 DDP = {"devices": 2, "strategy": "ddp_find_unused_parameters_true"}
@@ -88,6 +89,22 @@ results["two under zero, resumed"] = run(Regressor(two_optimizers(zero)), ckpt_p
 regrouped = two_optimizers(zero)
 regrouped.rules += (Rule("net.3.*", name="head"),)
 results["two under zero, regrouped"] = run(Regressor(regrouped), ckpt_path="4.ckpt")
+
+
+class WithEmbeddings(Regressor):
+    def __init__(self, optimization):
+        super().__init__(optimization)
+        self.tables = nn.ModuleList(nn.Embedding(2, 6) for _ in range(2))
+
+    def training_step(self, batch):
+        rows = sum(table((batch[0][:, 0] > 0).long()) for table in self.tables)
+        return super().training_step((batch[0] + rows, batch[1]))
+
+
+for name, wrap in (("Muon", partial), ("Muon under zero", zero)):
+    torch.manual_seed(0)
+    results[name] = run(WithEmbeddings(Optimization(wrap(Muon, lr=0.02))))
+
 Path("sharded").mkdir(exist_ok=True)
 os.chdir("sharded")
 results["two under fsdp2"] = fsdp2(Sharded(two_optimizers()), callbacks=[SaveAt(4)])
