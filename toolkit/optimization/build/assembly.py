@@ -13,13 +13,19 @@ from torch.optim import Optimizer
 from toolkit.errors import BadType, BadValue
 from toolkit.optimization.build import foreign
 from toolkit.optimization.build.combined import Combined
-from toolkit.optimization.build.inspection import algorithm, defaults, is_zero, wrapper_chain, traits
+from toolkit.optimization.build.inspection import (
+    algorithm,
+    defaults,
+    is_zero,
+    traits,
+    wrapper_chain,
+)
 from toolkit.rules import Rule, decide
 from toolkit.rules.grouping import Group, Settings, apply_lr_scale, gather
 from toolkit.rules.matching import Names, as_list, matching
 from toolkit.rules.names import parameter_names
-from toolkit.support.omegaconf import unpacked
 from toolkit.support.lightning_internals import is_lightnings
+from toolkit.support.omegaconf import unpacked
 
 if TYPE_CHECKING:
     from toolkit.optimization import Optimization
@@ -150,7 +156,7 @@ class Assembly:
         drives = optimization.schedule or optimization.lr_scaling
         if any(g.get("lr") is None and (drives or self.settings_of(g).schedule) for g in groups):
             raise BadValue(f"a schedule or lr_scaling needs an lr, but {name} was given none")
-        # The groups' `adapt` keys override the optimizer's own shortcut. A contradiction is an error.
+        # The groups' `adapt` keys override the optimizer's own shortcut, so the two must agree.
         if known.exclusion not in (None, optimization.exclude_bias_and_norm):
             raise BadValue(
                 f"exclude_bias_n_norm of {name} would have no effect: here "

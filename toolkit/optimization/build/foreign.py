@@ -30,7 +30,9 @@ def guessed_traits(optimizer: Optimizer) -> Traits:
 
 def is_layerwise(optimizer: Optimizer) -> bool:
     """It has a trust ratio, but does not read a group's `adapt`."""
-    named = _LAYERWISE.search(type(optimizer).__name__) or _SWITCH in getattr(optimizer, "defaults", {})
+    named = _LAYERWISE.search(type(optimizer).__name__) or _SWITCH in getattr(
+        optimizer, "defaults", {}
+    )
     return bool(named) and not hasattr(optimizer, "traits")
 
 
@@ -66,7 +68,9 @@ def arguments(optimizer: Optimizer) -> set[str]:
     return {name for kind in bases for name in inspect.signature(kind.__init__).parameters}
 
 
-def replica(optimizer: Optimizer, group: Mapping[str, Any], shape: tuple[int, ...]) -> Optimizer | None:
+def replica(
+    optimizer: Optimizer, group: Mapping[str, Any], shape: tuple[int, ...]
+) -> Optimizer | None:
     """The same class over one tensor, with a group's settings given to its constructor.
 
     Most optimizers check values only there. None if the class cannot be built like this.

@@ -35,12 +35,18 @@ def algorithm(part: Optimizer) -> str:
 
 def defaults(part: Optimizer) -> dict[str, Any]:
     """ZeRO's own hold only what it was given."""
-    return {k: v for inner in wrapper_chain(part)[::-1] for k, v in getattr(inner, "defaults", {}).items()}
+    return {
+        k: v
+        for inner in wrapper_chain(part)[::-1]
+        for k, v in getattr(inner, "defaults", {}).items()
+    }
 
 
 def traits(part: Optimizer) -> Traits:
     """Those of it and its inner optimizers together."""
-    each = [getattr(inner, "traits", None) or guessed_traits(inner) for inner in wrapper_chain(part)]
+    each = [
+        getattr(inner, "traits", None) or guessed_traits(inner) for inner in wrapper_chain(part)
+    ]
     return Traits(
         adapts=any(one.adapts for one in each),
         whole_tensors=any(one.whole_tensors for one in each),

@@ -1,0 +1,1 @@
+"""From an Optimization to optimizers, and what is known of other libraries' optimizers."""
