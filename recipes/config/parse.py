@@ -26,8 +26,9 @@ from toolkit import optim
 from toolkit.callbacks import KNNMonitor, NonFiniteGuard, SafeCheckpoint, TrustRatioMonitor
 from toolkit.errors import BadValue
 
+RUNS = "runs"
 _TRAINER_DEFAULTS = {
-    "default_root_dir": "runs",
+    "default_root_dir": RUNS,
     "sync_batchnorm": True,
     "num_sanity_val_steps": 0,
     "log_every_n_steps": 10,
@@ -162,24 +163,22 @@ def _known_options(model: Settings) -> Settings:
 class _Builder:
     """A class, as the optimizer's factory keeps it, and ddp_spawn pickles that."""
 
-    def __init__(self, data_objects: dict[str, Any]) -> None:
-        self.data_objects = data_objects
-        self.failure: Exception | None = None  # the parser would bury it in an error of its own
+    failure: Exception | None = None  # the parser would bury it in an error of its own
 
     def __call__(self, kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(kind, type) and issubclass(kind, methods.Method):
+        if isinstance(kind, type) and issubclass(kind, methods.Method | ImageData):
             return partial(kind, *args, **kwargs)
         try:
             with as_bad_setting(kind):
-                return kind(*args, **kwargs | (self.data_objects if kind is ImageData else {}))
+                return kind(*args, **kwargs)
         except Exception as error:
             self.failure = self.failure or error
             raise
 
 
-def instantiate(config: Namespace, objects: dict[str, Any]) -> Namespace:
-    """`model` comes back as a function that builds the method. `objects` were given in Python."""
-    build = _Builder({k.removeprefix("data."): v for k, v in objects.items() if "data." in k})
+def instantiate(config: Namespace) -> Namespace:
+    """`model` and `data` come back as functions that build them, and may take objects too."""
+    build = _Builder()
     try:
         return parser().instantiate(config, instantiators=[(build, object, True)])
     except Exception as error:

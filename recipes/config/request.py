@@ -71,6 +71,10 @@ class Request:
     def packaged_configs(self) -> list[str]:
         return [name for name, _ in self.configs if name]
 
+    def objects_in(self, section: str) -> dict[str, Any]:
+        prefix = f"{section}."
+        return {k.removeprefix(prefix): v for k, v in self.objects.items() if k.startswith(prefix)}
+
     def layers(self, packaged: bool = True) -> list[Settings]:
         return [config for name, config in self.configs if packaged or not name] + self.overrides
 

@@ -7,7 +7,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
-from recipes.config.parse import instantiate, parse, parser, print_help, takes_argument
+from recipes.config.parse import RUNS, instantiate, parse, parser, print_help, takes_argument
 from recipes.config.request import Request
 from recipes.config.stored_run import RunState, StoredRun, merged_settings
 from recipes.distributed import among
@@ -50,13 +50,13 @@ class Runner:
             raise SystemExit(0)
         self.settings = parse_config(text, "the run's config")
 
-        parts = instantiate(config, request.objects)
-        for key, value in request.objects.items():
-            if key.startswith("trainer."):
-                parts[key] = value
+        parts = instantiate(config)
+        self.datamodule = parts.data(**request.objects_in("data"))
+        for key, value in request.objects_in("trainer").items():
+            parts.trainer[key] = value
         if request.path("run_dir") and not saves_checkpoints(parts.trainer):
             raise BadValue("run_dir needs checkpoints, which the trainer's settings turn off")
-        self.model, self.datamodule = self._build_model(parts), parts.data
+        self.model = self._build_model(parts)
         state = RunState(text, request.packaged_configs, list(request.objects))
         self._record = RunRecord(
             self._folder, state, self.settings, self.stored, parts.pixel_baseline
@@ -70,7 +70,7 @@ class Runner:
         self.stored, checkpoint = StoredRun.read(path) if path else (None, None)
         settings = merged_settings(request, self.stored)
         trainer = settings.get("trainer")
-        root = trainer.get("default_root_dir", "runs") if isinstance(trainer, dict) else "runs"
+        root = trainer.get("default_root_dir", RUNS) if isinstance(trainer, dict) else RUNS
         root = Path(str(root or ".")).expanduser()
         fixed = request.path("run_dir") or run_dir.job_folder(
             root, request.name, request.fingerprint
@@ -89,9 +89,8 @@ class Runner:
             changes["image_size"] = size or (stored and stored.encoder["image_size"])
         if stored and arguments.get("pretrained"):
             changes |= stored.backbone_in_place_of_pretrained(bool(arguments.get("backbone")))
-        backbone = self.request.objects.get("model.backbone")
         with within(stored.budget if stored else None):
-            model = parts.model(**changes | ({} if backbone is None else {"backbone": backbone}))
+            model = parts.model(**changes | self.request.objects_in("model"))
         if stored:  # before the data is set up, which then measures nothing
             model.restore_preprocessing(stored.encoder, str(stored.path), resumes=True)
         model.hparams.clear()

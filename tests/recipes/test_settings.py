@@ -1,11 +1,13 @@
 """How configs, options and Python values become one dict, and what is an error."""
 
+import threading
 from dataclasses import fields
 from functools import reduce
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 from recipes.augment import Augment
@@ -137,3 +139,21 @@ def test_a_resume_loads_its_checkpoint_once(how, images, monkeypatch):
     monkeypatch.setattr(torch, "load", noting)
     assert run([how, "--trainer.max_steps=3"]).trainer.global_step == 3
     assert loaded.count("last.ckpt") == 1
+
+
+class Uncopyable(Dataset):
+    """As one with an open file is."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.full((3, 24, 24), index, dtype=torch.uint8)
+
+
+def test_a_dataset_is_not_copied_with_the_methods_settings():
+    run = fit("quickstart", data={"root": Uncopyable(), "batch_size": 8}, trainer=SHORT)
+    assert torch.load(run.checkpoint, weights_only=True)["global_step"] == 1
