@@ -13,7 +13,8 @@ from torch import nn
 
 from recipes.config.merge import CLASS_SETTINGS, Settings, Whole
 from recipes.data.loaders.training import check_is_view
-from recipes.encoder.backbones import READY_BUILT, placeholder
+from recipes.encoder.backbones import READY_BUILT
+from recipes.support.placeholders import placeholder
 from toolkit import Schedule
 from toolkit.errors import BadValue
 

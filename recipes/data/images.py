@@ -233,7 +233,7 @@ def joined(sets: Sequence[Images]) -> Images:
 def checksums(texts: Iterable[str]) -> NDArray[np.uint32]:
     """The same on every system. macOS spells accents as two characters, and others as one."""
     sums, texts = [np.zeros(0, np.uint32)], iter(texts)
-    while some := list(islice(texts, 50_000)):
+    while some := list(islice(texts, _AT_ONCE)):
         text = unicodedata.normalize("NFC", "\0".join(some)).replace(os.sep, "/")
         names = text.encode(errors="surrogatepass").split(b"\0")
         sums.append(np.fromiter(map(zlib.crc32, names), np.uint32))

@@ -188,8 +188,12 @@ class ImageData(LightningDataModule):
         self.inputs = self._resolved.inputs
         if (wanted := (self.inputs, self._sizes, holdout)) != self._loaded_for:
             self._loaded, self._loaded_for = None, wanted
-        self._fingerprint = fingerprint(self.found)
-        vars(self).pop("test_images", None)
+        for cached in ("test_images", "_fingerprint"):
+            vars(self).pop(cached, None)
+
+    @cached_property
+    def _fingerprint(self) -> torch.Tensor:
+        return fingerprint(self.found)
 
     @property
     def _sizes(self) -> Sizes:

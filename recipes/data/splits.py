@@ -51,7 +51,7 @@ def split(parts: Mapping[str, Part], where: str, labelled: bool | None, holdout:
     val = parts[val_name] if val_name else None
     unused = {name: part for name, part in parts.items() if part not in (train, val)}
     classes, note = _classes(train, where, labelled)
-    if unused and "not used" not in note:
+    if unused and not train.unused_folders:  # which its note has listed
         note += f"; splits not used: {', '.join(unused)}"
     images = train.labelled_as(classes, "training")
     val_images = val.labelled_as(classes, "validation") if val else None

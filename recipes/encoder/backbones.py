@@ -18,6 +18,7 @@ from torch import nn
 from recipes.encoder import hugging_face
 from recipes.encoder.budget import within
 from recipes.support.limits import MAX_SIDE, check_sizes
+from recipes.support.placeholders import is_placeholder, placeholder
 from toolkit.errors import BadType, BadValue, FileProblem, Refusal
 
 # Stock timm models too, so that their exports need nothing of ours.
@@ -233,14 +234,6 @@ def remove_classifier(model: Any) -> Any:
     *_, last = getattr(model, name).modules()
     setattr(model, name, nn.Identity())
     return last
-
-
-def placeholder(given: object) -> str:
-    return f"<{type(given).__module__}.{type(given).__qualname__} object>"
-
-
-def is_placeholder(name: str) -> bool:
-    return name.startswith("<") and name.endswith(" object>")
 
 
 def without_sources(args: dict[str, Any]) -> dict[str, Any]:

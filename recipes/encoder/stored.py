@@ -11,12 +11,13 @@ from typing import Any, Self
 import safetensors.torch
 from torch import Tensor, nn
 
-from recipes.encoder.backbones import OWN, Architecture, find_stock, is_placeholder, without_sources
+from recipes.encoder.backbones import OWN, Architecture, find_stock, without_sources
 from recipes.encoder.classifier import Classifier
 from recipes.migrate import migrate_checkpoint, migrate_export
 from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
 from recipes.support.paths import EXPORT_CONFIG, EXPORT_WEIGHTS
+from recipes.support.placeholders import is_placeholder
 from toolkit.checkpoint.allowlist import Allowed, check_allowed
 from toolkit.errors import BadValue, MismatchedWeights, MissingFile, Refusal
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from recipes.support.placeholders import is_placeholder
 from toolkit.errors import BadType, BadValue, ExistingFile, MissingFile
 
 NAMED_SETS = ("fashion-mnist-10k", "cifar10", "cifar100", "stl10", "imagenette")
@@ -35,7 +36,7 @@ def as_root(given: Any) -> Any:
     path = Path(given).expanduser()
     if path.is_dir() or (path.is_file() and path.suffix.lower() in TABLES) or shard_files(path):
         return path
-    if str(given).startswith("<") and str(given).endswith(" object>"):
+    if is_placeholder(str(given)):
         raise BadValue(f"the images were a {given} in Python: give it to `fit` again")
     if path.is_file():
         raise BadValue(f"{path} is not a folder, a CSV, a parquet file or a tar shard")

@@ -148,11 +148,12 @@ def test_the_manuals_slurm_script_saves_requeues_and_goes_on(unbroken, monkeypat
 
     job = Job(unbroken.images, Path.cwd() / "runs/job-7001")
     warning = signal.Signals["SIG" + re.search(r"--signal=(\w+)@", script)[1]]
-    outcome = job.stopped(Moment("step", at(unbroken, "step", 8).number, 0.0), warning, "all")
+    number = at(unbroken, "step", 8).number + 1  # each of the two tasks announces a second rank
+    outcome = job.stopped(Moment("step", number, 0.0), warning, "all")
     assert (outcome.status, outcome.problems) == (143, []), outcome.output
     assert "SIGTERM: saved step" in outcome.output
 
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert 0 < [phase for phase, _ in job.to_the_end()].count("step") <= 10
+    assert 0 < [phase for phase, _ in job.to_the_end()].count("step") < 10
     assert job.differences(unbroken) == []
     assert Path("scontrol.log").read_text() == "requeue 7001\n"

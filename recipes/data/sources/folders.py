@@ -110,14 +110,14 @@ class FolderListing:
 
 
 def folder_parts(root: Path, val_root: Path | None, labelled: bool | None) -> dict[str, Part]:
-    train_folder, val_folder, note = _split_folders(root, val_root)
+    train_folder, val_folder, unused = _split_folders(root, val_root)
     train = FolderListing(train_folder)
     val = None if val_folder is None else FolderListing(val_folder)
     doubt = _why_no_classes(train, val, labelled)
     ignored = train.ignored + (val.ignored if val else 0)
-    parts = {
-        "train": replace(train.part(not doubt), note=note, ignored=ignored, why_no_labels=doubt)
-    }
+    note = "" if train_folder == root else _describe_splits(train_folder, val_folder, unused)
+    part = replace(train.part(not doubt), ignored=ignored, why_no_labels=doubt)
+    parts = {"train": replace(part, note=note, unused_folders=unused)}
     if val:
         parts[GIVEN] = val.part(not doubt)
     test = next((entry for entry in root.iterdir() if entry.name.lower() == "test"), None)
@@ -138,8 +138,8 @@ def training_folder(root: Path) -> Path:
     return _split_folders(root, None)[0]
 
 
-def _split_folders(root: Path, val_root: Path | None) -> tuple[Path, Path | None, str]:
-    """The training folder, the validation folder, and a note on what was chosen."""
+def _split_folders(root: Path, val_root: Path | None) -> tuple[Path, Path | None, list[str]]:
+    """The training folder, the validation folder, and the names of the others."""
     entries = sorted(root.iterdir()) if root.is_dir() else []
     visible = [e for e in entries if not e.name.startswith((*_CLUTTER, CACHE_FOLDER))]
     train, val = (
@@ -149,12 +149,14 @@ def _split_folders(root: Path, val_root: Path | None) -> tuple[Path, Path | None
     others = [entry for entry in visible if entry != train and entry.is_dir()] if train else []
     # With several siblings and no validation split, "train" is a class, like "bus" and "car".
     if train is None or (val is None and others and not any(map(Path.is_dir, train.iterdir()))):
-        return root, val_root, ""
+        return root, val_root, []
     val = val_root or val
+    return train, val, [entry.name for entry in others if entry != val]
+
+
+def _describe_splits(train: Path, val: Path | None, unused: list[str]) -> str:
     note = f"; splits {train.name} and {val.name}" if val else f"; split {train.name}"
-    if unused := [entry.name for entry in others if entry != val]:
-        note += f" (not used: {', '.join(unused)})"
-    return train, val, note
+    return f"{note} (not used: {', '.join(unused)})" if unused else note
 
 
 def _why_no_classes(

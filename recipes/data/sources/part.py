@@ -35,6 +35,7 @@ class Part:
     note: str = ""
     ignored: int = 0  # files that are not images
     why_no_labels: str | None = None
+    unused_folders: Sequence[str] = ()
 
     @property
     def has_labels(self) -> bool:

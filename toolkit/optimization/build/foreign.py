@@ -30,10 +30,10 @@ def guessed_traits(optimizer: Optimizer) -> Traits:
 
 def is_layerwise(optimizer: Optimizer) -> bool:
     """It has a trust ratio, but does not read a group's `adapt`."""
-    named = _LAYERWISE.search(type(optimizer).__name__) or _SWITCH in getattr(
-        optimizer, "defaults", {}
-    )
-    return bool(named) and not hasattr(optimizer, "traits")
+    if hasattr(optimizer, "traits"):
+        return False
+    has_switch = _SWITCH in getattr(optimizer, "defaults", {})
+    return has_switch or bool(_LAYERWISE.search(type(optimizer).__name__))
 
 
 def adapts(group: Mapping[str, Any]) -> bool | None:

@@ -14,11 +14,8 @@ def with_modes(optimizer: Optimizer) -> list[Any]:
     def has_modes(inner: Optimizer) -> bool:
         return all(callable(getattr(inner, name, None)) for name in ("train", "eval"))
 
-    return [
-        inner
-        for part in parts(optimizer)
-        for inner in [*filter(has_modes, wrapper_chain(part))][:1]
-    ]
+    outermost = (next(filter(has_modes, wrapper_chain(part)), None) for part in parts(optimizer))
+    return [inner for inner in outermost if inner is not None]
 
 
 class ModeSwitch(Helper):
