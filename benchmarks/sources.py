@@ -1,4 +1,4 @@
-"""How fast large originals load from the cache, and how long a million rows take to index."""
+"""How fast large originals load from the cache, and how long many rows take to index."""
 
 import argparse
 import subprocess
@@ -74,14 +74,13 @@ def index(root: str, table: str) -> None:
     before, start = peak_gb(), time.perf_counter()
     (data := ImageData(root, labels=table or None)).setup("fit")
     seconds = time.perf_counter() - start
-    assert len(data.splits.train) + len(data.splits.val or ()) == 10**6
-    print(seconds, peak_gb() - before, peak_gb())
+    print(len(data.splits.train) + len(data.splits.val or ()), seconds, peak_gb() - before)
 
 
-def write_a_million(scratch: Path) -> None:
-    """A thousand classes of a thousand files, each a link to its class's one picture."""
+def write_classes(scratch: Path, classes: int) -> None:
+    """A thousand files for each class, each a link to its class's one picture."""
     tables = {kind: ["file,label" if kind == "paths" else "id;breed"] for kind in ROWS}
-    for label in range(1000):
+    for label in range(classes):
         (folder := scratch / f"images/class_{label}").mkdir(parents=True)
         Image.new("RGB", (8, 8)).save(picture := scratch / f"{label}.jpg")
         for number in range(label * 1000 + 2**40, (label + 1) * 1000 + 2**40):
@@ -92,17 +91,18 @@ def write_a_million(scratch: Path) -> None:
         (scratch / f"images/{kind}.csv").write_text("\n".join(lines))
 
 
-def indexing(scratch: Path) -> None:
-    write_a_million(scratch)
+def indexing(scratch: Path, classes: int) -> None:
+    write_classes(scratch, classes)
     root = scratch / "images"
     cases = {"A folder": (root, ""), "A CSV as the root": (root / "paths.csv", "")}
     cases |= {f"A folder, with a CSV of {kind}": (root, str(root / f"{kind}.csv")) for kind in ROWS}
     rows = []
     for title, places in cases.items():
         command = [sys.executable, "-m", "benchmarks.sources", "--index", *map(str, places)]
-        seconds, added, peak = map(float, subprocess.check_output(command, text=True).split())
-        rows.append([title, against(seconds, at_most=10), against(added, at_most=1), f"{peak:.2f}"])
-    print_table(["A million images", "Seconds", "GB added", "GB with the imports"], rows)
+        count, seconds, added = map(float, subprocess.check_output(command, text=True).split())
+        assert count == 1000 * classes
+        rows.append([title, against(seconds, at_most=10), against(1000 * added, at_most=1000)])
+    print_table([f"{1000 * classes:,} images", "Seconds", "MB added"], rows)
 
 
 def main() -> None:
@@ -121,7 +121,8 @@ def main() -> None:
         if args.only != "index":
             caching(Path(scratch), args.rounds)
         if args.only != "cache":
-            indexing(Path(scratch))
+            for classes in (100, 1000):
+                indexing(Path(scratch, str(classes)), classes)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import Dataset
 
-from recipes.inference.output import open_inputs, writing
+from recipes.inference.output import compute_rows, open_inputs
 from recipes.support.data_options import options_without_section
-from recipes.support.paths import new_file
+from recipes.support.outputs import claim_file
 
 
 @options_without_section
@@ -42,21 +42,19 @@ def embed(
         options: Any of `ImageData`'s that say how to read images, such as `image_size`,
             `intensity` and `image_column`. Those that the model knows are by default its own.
     """
-    output = new_file(output)
     options |= {
         "batch_size": batch_size,
         "num_workers": num_workers,
         "max_bad_share": max_bad_share,
     }
-    extractor, found = open_inputs(checkpoint, images, backbone, options)
-    with (
-        writing(output, extractor, found, "Embedding") as (file, results),
-        zipfile.ZipFile(file, "w") as archive,
-    ):
-        count, text = len(results), np.dtype(f"<U{max(map(len, results.names()), default=1)}")
-        _add(archive, "features", np.dtype("<f4"), (count, extractor.width), results.chunks())
-        _add(archive, "paths", text, (count,), (np.array(name, text) for name in results.names()))
-    print(f"Wrote {count:,} rows of {extractor.width} features to {output}{results.left_out}")
+    with claim_file(output) as target:
+        extractor, found = open_inputs(checkpoint, images, backbone, options)
+        results = compute_rows(target, extractor, found, "Embedding")
+        count, text = len(results), np.dtype(f"<U{max(map(len, results.names()))}")
+        with target.writing() as file, zipfile.ZipFile(file, "w") as archive:
+            _add(archive, "features", np.dtype("<f4"), (count, extractor.width), results.chunks())
+            _add(archive, "paths", text, (count,), (np.array(n, text) for n in results.names()))
+    print(results.summary(f"rows of {extractor.width} features", target))
 
 
 def _add(

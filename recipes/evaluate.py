@@ -1,10 +1,12 @@
 """`layerwise evaluate`: how well models' features tell some classes apart."""
 
 import copy
+import io
 import json as json_text
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from torch.utils.data import Dataset
 
 from recipes.data.images import Images, some_of
 from recipes.data.sources import open_source
+from recipes.data.sources.labels import class_name
 from recipes.data.splits import Splits, split
 from recipes.encoder import Classifier, Encoder, read_with_backbone
 from recipes.exporting import write_export
@@ -27,10 +30,10 @@ from recipes.inference.table import print_table
 from recipes.process.hardware import best_device
 from recipes.support.data_options import DataOptions, option, options_without_section
 from recipes.support.limits import check_settings
-from recipes.support.paths import describe, new_file, new_folder
-from recipes.support.summary import format_summary
+from recipes.support.outputs import claim_export, claim_file
+from recipes.support.paths import describe
+from recipes.support.summary import format_summary, printable
 from toolkit.errors import BadValue
-from toolkit.support.files import write_atomically
 from toolkit.support.neighbours import vote
 
 Result = dict[str, Any]
@@ -71,37 +74,53 @@ def evaluate(
         ("k", k, k >= 1, "positive"),
         ("temperature", temperature, temperature > 0, "positive"),
     )
-    reading, device = DataOptions(**options), best_device()
+    reading = DataOptions(**options)
     root = reading.checked_root(data)
-    json_file, folder = json and new_file(json), save and new_folder(save)
+    with (
+        claim_file(json) if json else nullcontext() as json_file,
+        claim_export(save) if save else nullcontext() as export,
+    ):
+        results, (name, best) = _compare(names, root, reading, backbone, k, temperature)
+        outcome = results[0] if is_one else results
+        # One within the other, so that a full disk leaves neither.
+        with json_file.writing() if json_file else io.BytesIO() as file:
+            file.write(f"{json_text.dumps(outcome, indent=2)}\n".encode())
+            file.flush()
+            if export:
+                print(f"Saving {printable(name)} with its logistic regression.")
+                write_export(export, best.as_stored(name), best.model)
+    return outcome
+
+
+def _compare(
+    names: Sequence[str | Path],
+    root: Any,
+    options: DataOptions,
+    backbone: nn.Module | str | None,
+    k: int,
+    temperature: float,
+) -> tuple[list[Result], tuple[str, Encoder]]:
+    """Print and return each model's results, and the best with its logistic regression."""
     stored = [read_with_backbone(name, backbone) for name in names]  # a typo shows before any work
-    splits = _labelled_splits(root, reading)
+    splits = _labelled_splits(root, options)
     results: list[Result] = []
     for name, one in zip(names, stored, strict=True):
-        encoder = Encoder.from_stored(one, backbone, reading.image_size)
-        extractor = Extractor.for_images(encoder, splits.train, reading, device)
+        encoder = Encoder.from_stored(one, backbone, options.image_size)
+        extractor = Extractor.for_fitting(encoder, splits.train, options, best_device())
         if not results:  # the table has each model's size
             machine = extractor.describe(splits.train)["Machine"]
             print(format_summary({"Images": f"{describe(root)}: {splits}", "Machine": machine}))
         with full_float32():
             result, classifier = _judge(extractor, splits, k, temperature)
         if all(result["linear_top1"] > other["linear_top1"] for other in results):
-            best = name, replace(encoder, inputs=extractor.inputs, classifier=classifier)
+            best = str(name), replace(encoder, inputs=extractor.inputs, classifier=classifier)
             if isinstance(backbone, nn.Module):  # which the next model's weights will go into
                 best = copy.deepcopy(best)
         results.append({"model": str(name)} | result)
-
     print_table(results)
     if splits.is_held_out and any("classifier_top1" in result for result in results):
         print("A model's own classifier is judged fairly only if its run had this same hold-out.")
-    outcome = results[0] if is_one else results
-    if json_file:
-        json_file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(json_file, f"{json_text.dumps(outcome, indent=2)}\n".encode())
-    if folder:
-        print(f"Saving {best[0]} with its logistic regression.")
-        write_export(folder, best[1].as_stored(str(best[0])), best[1].model)
-    return outcome
+    return results, best
 
 
 def _labelled_splits(root: Any, options: DataOptions) -> Splits:
@@ -148,12 +167,13 @@ def _judge(
 
 def _own_guesses(own: Classifier | None, queries: Tensor, classes: Sequence[str]) -> Tensor | None:
     """As places among the data's classes, which are matched by name."""
-    unknown = sorted(set(classes) - set(own.classes if own else ()))
+    known = list(map(class_name, own.classes if own else ()))
+    unknown = sorted(set(classes) - set(known))
     if own is None or unknown:
         if len(unknown) <= len(classes) / 2:  # so it is no classifier for another task
             message = f"the model's classifier is not scored, as it lacks {some_of(unknown)}"
             warnings.warn(message, stacklevel=1)
         return None
     places = {name: place for place, name in enumerate(classes)}
-    table = torch.tensor([places.get(name, -1) for name in own.classes], device=queries.device)
+    table = torch.tensor([places.get(name, -1) for name in known], device=queries.device)
     return table[own(queries).argmax(dim=1)]

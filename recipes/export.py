@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from recipes.encoder import Encoder, read_with_backbone
+from recipes.encoder.stored import StoredEncoder
 from recipes.exporting import write_export
 from recipes.exporting.for_onnx import as_onnx, check_installed
-from recipes.support.paths import new_folder
+from recipes.support.outputs import claim_export
 from toolkit.errors import BadValue
 from toolkit.support.devices import moved_to
 
@@ -34,28 +35,32 @@ def export(
         backbone: For a weights file, the backbone's name. For ONNX of one of your own, a module to
             put the weights in, or its class path.
     """
-    folder = new_folder(folder)
-    if onnx:
-        check_installed()
-    stored = read_with_backbone(checkpoint, backbone)
+    with claim_export(folder) as output:
+        if onnx:
+            check_installed()
+        stored = _chosen_weights(read_with_backbone(checkpoint, backbone), teacher, encoder_only)
+        if stored.architecture.is_own and backbone is None and not onnx:
+            write_export(output, stored, None)  # its class need not be at hand
+        else:
+            # At the size that it was used at, for which a ViT's positions may not have been built.
+            encoder = Encoder.from_stored(stored, backbone, stored.image_size)
+            with moved_to(encoder.model, torch.device("cpu")):  # a user's own may be on a GPU
+                graph = as_onnx(encoder) if onnx else None
+                write_export(output, encoder.as_stored(stored.name), encoder.model, graph)
+    if stored.teacher:
+        print(
+            "It is the teacher." if teacher else "It is the student; --teacher gives the teacher."
+        )
+
+
+def _chosen_weights(stored: StoredEncoder, teacher: bool, encoder_only: bool) -> StoredEncoder:
     if teacher and not stored.teacher:
         raise BadValue(
-            f"{checkpoint} holds no teacher: only checkpoints of BYOL, MoCo v3, DINO and their "
+            f"{stored.name} holds no teacher: only checkpoints of BYOL, MoCo v3, DINO and their "
             "like do"
         )
     if teacher:
         stored = replace(stored, weights=stored.teacher)
     if teacher or encoder_only or (stored.classifier and stored.classifier.is_probe):
         stored = replace(stored, classifier=None)
-    if stored.architecture.is_own and backbone is None and not onnx:
-        write_export(folder, stored, None)  # its class need not be at hand
-    else:
-        # At the size that it was used at, for which a ViT's positions may not have been built.
-        encoder = Encoder.from_stored(stored, backbone, stored.image_size)
-        with moved_to(encoder.model, torch.device("cpu")):  # a user's own may be on a GPU
-            graph = as_onnx(encoder) if onnx else None
-            write_export(folder, encoder.as_stored(stored.name), encoder.model, graph)
-    if stored.teacher:
-        print(
-            "It is the teacher." if teacher else "It is the student; --teacher gives the teacher."
-        )
+    return stored

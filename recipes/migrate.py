@@ -63,6 +63,8 @@ def _migrate_settings(settings: Settings) -> Settings:
     model, data = settings.get("model"), settings.get("data")
     if isinstance(model, dict) and isinstance(model.get("init_args"), dict):
         _keep_old_defaults(model["init_args"])
+    if isinstance(data, dict):
+        data.setdefault("negative_labels", "unlabelled")
     if isinstance(data, dict) and data.get("global_batch_size") and data.get("batch_size") == 256:
         data["batch_size"] = None  # 256 stood for unset
     return settings
@@ -74,15 +76,22 @@ def _complete_run(checkpoint: Checkpoint) -> None:
         settings = _migrate_settings(parse_config(run["config"], "its config"))
         run["config"] = HEADER + yaml.safe_dump(settings, sort_keys=False)
         run.setdefault("objects", [])
+        run["id"] = ""
         run.setdefault("precision", settings["trainer"]["precision"] or "32-true")
         # The packaged config's name was not stored. It may have been any.
         run["packaged_configs"] = list(packaged())
         run.pop("edition", None)
 
 
+def _complete_best(checkpoint: Checkpoint) -> None:
+    """Its score came with no id of its run, and no checksum of its images."""
+    if isinstance(checkpoint.get("best"), list):
+        checkpoint["best"] += ["", None]
+
+
 MIGRATIONS: Migrations = {
     2: [*toolkit.MIGRATIONS[2], _add_batch_seed, _add_working_dir],
-    3: [*toolkit.MIGRATIONS[3], _complete_encoder, _complete_run],
+    3: [*toolkit.MIGRATIONS[3], _complete_encoder, _complete_run, _complete_best],
 }
 
 
@@ -102,8 +111,9 @@ def read_migrated_config(path: Path) -> Settings:
 
 
 def is_a_runs_config(path: Path) -> bool:
-    return path.is_file() and _starts_with(path, HEADER, _OLD_HEADER)
+    """An older one cannot be told from any other LightningCLI's."""
+    return path.is_file() and _starts_with(path, HEADER)
 
 
-def _starts_with(path: Path, *headers: str) -> bool:
-    return path.read_text(encoding="utf-8-sig", errors="replace").startswith(headers)
+def _starts_with(path: Path, header: str) -> bool:
+    return path.read_text(encoding="utf-8-sig", errors="replace").startswith(header)

@@ -1,5 +1,6 @@
 """Small folders of images, and recipes that train on them in a moment."""
 
+import os
 from importlib.resources import files
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from lightning.pytorch import Callback
 from PIL import Image
 
+from recipes.data.cache import records
 from recipes.encoder.backbones import Architecture
 from recipes.fit import as_request
 from recipes.run.runner import Runner
@@ -112,3 +114,36 @@ def run_on_random_weights(arguments):
     runner.model.pretrained = True
     runner.run()
     return runner
+
+
+def packs(folder):
+    return sorted(Path(folder).rglob("*.pack"))
+
+
+def cached_count(folder):
+    """The records in a cache."""
+    count = 0
+    for pack in packs(folder):
+        with pack.open("rb") as file:
+            count += len(list(records.scan(file)))
+    return count
+
+
+def _zero_the_middle(pack):
+    content = pack.read_bytes()
+    third = len(content) // 3
+    pack.write_bytes(content[:third] + bytes(third) + content[2 * third :])
+
+
+def _flip_the_last_bit(pack):
+    content = pack.read_bytes()
+    pack.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+DAMAGE = {
+    "truncated": lambda pack: os.truncate(pack, pack.stat().st_size // 2 + 1),
+    "zeroed": lambda pack: pack.write_bytes(bytes(pack.stat().st_size)),
+    "partly zeroed": _zero_the_middle,
+    "one bit": _flip_the_last_bit,
+    "deleted": Path.unlink,
+}

@@ -45,7 +45,7 @@ class ExistingFile(FileProblem, FileExistsError):
 
 
 class FolderInUse(FileProblem, BlockingIOError):
-    """The folder of a run that is still going."""
+    """A run's folder, or another output, that a command is still writing."""
 
 
 class LostProcess(Refusal, ChildProcessError):

@@ -1,6 +1,7 @@
 """Crop, resize, flip, rotate and blur, with other parameters for each image of a batch."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -15,20 +16,30 @@ _ATTEMPTS = 10
 _MATRIX_BLUR_SIDE = 64  # on a CPU, two matrix products beat a convolution up to here
 
 
-def draw_boxes(count: int, height: int, width: int, scale: tuple[float, float]) -> Tensor:
-    """Rows of top, left, height and width, distributed as in torchvision's RandomResizedCrop."""
-    area = torch.empty(count, _ATTEMPTS).uniform_(*scale) * (height * width)
+def draw_boxes(shapes: Tensor, scale: tuple[float, float]) -> Tensor:
+    """Rows of top, left, height and width, distributed as in torchvision's RandomResizedCrop.
+
+    `shapes` has each image's height and width, as floats.
+    """
+    count = len(shapes)
+    area = torch.empty(count, _ATTEMPTS).uniform_(*scale) * shapes.prod(dim=1, keepdim=True)
     aspect = torch.empty(count, _ATTEMPTS).uniform_(*map(math.log, ASPECT_RATIOS)).exp()
     sizes = torch.stack([area / aspect, area * aspect], dim=2).sqrt().round()
-    frame = torch.tensor([height, width])
-    found, first = ((sizes > 0) & (sizes <= frame)).all(dim=2).max(dim=1, keepdim=True)
+    fits = ((sizes > 0) & (sizes <= shapes[:, None])).all(dim=2)
+    found, first = fits.max(dim=1, keepdim=True)
     # When no attempt fits: the largest centred box of an allowed shape.
-    largest = [round(width / ASPECT_RATIOS[0]), round(height * ASPECT_RATIOS[1])]
-    size = sizes[torch.arange(count), first[:, 0]].where(
-        found, frame.minimum(torch.tensor(largest))
-    )
-    slack = frame - size
+    largest = shapes.minimum((shapes.flip(1) * ASPECT_RATIOS[1]).round())
+    size = sizes[torch.arange(count), first[:, 0]].where(found, largest)
+    slack = shapes - size
     corner = (torch.rand(count, 2) * (slack + 1)).floor().minimum(slack).where(found, slack // 2)
+    return torch.cat([corner, size], dim=1)
+
+
+def stretched_boxes(boxes: Tensor, shapes: Tensor, stored: Sequence[int]) -> Tensor:
+    """The same boxes in whole pixels, once images of these `shapes` have the `stored` one."""
+    frame = torch.tensor(stored)
+    corner = (boxes[:, :2] * frame / shapes).round().minimum(frame - 1)
+    size = (boxes[:, 2:] * frame / shapes).round().clamp(min=1).minimum(frame - corner)
     return torch.cat([corner, size], dim=1)
 
 

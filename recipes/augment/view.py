@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from recipes.augment.rendering import HUE, Draws, images_per_chunk, render
-from recipes.augment.spatial import Interpolation, draw_boxes
+from recipes.augment.spatial import Interpolation, draw_boxes, stretched_boxes
 from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, MAX_VIEWS, check_sizes
 from toolkit.errors import BadValue
@@ -104,10 +104,17 @@ class Augment:
             raise BadValue("float images must lie within 0 to 1")
         return render(*self.prepare(images, cropped, inputs or Inputs()))
 
-    def prepare(self, images: Tensor, cropped: bool, inputs: Inputs) -> PendingView:
+    def prepare(
+        self, images: Tensor, cropped: bool, inputs: Inputs, shapes: Tensor | None = None
+    ) -> PendingView:
+        """`shapes` has each image's own height and width, if it has been stretched."""
         count, _, height, width = images.shape
-        draws = self.draw(count)
-        boxes = None if cropped else draw_boxes(count, height, width, self.crop_scale)
+        draws, boxes = self.draw(count), None
+        if shapes is not None:
+            boxes = stretched_boxes(draw_boxes(shapes, self.crop_scale), shapes, (height, width))
+        elif not cropped:
+            shape = torch.tensor([height, width], dtype=torch.float32)
+            boxes = draw_boxes(shape.expand(count, 2), self.crop_scale)
         return PendingView(
             images, draws, boxes, self.size or min(height, width), self.interpolation, inputs
         )

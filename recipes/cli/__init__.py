@@ -18,6 +18,10 @@ from recipes.process.signals import supervised
 from recipes.support import paths
 from recipes.support.catalogue import print_configs
 from recipes.support.data_options import DataOptions, options_with_dashes, options_without_section
+from recipes.support.outputs import claim_export, claim_file
+
+_OUTPUTS: dict[str, Any] = {"output": claim_file, "json": claim_file}
+_OUTPUTS |= {"folder": claim_export, "save": claim_export}
 
 
 @contextmanager
@@ -49,10 +53,10 @@ def _fit(arguments: Sequence[str]) -> None:
 @options_without_section
 def _check(given: dict[str, Any]) -> None:
     """The arguments of any command that uses a model."""
-    if file := given.get("output") or given.get("json"):
-        paths.new_file(file)
-    if folder := given.get("save") or given.get("folder"):
-        paths.new_folder(folder)
+    for key, claim in _OUTPUTS.items():
+        if key in given:
+            with claim(given[key]):
+                pass
     for model in given.get("models") or [given.get("model") or given["checkpoint"]]:
         paths.check_model_file(model)
     if images := given.get("data") or given.get("images"):

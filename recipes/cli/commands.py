@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 _MODEL = "a checkpoint, an export, a weights file, a timm name or a Hugging Face model"
-_IMAGES = "a folder, a CSV, parquet files or tar shards"
+_IMAGES = "a folder, a table, parquet files or tar shards"
 _BACKBONE = "for a weights file, its backbone's name; or the class path of your own"
 
 
@@ -16,10 +16,12 @@ def boolean(text: str) -> bool:
 
 # The fields of `DataOptions`.
 DATA_OPTIONS: dict[str, tuple[str, Any, str]] = {
-    "labels": ("CSV", str, "labels for the images in a folder"),
+    "labels": ("TABLE", str, "a CSV or JSON file with labels for the images in a folder"),
     "image_column": ("NAME", str, "the table's column with the images or their paths"),
     "label_column": ("NAME", str, "that with the labels"),
-    "labelled": ("true|false", boolean, "whether a folder's subfolders are classes"),
+    "split_column": ("NAME", str, "that with train, val and test; or none"),
+    "labelled": ("true|false", boolean, "whether the subfolders, or the labels, are classes"),
+    "negative_labels": ("unlabelled|classes", str, "what a label such as -1 means"),
     "val_root": ("DATA", str, "separate validation images"),
     "holdout": ("FRACTION", float, "of each class to score on, without those (0.1)"),
     "download_dir": ("DIR", str, "where the named data sets are kept (data)"),

@@ -32,7 +32,7 @@ from toolkit.support.lightning_internals import epochs_done
 STATE_KEY = "RunFolder"  # among the checkpoint's callbacks
 _DATA_PATHS = ("root", "val_root", "download_dir", "labels", "cache_dir")
 _ADVICE = "if you trust them, give the run's config.yaml with --config"
-_COLUMNS = ("image_column", "label_column")
+_COLUMNS = ("image_column", "label_column", "split_column")
 
 _LIGHTNING = ("lightning.",)
 _PLUGINS = (CheckpointIO, ClusterEnvironment, LayerSync, Precision)
@@ -56,6 +56,7 @@ class RunState:
     config: str = "{}"
     packaged_configs: list[str] = field(default_factory=list)  # that it began with
     objects: list[str] = field(default_factory=list)  # settings given in Python, not in `config`
+    id: str = ""  # the same through every resume
     precision: Any = "32-true"  # whether it was set, or chosen for the machine
     working_dir: str = "."  # where relative paths start
     baselines: dict[str, float] = field(default_factory=dict)

@@ -5,6 +5,7 @@ import unicodedata
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, ClassVar, Protocol, Self
@@ -14,11 +15,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from recipes.data.cache import NO_KEY, Cache, Keys, key_of
 from recipes.data.formats import decode
 from recipes.data.formats.picture import Picture
 from recipes.data.formats.reading import as_unreadable
 from recipes.support.inputs import Inputs
 from recipes.support.out_of_memory import oom_hint
+from recipes.support.paths import file_stamp
 from toolkit.errors import BadValue
 
 UNLABELLED = -1
@@ -64,13 +67,21 @@ class Source:
         """Whether copies of it in other processes read the same."""
         return True
 
+    @property
+    def has_unique_paths(self) -> bool:
+        """Whether two with the same path are the same image."""
+        return True
+
+    def position(self, number: int) -> str:
+        return f"{self.noun} {number}"
+
     def name(self, number: int) -> str:
-        return f"{self.noun} {number}" if self.paths is None else self.paths[number]
+        return self.position(number) if self.paths is None else self.paths[number]
 
     def keys(self, numbers: Indices) -> list[str]:
         """Their names within the set, which stay when the set is moved."""
         if self.paths is None:
-            return list(map(self.name, numbers.tolist()))
+            return [f"{self.noun} {number}" for number in numbers.tolist()]
         return self.paths.below(self.prefix, numbers)
 
     def stamp(self, number: int) -> str | None:
@@ -81,15 +92,15 @@ class Source:
         """It may be reduced as far as `min_side`. Any random choice follows from `seed`."""
         raise NotImplementedError
 
+    def for_any_order(self, cache: Cache) -> "Source":
+        """The same images, made quick to read shuffled."""
+        return self
+
 
 @dataclass(frozen=True)
 class Files(Source):
     def stamp(self, number: int) -> str:
-        """With the time of any change: a copy may keep its size and modification time."""
-        path = self.name(number)
-        status = os.stat(path)  # noqa: PTH116  (a Path takes several times as long)
-        absolute = os.path.abspath(path)  # noqa: PTH100
-        return f"{absolute} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return file_stamp(self.name(number))
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
         return decode(self.name(number), min_side)
@@ -107,7 +118,7 @@ class InMemory(Source):
         return Picture(self.pixels[number].permute(1, 2, 0).numpy())
 
 
-class Cache(Protocol):
+class DecodedImages(Protocol):
     def read(self, images: "Images", index: int) -> Tensor: ...
 
 
@@ -120,7 +131,9 @@ class Images:
     source: Source
     pixels: Tensor | None = None
     inputs: Inputs = field(default_factory=Inputs)
-    cache: Cache | None = None
+    cache: DecodedImages | None = None
+    shapes: Tensor | None = None  # each one's own height and width, if `pixels` has stretched it
+    keeps_depth: bool = False  # without a range, give a file of more than 8 bits as floats
 
     @classmethod
     def of(cls, source: Source, labels: Any) -> Self:
@@ -153,6 +166,15 @@ class Images:
         chunks = np.split(self.numbers, range(_AT_ONCE, len(self), _AT_ONCE))
         return chain.from_iterable(map(self.source.keys, chunks))
 
+    def cache_keys(self) -> Keys:
+        """One for each image, which changes with it. NO_KEY where only its pixels can tell."""
+        keys = np.full(len(self), NO_KEY, np.uint64)
+        for index, number in enumerate(self.numbers.tolist()):
+            with suppress(OSError):  # whoever reads the image will report it
+                if (stamp := self.source.stamp(number)) is not None:
+                    keys[index] = key_of([stamp])
+        return keys
+
     def picture(self, index: int, min_side: int | None = None, seed: int = 0) -> Picture:
         with as_unreadable(self.name(index)):
             return self.source.read(int(self.numbers[index]), min_side, seed)
@@ -160,9 +182,11 @@ class Images:
     def decode(self, index: int, min_side: int | None = None, seed: int = 0) -> Tensor:
         picture = self.picture(index, min_side, seed)
         with as_unreadable(self.name(index)):
-            pixels = picture.pixels(self.inputs)
-        is_rounded = picture.has_high_depth and pixels.dtype == torch.uint8
-        if is_rounded and pixels.max() < 16 and picture.values.max() > 16:
+            inputs = picture.at_own_depth(self.inputs) if self.keeps_depth else self.inputs
+            pixels = picture.pixels(inputs)
+        has_own_scale = picture.has_high_depth and not self.inputs.intensity
+        dim = 16 if pixels.dtype == torch.uint8 else 1 / 16
+        if has_own_scale and pixels.max() < dim and picture.values.max() > 16:
             # One text for all such files, which Python then shows once.
             warnings.warn(
                 "a file of more than 8 bits uses few of them, and comes out near black: give "
@@ -191,43 +215,9 @@ class Images:
 
     def take(self, indices: Indices) -> Self:
         pixels = None if self.pixels is None else self.pixels[indices]
-        numbers = self.numbers[indices]
-        return replace(self, labels=self.labels[indices], numbers=numbers, pixels=pixels)
-
-
-@dataclass(frozen=True)
-class _Chain(Source):
-    """One set after another."""
-
-    sets: Sequence[Images]
-
-    @property
-    def suits_workers(self) -> bool:
-        return all(images.suits_workers for images in self.sets)
-
-    def _find(self, number: int) -> tuple[Source, int]:
-        for images in self.sets:
-            if number < len(images):
-                break
-            number -= len(images)
-        return images.source, int(images.numbers[number])
-
-    def name(self, number: int) -> str:
-        source, number = self._find(number)
-        return source.name(number)
-
-    def stamp(self, number: int) -> str | None:
-        source, number = self._find(number)
-        return source.stamp(number)
-
-    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
-        source, number = self._find(number)
-        return source.read(number, min_side, seed)
-
-
-def joined(sets: Sequence[Images]) -> Images:
-    """Without their labels."""
-    return Images.of(_Chain(sets), np.full(sum(map(len, sets)), UNLABELLED))
+        shapes = None if self.shapes is None else self.shapes[indices]
+        labels, numbers = self.labels[indices], self.numbers[indices]
+        return replace(self, labels=labels, numbers=numbers, pixels=pixels, shapes=shapes)
 
 
 def checksums(texts: Iterable[str]) -> NDArray[np.uint32]:

@@ -13,11 +13,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import DataLoader, Dataset
 
 from recipes.augment import Augment
+from recipes.data.cache import DEFAULT_CACHE_GB, Cache, key_of
 from recipes.data.fingerprint import changes_since, fingerprint
 from recipes.data.images import Images, Indices, evenly
 from recipes.data.loaders.evaluation import PADDING, PlainImages
 from recipes.data.loaders.seeding import BatchSeed
-from recipes.data.loaders.storage import DEFAULT_CACHE_GB, Sizes, Storage
+from recipes.data.loaders.storage import Sizes, Storage
 from recipes.data.loaders.training import TrainingBatches, check_batch_values, checked_views
 from recipes.data.loaders.worker_count import worker_count
 from recipes.data.loaders.workers import worker_loader
@@ -71,8 +72,12 @@ class ImageData(LightningDataModule):
         mean: Subtracted after that: one number, or one for each channel.
         std: Then divides.
         cache_dir: Keep each image there, decoded and reduced to what the views need.
-        cache_gb: The most that the cache may take.
+        cache_gb: The most that a cache may take: there, or else in ~/.cache/torch.
         shrink_batch: With fewer images than one batch, lower its size. The packaged configs do so.
+        split_column: The column with each image's split, or "none". By default the one that holds
+            words such as train and val.
+        negative_labels: Whether a label such as -1 marks an image as "unlabelled", or is one of
+            the "classes".
     """
 
     def __init__(
@@ -101,6 +106,8 @@ class ImageData(LightningDataModule):
         cache_dir: str | None = None,
         cache_gb: float = DEFAULT_CACHE_GB,
         shrink_batch: bool = False,
+        split_column: str | None = None,
+        negative_labels: Literal["unlabelled", "classes"] | None = None,
     ) -> None:
         super().__init__()
         if batch_size is not None and global_batch_size is not None:
@@ -120,11 +127,13 @@ class ImageData(LightningDataModule):
         check_settings(
             (option("global_batch_size"), whole, whole is None or whole >= 1, "positive"),
             (option("bank_size"), bank_size, bank_size >= 1, "positive"),
+            (option("cache_gb"), cache_gb, 0 < cache_gb < 1e9, "positive"),
         )
         if is_named(self.root) and storage == "stream":
             raise BadValue(f"{option('storage')} is for folders, not for {root}")
-        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else None
-        self._storage = Storage(storage, self.cache_dir, cache_gb, max_bad_share)
+        self.cache_dir, self.cache_gb = cache_dir, cache_gb
+        self._caches: dict[Path, Cache] = {}
+        self._storage = Storage(storage, self.cache_below(None), bool(cache_dir), max_bad_share)
         self._views = checked_views(views)
         self.image_size, self.eval_crop = image_size or USUAL_SIDE, eval_crop or 1.0
         self.inputs = Inputs()
@@ -137,11 +146,16 @@ class ImageData(LightningDataModule):
     def views(self) -> list[Augment]:
         return [replace(view, size=view.size or self.image_size) for view in self._views]
 
+    def cache_below(self, folder: str | None) -> Cache:
+        """By default that of `cache_dir`. All that share a folder share its limit."""
+        cache = Cache.below(folder or self.cache_dir, self.cache_gb)
+        return self._caches.setdefault(cache.folder.resolve(), cache)
+
     @cached_property
     def _parts(self) -> dict[str, Part]:
         trainer = self.trainer
         shows = trainer is None or (trainer.progress_bar_callback and trainer.is_global_zero)
-        return open_source(self.root, self.options, bool(shows))
+        return open_source(self.root, self.options, bool(shows), self._storage.cache)
 
     def prepare_data(self) -> None:
         if is_named(self.root):
@@ -166,6 +180,8 @@ class ImageData(LightningDataModule):
                 self.fit_batch_to_images()
             else:
                 self._seed.begin(trainer)
+        elif trainer is None:  # no checkpoint is to come, so the images are loaded now
+            _ = self.splits
 
     def resolve(self, model: Any, stage: str) -> None:
         """Decide the split and the preprocessing. A model's own are the defaults.
@@ -177,23 +193,28 @@ class ImageData(LightningDataModule):
             self.image_size = options.image_size or model.image_size
             self.eval_crop = options.eval_crop or model.eval_crop
         holdout = options.holdout if getattr(model, "holdout_is_known", True) else 0
-        self.found = split(
-            self._parts, describe(options.labels or self.root), options.labelled, holdout
-        )
+        where, known = describe(options.labels or self.root), getattr(model, "known_classes", ())
+        self.found = split(self._parts, where, options.labelled, holdout, known)
         self._sample = Sample.of(self.found.train, 2 * self._sizes.side)
         if hasattr(model, "resolve_inputs"):
             self._resolved = model.resolve_inputs(options, self._sample, stage)
         else:
             self._resolved = for_new_run(options, self._sample, None)
         self.inputs = self._resolved.inputs
-        if (wanted := (self.inputs, self._sizes, holdout)) != self._loaded_for:
+        if (wanted := (self.inputs, self._sizes, holdout, self.found.classes)) != self._loaded_for:
             self._loaded, self._loaded_for = None, wanted
-        for cached in ("test_images", "_fingerprint"):
+        for cached in ("test_images", "_fingerprint", "checksum"):
             vars(self).pop(cached, None)
 
     @cached_property
     def _fingerprint(self) -> torch.Tensor:
         return fingerprint(self.found)
+
+    @cached_property
+    def checksum(self) -> int:
+        """Of the images' names, classes and splits, and of some of their pixels."""
+        pixels = (picture.values.tobytes() for picture in self._sample.pictures)
+        return key_of([self._fingerprint.numpy().tobytes(), *pixels]) >> 1
 
     @property
     def _sizes(self) -> Sizes:
@@ -210,6 +231,11 @@ class ImageData(LightningDataModule):
             self._loaded = self._storage.load(
                 splits, self._sizes, self.options.num_workers, trainer
             )
+            caches = self._caches.values()
+            if self.cache_gb != DEFAULT_CACHE_GB and not any(cache.is_used for cache in caches):
+                raise BadValue(
+                    f"{option('cache_gb')} limits a cache: give {option('cache_dir')} too"
+                )
         device = trainer.strategy.root_device if trainer else torch.device("cpu")
         pixels = self._loaded.train.pixels
         if pixels is not None and pixels.device != device:
@@ -326,7 +352,7 @@ class ImageData(LightningDataModule):
             self.batch_size,
             self.training_workers or 0,
             seed=self._seed.for_training(),
-            unreadable=self._storage.unreadable(self.splits.train, self.splits),
+            unreadable=self._storage.unreadable(self.splits.train),
             trainer=self.trainer,
         )
 
@@ -380,7 +406,7 @@ class ImageData(LightningDataModule):
             count = min(self._workers(images, self.image_size**2 * torch.float32.itemsize), batches)
         plain = PlainImages(images, rows, self.image_size, self.eval_crop, blank_with_nan)
         if strict:
-            plain.unreadable = self._storage.unreadable(images, self.splits)
+            plain.unreadable = self._storage.unreadable(images)
             plain.readers = max(count, 1) * self._parts_of_a_step[0]
         return worker_loader(plain, count, batch_size=self.batch_size)
 

@@ -7,10 +7,13 @@ from typing import Self
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, Subset
 
 from recipes.data.images import UNLABELLED, Images, some_of
-from recipes.data.sources.part import GIVEN, Part, validation_split
-from recipes.support.data_options import option
+from recipes.data.sources.labels import class_name, doubt_about
+from recipes.data.sources.part import Part, validation_split
+from recipes.data.sources.split_names import GIVEN, TRAIN
+from recipes.support.data_options import NO_COLUMN, option
 from recipes.support.summary import counted
 from toolkit.errors import BadValue
 
@@ -44,13 +47,28 @@ class Splits:
         return ", ".join(found) + self.note
 
 
-def split(parts: Mapping[str, Part], where: str, labelled: bool | None, holdout: float) -> Splits:
-    """Without labelled validation images, the fraction `holdout` of each class validates."""
-    train = parts.get("train") or next(iter(parts.values()))
-    val_name = validation_split(parts) if "train" in parts or GIVEN in parts else None
+def split(
+    parts: Mapping[str, Part],
+    where: str,
+    labelled: bool | None,
+    holdout: float,
+    known: Sequence[str] = (),
+) -> Splits:
+    """Without labelled validation images, the fraction `holdout` of each class validates.
+
+    If the classes are those that a model has `known`, they get its order and its spelling.
+    """
+    if TRAIN not in parts and len(own := [name for name in parts if name != GIVEN]) > 1:
+        raise BadValue(
+            f"{where} has the splits {some_of(own)}, and none to train on: give one of them as "
+            f"{option('root')}, or set {option('split_column')} to {NO_COLUMN}"
+        )
+    parts = _numbered_if_known_so(parts, known)
+    train = parts.get(TRAIN) or next(iter(parts.values()))
+    val_name = validation_split(parts) if TRAIN in parts or GIVEN in parts else None
     val = parts[val_name] if val_name else None
     unused = {name: part for name, part in parts.items() if part not in (train, val)}
-    classes, note = _classes(train, where, labelled)
+    classes, note = _classes(train, where, labelled, known)
     if unused and not train.unused_folders:  # which its note has listed
         note += f"; splits not used: {', '.join(unused)}"
     images = train.labelled_as(classes, "training")
@@ -72,7 +90,23 @@ def split(parts: Mapping[str, Part], where: str, labelled: bool | None, holdout:
     return replace(splits, train=kept, val=held_out, note=note, is_held_out=True)
 
 
-def _classes(train: Part, where: str, labelled: bool | None) -> tuple[list[str], str]:
+def _numbered_if_known_so(parts: Mapping[str, Part], known: Sequence[str]) -> Mapping[str, Part]:
+    """A stored model may have met a Subset's classes only as the numbers in their list."""
+    first = next(iter(parts.values()))
+    numbers = [str(place) for place in range(len(first.classes))]
+    is_wrapped = type(getattr(first.images.source, "dataset", None)) in (Subset, ConcatDataset)
+    if not (is_wrapped and known and set(known) <= set(numbers) - set(first.classes)):
+        return parts
+    by_name = dict(zip(first.classes, numbers, strict=True))
+    return {
+        name: replace(part, classes=[by_name.get(own, own) for own in part.classes])
+        for name, part in parts.items()
+    }
+
+
+def _classes(
+    train: Part, where: str, labelled: bool | None, known: Sequence[str]
+) -> tuple[list[str], str]:
     classes, count = train.present(), len(train.images.labelled())
     if len(classes) < 2:
         why = train.why_no_labels or f"{where} has fewer than two classes"
@@ -80,10 +114,18 @@ def _classes(train: Part, where: str, labelled: bool | None) -> tuple[list[str],
             raise BadValue(f"{option('labelled')} is true, but {why}")
         why = f"{option('labelled')} is false" if labelled is False else why
         return [], f"{train.note}; no kNN or probe, as {why}"
-    if len(classes) > max(count / 2, 20):
+    if sorted(map(class_name, known)) == sorted(classes):
+        classes = list(known)
+    elif not (labelled or train.are_declared) and (doubt := doubt_about(classes, count)):
+        raise BadValue(
+            f"the labels of {where} {doubt}. If they are classes as they stand, set "
+            f"{option('labelled')} to true. Or else choose another {option('label_column')}, or "
+            f"train without labels: unset {option('labels')}, and set {option('labelled')} to false"
+        )
+    elif not labelled and len(classes) > max(count / 2, 20):
         rank_zero_warn(
             f"most of the {len(classes):,} classes have one image ({some_of(classes)}): if these "
-            f"are no classes, set {option('label_column')}, or {option('labelled')} to false"
+            f"are no classes, set {option('labelled')} to false"
         )
     if unlabelled := len(train.images) - count:
         return classes, f"{train.note}; {counted(unlabelled, 'image')} without a label"

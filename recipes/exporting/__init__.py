@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -14,29 +12,26 @@ from torch import nn
 from recipes.encoder import hugging_face
 from recipes.encoder.stored import StoredEncoder
 from recipes.exporting.for_timm import timms_config
+from recipes.support.outputs import NewExport
 from recipes.support.paths import EXPORT_CONFIG, EXPORT_ONNX, EXPORT_WEIGHTS
+from recipes.support.summary import printable
 from toolkit.migrate import FORMAT
-from toolkit.support.files import atomic_file
 
 _HEAD = "linear_classifier"  # among the weights, unless timm has a place for it
 
 
 def write_export(
-    folder: Path, stored: StoredEncoder, model: nn.Module | None, onnx: bytes | None = None
+    output: NewExport, stored: StoredEncoder, model: nn.Module | None, onnx: bytes | None = None
 ) -> None:
-    """All files or none. `model` holds the stored weights; one's own backbone may have none."""
+    """`model` holds the stored weights; one's own backbone may have none."""
     architecture = stored.architecture
     others = timms_config(stored, model) if model else {}
     library = "timm" if others else None
     if architecture.library == hugging_face.LIBRARY:
         others, library = {"model_type": architecture.name, **architecture.args}, "transformers"
     files = _files(stored, others) | ({EXPORT_ONNX: onnx} if onnx else {})
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as opened:
-        for name, content in files.items():
-            file = opened.enter_context(atomic_file(folder / name))
-            file.write(content)
-            file.flush()
+    output.write(files)
+    folder = printable(str(output.folder))
     classes = len(stored.classifier.classes) if stored.classifier else 0
     what = f"the encoder with its classifier for {classes:,} classes" if classes else "the encoder"
     print(f"Wrote {what} to {folder}: {', '.join(files)}")

@@ -1,27 +1,30 @@
 """An encoder's features for a set of images."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from recipes.augment import normalise
+from recipes.data.cache import key_of
+from recipes.data.formats import DECODERS
 from recipes.data.images import Images, Indices
-from recipes.data.loaders.resident import CentreCropReader
+from recipes.data.loaders.squares import CentreCropReader
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.worker_count import worker_count
 from recipes.data.loaders.workers import Decoded
-from recipes.data.preprocess.resolve import for_trained_model
+from recipes.data.preprocess.resolve import Resolved, for_trained_model
 from recipes.data.preprocess.sample import Sample
 from recipes.encoder import Encoder
 from recipes.encoder.stem import feature_width
 from recipes.inference.float32 import full_float32
-from recipes.inference.rows import ABSENT, NO_KEY, Keys, RowFile, key_of
 from recipes.process.hardware import describe_machine
 from recipes.support.data_options import DataOptions, option
 from recipes.support.inputs import Inputs
@@ -39,27 +42,34 @@ class Extractor:
     device: torch.device
     options: DataOptions
     memory_advice: str | None = None
+    keeps_depth: bool = False  # as for `Images`
 
     @classmethod
-    def for_images(
+    def for_fitting(
         cls, encoder: Encoder, like: Images, options: DataOptions, device: torch.device
     ) -> "Extractor":
         """With the encoder's input settings, and a range for these images if it has none."""
-        encoder.eval_crop = options.eval_crop or encoder.eval_crop
-        sample = Sample.of(like, 2 * encoder.image_size)
-        inputs, description, warning, is_measured = for_trained_model(
-            options, sample, encoder.inputs
-        )
-        if is_measured:
-            warning = (
-                f"the encoder has no intensity range for such images, so they are read with "
-                f"{description}. To read other images alike, give it as {option('intensity')}"
+        resolved = _resolved(encoder, like, options, keeps_measured=True)
+        if resolved.range_is_measured:
+            warnings.warn(
+                "the encoder has no intensity range for such images, so they are read with "
+                f"{resolved.description}. To read others alike, give it as {option('intensity')}",
+                stacklevel=1,
             )
-        if warning:
-            warnings.warn(warning, stacklevel=1)
-        extractor = cls(encoder, inputs, device, options)
-        _ = extractor.width  # which raises an error for a size that the model cannot take
-        return extractor
+        return cls(encoder, resolved.inputs, device, options)
+
+    @classmethod
+    def for_each_image(
+        cls, encoder: Encoder, like: Images, options: DataOptions, device: torch.device
+    ) -> "Extractor":
+        """With which no image's features depend on the others."""
+        inputs, own = _resolved(encoder, like, options).inputs, encoder.inputs
+        if options.intensity is None:
+            inputs = replace(inputs, intensity=own.intensity, deep=own.deep)
+        return cls(encoder, inputs, device, options, keeps_depth=not own.declared_depth)
+
+    def __post_init__(self) -> None:
+        _ = self.width  # which raises an error for a size that the model cannot take
 
     @cached_property
     def width(self) -> int:
@@ -70,8 +80,21 @@ class Extractor:
     def fingerprint(self) -> int:
         """Changes with anything that the features depend on, other than the image."""
         encoder = self.encoder
-        settings = encoder.architecture, encoder.image_size, encoder.eval_crop, self.inputs
-        return key_of([repr(settings), "float32", *encoder.model.state_dict(), *self._weights_keys])
+        settings = encoder.image_size, encoder.eval_crop, self.inputs, self.keeps_depth
+        model = repr(encoder.architecture), self._code(), *encoder.model.state_dict()
+        return key_of([DECODERS, repr(settings), *model, *self._weights_keys])
+
+    @torch.no_grad()
+    def _code(self) -> Any:
+        """A library's version; or, of a user's own backbone, what it makes of some noise."""
+        model, architecture = self.encoder.model, self.encoder.architecture
+        if not architecture.is_own:
+            package = sys.modules[type(model).__module__.partition(".")[0]]
+            return getattr(package, "__version__", "")
+        shape = (1, self.inputs.channels, self.encoder.image_size, self.encoder.image_size)
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        with self.in_use():
+            return bytes_of(model(noise.to(self.device)))
 
     @property
     def identity(self) -> list[int]:
@@ -93,36 +116,11 @@ class Extractor:
         """In memory: those of the readable images, and their indices."""
         features = torch.empty(len(images), self.width)
         readable = np.zeros(len(images), bool)
-        with self._in_use():
-            for batch in self._batches(images, np.arange(len(images)), progress):
-                features[batch.indices] = self._checked(batch.pixels[0])
+        with self.in_use():
+            for batch in self.batches(images, np.arange(len(images)), progress):
+                features[batch.indices] = self.checked(batch.pixels[0])
                 readable[batch.indices.numpy()] = True
         return features if readable.all() else features[readable], np.flatnonzero(readable)
-
-    def fill(
-        self,
-        file: RowFile,
-        images: Images,
-        keys: Keys,
-        progress: str | None,
-        row_of: Callable[[Tensor], Tensor] | None = None,
-        shard: slice = slice(None),
-    ) -> None:
-        """Add a row for each image of the `shard` that has none: its features, or `row_of` them.
-
-        An image without a key is read, and gets one in `keys` from its pixels.
-        """
-        index, rows = file.index(), np.arange(len(images))[shard]
-        lacking = rows[index.find(keys[rows]) == ABSENT]
-        file.check_room(len(lacking))
-        with self._in_use():
-            for (pixels,), batch_rows, _ in self._batches(images, lacking, progress):
-                indices = batch_rows.numpy()
-                for place in np.flatnonzero(keys[indices] == NO_KEY):
-                    keys[indices[place]] = key_of([bytes_of(pixels[place])])
-                if (is_new := index.find(keys[indices]) == ABSENT).any():
-                    features = self._checked(pixels[is_new])
-                    file.append(keys[indices[is_new]], (row_of or Tensor.float)(features).numpy())
 
     def workers_for(self, images: Images) -> int:
         values = self.options.batch_size * self.inputs.channels * self.encoder.image_size**2
@@ -135,7 +133,7 @@ class Extractor:
         return {"Input": f"{self.encoder.image_size} pixels, {self.inputs}", "Machine": machine}
 
     @contextmanager
-    def _in_use(self) -> Iterator[None]:
+    def in_use(self) -> Iterator[None]:
         with (
             oom_hint("computing features", self.memory_advice or f"Lower {option('batch_size')}"),
             moved_to(self.encoder.model, self.device),
@@ -143,15 +141,18 @@ class Extractor:
         ):
             yield
 
-    def _checked(self, pixels: Tensor) -> Tensor:
+    def checked(self, pixels: Tensor, row_of: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Their features on the CPU, or `row_of` them."""
         features = self.encode(pixels).float().cpu()
-        if not features.isfinite().all():
+        rows = row_of(features) if row_of else features
+        if not (features.isfinite().all() and rows.isfinite().all()):
             raise BadValue("the model gives NaN or infinity for these images")
-        return features
+        return rows
 
-    def _batches(self, images: Images, rows: Indices, progress: str | None) -> Iterator[Decoded]:
+    def batches(self, images: Images, rows: Indices, progress: str | None) -> Iterator[Decoded]:
         # From the originals: what a run keeps of them is made for its own model.
-        originals = replace(images, inputs=self.inputs, pixels=None, cache=None)
+        originals = replace(images, inputs=self.inputs, pixels=None, shapes=None, cache=None)
+        originals = replace(originals, keeps_depth=self.keeps_depth)
         reader = CentreCropReader(originals, self.encoder.image_size, self.encoder.eval_crop)
         unreadable = UnreadableFiles(len(images), self.options.max_bad_share)
         unreadable.record(len(images) - len(rows), [])  # or only an earlier pass's bad ones count
@@ -161,14 +162,15 @@ class Extractor:
         return (batch for batch in batches if len(batch.indices))
 
 
-def keys_of(images: Images) -> Keys:
-    """One for each image, which changes with it. NO_KEY where only its pixels can tell."""
-    keys = np.full(len(images), NO_KEY, np.uint64)
-    for index, number in enumerate(images.numbers):
-        with suppress(OSError):  # whoever reads the image will report it
-            if (stamp := images.source.stamp(int(number))) is not None:
-                keys[index] = key_of([stamp])
-    return keys
+def _resolved(
+    encoder: Encoder, like: Images, options: DataOptions, keeps_measured: bool = False
+) -> Resolved:
+    encoder.eval_crop = options.eval_crop or encoder.eval_crop
+    sample = Sample.of(like, 2 * encoder.image_size)
+    resolved = for_trained_model(options, sample, encoder.inputs, keeps_measured=keeps_measured)
+    if resolved.warning:
+        warnings.warn(resolved.warning, stacklevel=1)
+    return resolved
 
 
 def bytes_of(values: Tensor) -> memoryview:

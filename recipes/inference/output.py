@@ -1,28 +1,27 @@
 """A result file with a row for each image, made in bounded memory and continued after a kill."""
 
-import glob
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from recipes.data.cache import Cache
 from recipes.data.images import Images, Indices
 from recipes.data.sources import every_image
 from recipes.encoder import Encoder
-from recipes.inference.extractor import Extractor, bytes_of, keys_of
-from recipes.inference.rows import ABSENT, Places, RowFile, key_of
+from recipes.inference.extractor import Extractor
+from recipes.inference.features import CachedFeatures
 from recipes.process.hardware import best_device
 from recipes.support.data_options import DataOptions, option
+from recipes.support.outputs import NewFile
 from recipes.support.paths import describe
-from recipes.support.summary import counted, format_summary
-from toolkit.errors import BadValue
-from toolkit.support.files import atomic_file
+from recipes.support.summary import counted, format_summary, printable
+from toolkit.errors import BadValue, FileProblem
 
 _AT_ONCE = 1024  # rows
 
@@ -31,25 +30,26 @@ _AT_ONCE = 1024  # rows
 class Results:
     """The rows of the readable images, which wait on the disk."""
 
-    images: Images
+    features: CachedFeatures
     readable: Indices
-    file: RowFile
-    places: Places
 
     def __len__(self) -> int:
         return len(self.readable)
 
     def names(self) -> Iterator[str]:
-        return map(self.images.name, self.readable)
+        return map(self.features.images.name, self.readable)
 
     def chunks(self) -> Iterator[NDArray[np.float32]]:
         for start in range(0, len(self), _AT_ONCE):
-            yield self.file.read(self.places[start : start + _AT_ONCE])
+            values = self.features.read(self.readable[start : start + _AT_ONCE])
+            if np.isnan(values[:, 0]).any():
+                raise FileProblem("some images could be read at first, and cannot be any more")
+            yield values
 
-    @property
-    def left_out(self) -> str:
-        count = len(self.images) - len(self)
-        return f"; {count:,} left out as unreadable" if count else ""
+    def summary(self, what: str, output: NewFile) -> str:
+        count = len(self.features.images) - len(self)
+        left_out = f"; {count:,} left out as unreadable" if count else ""
+        return printable(f"Wrote {len(self):,} {what} to {output.path}{left_out}")
 
 
 def open_inputs(
@@ -61,44 +61,33 @@ def open_inputs(
     options = DataOptions(**given)
     root = options.checked_root(images)
     encoder, found = Encoder.load(model, backbone, options.image_size), every_image(root, options)
-    extractor = Extractor.for_images(encoder, found, options, best_device())
+    extractor = Extractor.for_each_image(encoder, found, options, best_device())
     rows = {"Model": str(model), "Images": f"{describe(root)}: {counted(len(found), 'image')}"}
     print(format_summary(rows | extractor.describe(found)))
     return extractor, found
 
 
-@contextmanager
-def writing(
-    output: Path,
+def compute_rows(
+    output: NewFile,
     extractor: Extractor,
     images: Images,
     progress: str,
     row_of: Callable[[Tensor], Tensor] | None = None,
     depends_on: tuple[Tensor, ...] = (),
-) -> Iterator[tuple[BinaryIO, Results]]:
-    """Works out every row, and then gives the output to write them to.
-
-    Until that is whole they stay in a hidden file beside it, where the same call finds them again.
-    A row is an image's features, or `row_of` them, which uses the weights `depends_on`.
-    """
-    work = key_of([f"{extractor.fingerprint}", *map(bytes_of, depends_on)])
-    width = row_of(torch.zeros(1, extractor.width)).shape[1] if row_of else extractor.width
-    rows = RowFile(output.with_name(f".{output.name}.{work:016x}.rows"), width, known_as=output)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with atomic_file(output) as file:  # first, so that a target that is no use costs no work
-            keys = keys_of(images)
-            if done := int((rows.index().find(keys) != ABSENT).sum()):
-                print(f"Continuing from the {done:,} images that are done")
-            extractor.fill(rows, images, keys, progress, row_of)
-            places = rows.index().find(keys)
-            readable = np.flatnonzero(places != ABSENT)
-            yield file, Results(images, readable, rows, places[readable])
-    finally:
-        with suppress(OSError):
-            rows.lock_path.unlink(missing_ok=True)
-            if len(rows) == 0:
-                rows.path.unlink()
-    for kind in ("rows", "lock"):  # also those of a killed run with another model
-        for used in output.parent.glob(f".{glob.escape(output.name)}.{'[0-9a-f]' * 16}.{kind}"):
-            used.unlink()
+) -> Results:
+    """They are cached beside the output until that is whole, where the same call finds them."""
+    cache = Cache(output.path.parent, prefix=output.progress_prefix)
+    features = CachedFeatures(extractor, images, cache, row_of, depends_on)
+    if done := len(images) - len(features.entries.lacking(features.rows)):
+        print(f"Continuing from the {done:,} images that are done")
+    size, disk = features.lacking_bytes, shutil.disk_usage(cache.folder)
+    if disk.total and disk.free < size:  # some network disks report no size
+        raise FileProblem(
+            f"{output.path} needs {size:,} bytes, and its disk has {disk.free:,} free"
+        )
+    features.fill(progress)
+    if cache.problem:
+        raise FileProblem(f"{output.path}: {cache.problem}")
+    if not features.is_readable.any():
+        raise BadValue("none of the images can be read")
+    return Results(features, np.flatnonzero(features.is_readable))

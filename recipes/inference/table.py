@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from recipes.support.summary import printable
+
 _JUDGES = {"knn": "kNN", "linear": "logistic regression", "classifier": "its own classifier"}
 _WEAKEST = 3  # classes; the results hold all
 
@@ -11,7 +13,7 @@ def print_table(results: Sequence[Mapping[str, Any]]) -> None:
     """A row for each model and each way to classify its features."""
     rows = [["Model", "Pixels", "Classified by", "Top-1", "95% interval", "Balanced", "Weakest"]]
     for result in results:
-        lead = [result["model"], str(result["image_size"])]
+        lead = [printable(result["model"]), str(result["image_size"])]
         for judge in (judge for judge in _JUDGES if f"{judge}_top1" in result):
             low, high = result[f"{judge}_interval"]
             by_class = result[f"{judge}_per_class"]
@@ -23,14 +25,10 @@ def print_table(results: Sequence[Mapping[str, Any]]) -> None:
                     f"{result[f'{judge}_top1']:.1%}",
                     f"{100 * low:.1f} to {high:.1%}",
                     f"{result[f'{judge}_balanced']:.1%}",
-                    ", ".join(f"{_printable(name)} {by_class[name]:.0%}" for name in weakest),
+                    ", ".join(f"{printable(name)} {by_class[name]:.0%}" for name in weakest),
                 ]
             )
             lead = ["", ""]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from recipes.data.images import evenly
 from recipes.encoder import KEY, Encoder
-from recipes.inference.teacher import Teacher, usual_cache
+from recipes.inference.teacher import Teacher
 from recipes.methods.base import Method
 from recipes.methods.parts import from_the_runs_seed, in_float32
 from recipes.support.limits import MAX_SIDE, check_sizes
@@ -39,7 +38,7 @@ class Distillation(Method):
         teacher_backbone: For a weights file, its backbone's name; or your own class path.
         teacher_size: The side of the teacher's input. By default its own.
         teacher_cache: The folder for its features. By default `data.cache_dir`, or else
-            ~/.cache/torch/layerwise.
+            ~/.cache/torch. `data.cache_gb` limits it.
         online: Run the teacher on every view at every step. By default it sees each whole image
             once, which is far cheaper, but suits only views that show most of the image.
     """
@@ -84,23 +83,23 @@ class Distillation(Method):
             return
         with isolate_rng(include_cuda=False):
             encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
-        folder = Path(self.teacher_cache or self._data.cache_dir or usual_cache()).expanduser()
-        self.teacher = Teacher(encoder, self._data, folder, self.trainer)
+        cache = self._data.cache_below(self.teacher_cache)
+        self.teacher = Teacher(encoder, self._data, cache, self.trainer)
         if self.teacher.width != len(self.mean):
             self._build_head(self.teacher.width)
         self._taught_by = self.teacher.identity
 
     def describe(self) -> dict[str, str]:
         assert self.teacher is not None
-        size, file = self.teacher.extractor.encoder.image_size, self.teacher.file.path
-        teacher = f"{self.teacher_name} at {size} pixels, with its features kept in {file}"
+        size, folder = self.teacher.extractor.encoder.image_size, self.teacher.cache.folder
+        teacher = f"{self.teacher_name} at {size} pixels, with its features kept in {folder}"
         return super().describe() | {"Teacher": teacher}
 
     def on_fit_start(self) -> None:
         assert self.teacher is not None
         images = self._data.splits.train
         if not self.online:
-            self._places = self.teacher.places(images)
+            self._targets = self.teacher.cached(images)
         if self.trainer.ckpt_path is None:
             sample = images.take(evenly(np.arange(len(images)), _MEASURED_ON))
             variance, mean = torch.var_mean(self.teacher.features(sample)[0], dim=0, correction=0)
@@ -110,8 +109,7 @@ class Distillation(Method):
             self.spread.copy_(variance.mean().sqrt())
 
     def cached_targets(self, rows: Tensor) -> list[Tensor]:
-        assert self.teacher is not None
-        return [] if self.online else [self.teacher.rows(self._places[rows.numpy()])]
+        return [] if self.online else [torch.from_numpy(self._targets.read(rows.numpy()))]
 
     def step_inputs(self, views: list[Tensor]) -> list[Tensor]:
         assert self.teacher is not None
@@ -130,6 +128,7 @@ class Distillation(Method):
 
     def teardown(self, stage: str) -> None:
         self.teacher = None
+        vars(self).pop("_targets", None)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

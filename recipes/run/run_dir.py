@@ -1,17 +1,23 @@
-"""Choose a run's folder, and remember that it has finished."""
+"""Choose a run's folder, claim it, and remember that the run has finished."""
 
 import json
+import os
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from recipes.migrate import is_a_runs_config
 from recipes.process import slurm
-from recipes.support.paths import CONFIG
-from toolkit.errors import BadValue
+from recipes.support.outputs import claimed
+from recipes.support.paths import BEST, CHECKPOINT, CONFIG, file_stamp
+from toolkit.errors import BadValue, ExistingFile, FolderInUse
 from toolkit.support.files import write_atomically
 
 _FINISHED = ".finished"
+_UNSAVED = ".unsaved"  # from a run's start until it has a checkpoint, so that it may start again
 _LIMITS = ("max_epochs", "max_steps", "max_time")
 # Only another run would differ in these.
 _IDENTITY = ("seed_everything", "model.class_path", "model.backbone", "model.pretrained")
@@ -27,6 +33,57 @@ def job_folder(root: Path, name: str, command: str) -> Path | None:
         return None
     folder = root / f"{name}-{slurm.run_id(command)}"
     return folder if slurm.was_requeued() or not (folder / CONFIG).exists() else None
+
+
+@contextmanager
+def claim(folder: Path, expected: str | None) -> Iterator[None]:
+    """It must be empty or a run's own. `expected` is the `checkpoint_stamp` that was read."""
+    _check_is_ours(folder)  # before the lock, which may be another program's file
+    with claimed(folder, folder / ".lock"):
+        if checkpoint_stamp(folder) != expected:
+            raise FolderInUse(f"another run has just saved in {folder}: give the command again")
+        if expected is None:
+            write_atomically(folder / _UNSAVED, b"")
+            (folder / BEST).unlink(missing_ok=True)  # of a start that never saved
+        try:
+            yield
+        finally:
+            if _visible(folder):
+                note_checkpoint(folder)
+            else:
+                (folder / _UNSAVED).unlink(missing_ok=True)
+
+
+def checkpoint_stamp(folder: Path) -> str | None:
+    path = folder / CHECKPOINT
+    return file_stamp(path) if path.exists() else None
+
+
+def note_checkpoint(folder: Path) -> None:
+    """From now on the folder holds a model, which no new run may replace."""
+    if (folder / CHECKPOINT).exists():
+        (folder / _UNSAVED).unlink(missing_ok=True)
+
+
+def _visible(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("[!.]*"))
+
+
+def _check_is_ours(folder: Path) -> None:
+    others = [
+        name for name in _visible(folder) if name != CONFIG or not is_a_runs_config(folder / name)
+    ]
+    if others and not any((folder / name).exists() for name in (CHECKPOINT, _UNSAVED)):
+        raise ExistingFile(
+            f"{folder} holds {others[0]}, and no {CHECKPOINT} to continue from: give a new or an "
+            "empty folder as run_dir"
+        )
+    for path in folder.rglob("*"):
+        if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+            raise ExistingFile(
+                f"{path} is a link, through which the run could write outside its folder: remove "
+                "it, or continue in a new folder with ckpt_path"
+            )
 
 
 def check_same_run(folder: Path, changes: dict[str, tuple[Any, Any]]) -> None:

@@ -1,5 +1,6 @@
 """Build a run's model, data and Trainer from a request, and train."""
 
+import secrets
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from recipes.encoder import Encoder
 from recipes.encoder.budget import within
 from recipes.methods import Method
 from recipes.process.hardware import check_usable
-from recipes.process.lock import claimed
 from recipes.process.signals import supervised
 from recipes.run import run_dir
 from recipes.run.callbacks.record import RunRecord
@@ -32,6 +32,7 @@ class Runner:
     """Has `model`, `datamodule` and `trainer`. `run` trains."""
 
     stored: StoredRun | None
+    _stamp: str | None  # of the folder's checkpoint, as it was read
 
     def __init__(self, request: Request) -> None:
         if request.help_words:
@@ -57,7 +58,8 @@ class Runner:
         if request.path("run_dir") and not saves_checkpoints(parts.trainer):
             raise BadValue("run_dir needs checkpoints, which the trainer's settings turn off")
         self.model = self._build_model(parts)
-        state = RunState(text, request.packaged_configs, list(request.objects))
+        run_id = self.stored.state.id if self.stored else secrets.token_hex(8)
+        state = RunState(text, request.packaged_configs, list(request.objects), run_id)
         self._record = RunRecord(
             self._folder, state, self.settings, self.stored, parts.pixel_baseline
         )
@@ -67,16 +69,17 @@ class Runner:
     def _find_the_run(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """Choose the folder, and return the settings and the checkpoint to resume from."""
         request, path = self.request, self.request.checkpoint()
+        given = request.path("run_dir")
+        self._stamp = run_dir.checkpoint_stamp(given) if given else None
         self.stored, checkpoint = StoredRun.read(path) if path else (None, None)
         settings = merged_settings(request, self.stored)
         trainer = settings.get("trainer")
         root = trainer.get("default_root_dir", RUNS) if isinstance(trainer, dict) else RUNS
         root = Path(str(root or ".")).expanduser()
-        fixed = request.path("run_dir") or run_dir.job_folder(
-            root, request.name, request.fingerprint
-        )
-        self._folder, self._is_fixed = fixed or run_dir.new_folder(root, request.name), bool(fixed)
+        fixed = given or run_dir.job_folder(root, request.name, request.fingerprint)
+        self._folder = fixed or run_dir.new_folder(root, request.name)
         if fixed and (fixed / CHECKPOINT).exists() and path != fixed / CHECKPOINT:  # a requeued job
+            self._stamp = run_dir.checkpoint_stamp(fixed)
             self.stored, checkpoint = StoredRun.read(fixed / CHECKPOINT)
             settings = merged_settings(request, self.stored)
         return settings, checkpoint
@@ -101,10 +104,10 @@ class Runner:
         return model
 
     def run(self) -> None:
-        locks = self._is_fixed and self.trainer.is_global_zero
+        claims = self.trainer.is_global_zero and not self.config.trainer.fast_dev_run
         with (
             supervised(self.trainer.strategy.launcher, self._requeue_signal),
-            claimed(self._folder) if locks else nullcontext(),
+            run_dir.claim(self._folder, self._stamp) if claims else nullcontext(),
         ):
             if self._record.is_in_place:
                 run_dir.check_same_run(self._folder, self._record.changes)

@@ -82,7 +82,7 @@ def _callbacks(parts: Namespace, record: RunRecord) -> list[Callback]:
     if saves_checkpoints(settings):
         parts.checkpoint.folder = record.folder
         callbacks += [Rescue(parts.checkpoint), parts.checkpoint]
-        callbacks.append(BestCheckpoint(record.folder, record.stored))
+        callbacks.append(BestCheckpoint(record.folder, record.state.id, record.stored))
     callbacks.append(record)
     if settings.logger is not False:
         callbacks += [LearningRateMonitor("step"), parts.trust_ratios, Throughput()]

@@ -12,6 +12,8 @@ from recipes.support.limits import MAX_PROCESSES, MAX_SIDE, check_settings, chec
 from recipes.support.paths import as_root, describe, is_folder, is_named
 from toolkit.errors import BadValue, MissingFile
 
+NO_COLUMN = "none"
+_NEGATIVE = (None, "unlabelled", "classes")
 _dashes, _section = ContextVar("dashes", default=""), ContextVar("section", default="data.")
 
 
@@ -42,7 +44,9 @@ class DataOptions:
     labels: str | Path | None = None
     image_column: str | None = None
     label_column: str | None = None
+    split_column: str | None = None
     labelled: bool | None = None
+    negative_labels: str | None = None
     holdout: float = 0.1
     download_dir: str | Path = "data"
     image_size: int | None = None
@@ -59,13 +63,14 @@ class DataOptions:
         crop, workers, bad = self.eval_crop, self.num_workers or 0, self.max_bad_share
         if self.image_size is not None:
             check_sizes(MAX_SIDE, **{option("image_size"): self.image_size})
-        most = MAX_PROCESSES
+        most, negative = MAX_PROCESSES, self.negative_labels
         check_settings(
             (option("eval_crop"), crop, crop is None or 0 < crop <= 1, "in (0, 1]"),
             (option("holdout"), self.holdout, 0 < self.holdout < 1, "between 0 and 1"),
             (option("batch_size"), self.batch_size, self.batch_size >= 1, "positive"),
             (option("num_workers"), workers, 0 <= workers <= most, f"0 to {most}"),
             (option("max_bad_share"), bad, 0 <= bad <= 1, "a fraction from 0 to 1"),
+            (option("negative_labels"), negative, negative in _NEGATIVE, "unlabelled or classes"),
         )
         if self.channels is not None:
             inputs.checked_channels(self.channels, option(""))
@@ -77,10 +82,16 @@ class DataOptions:
             unused = f"{option('labels')} and {option('label_column')}"
             raise BadValue(f"{option('labelled')} is false, so unset {unused}")
 
+    @property
+    def names_a_column(self) -> bool:
+        return bool(self.image_column or self.label_column or self.split_column)
+
     def checked_root(self, given: Any) -> Any:
         """`as_root(given)`, if these options suit it."""
-        root, for_files = as_root(given), (self.labels, self.image_column, self.label_column)
-        if is_named(root) and (self.val_root or any(for_files) or self.labelled is False):
+        root = as_root(given)
+        if is_named(root) and (
+            self.val_root or self.labels or self.names_a_column or self.labelled is False
+        ):
             names = ", ".join(map(option, ("val_root", "labels", "labelled")))
             raise BadValue(f"{names} and columns are for folders, not for {root}")
         if self.labels and not is_folder(root):

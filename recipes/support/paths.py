@@ -1,4 +1,4 @@
-"""Check where a command reads and writes. This needs no torch, so it comes before the imports."""
+"""Check where a command reads. This needs no torch, so it comes before the imports."""
 
 import glob
 import os
@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from recipes.support.placeholders import is_placeholder
-from toolkit.errors import BadType, BadValue, ExistingFile, MissingFile
+from toolkit.errors import BadType, BadValue, MissingFile
 
 NAMED_SETS = ("fashion-mnist-10k", "cifar10", "cifar100", "stl10", "imagenette")
-TABLES = (".csv", ".tsv", ".txt")
-SHARDS = {".parquet": "parquet", ".tar": "webdataset"}  # with what `datasets` calls each
+JSON_TABLES = (".json", ".jsonl")
+TABLES = (".csv", ".tsv", ".txt", *JSON_TABLES)
+SHARDS = (".parquet", ".tar")
 MODEL_FILES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".safetensors")
 EXPORT_WEIGHTS, EXPORT_CONFIG, EXPORT_ONNX = "model.safetensors", "config.json", "model.onnx"
 CHECKPOINT, BEST, CONFIG = "last.ckpt", "best.ckpt", "config.yaml"  # in a run's folder
@@ -39,7 +40,9 @@ def as_root(given: Any) -> Any:
     if is_placeholder(str(given)):
         raise BadValue(f"the images were a {given} in Python: give it to `fit` again")
     if path.is_file():
-        raise BadValue(f"{path} is not a folder, a CSV, a parquet file or a tar shard")
+        raise BadValue(
+            f"{path} is not a folder, a CSV or JSON table, a parquet file or a tar shard"
+        )
     if path.suffix.lower() in (*TABLES, *SHARDS):
         raise MissingFile(f"there is no file {path}")
     names = ", ".join(NAMED_SETS)
@@ -65,17 +68,8 @@ def check_model_file(model: str | Path) -> None:
         raise MissingFile(f"there is no checkpoint {path}")
 
 
-def new_file(output: str | Path) -> Path:
-    path = Path(output).expanduser()
-    if path.exists():
-        raise ExistingFile(f"{path} exists already: remove it or choose another name")
-    return path
-
-
-def new_folder(folder: str | Path) -> Path:
-    """For an export. An earlier one's ONNX file would pass for this one's, so that counts too."""
-    path = Path(folder).expanduser()
-    for file in (path, path / EXPORT_WEIGHTS, path / EXPORT_CONFIG, path / EXPORT_ONNX):
-        if file.is_file():
-            raise ExistingFile(f"{file} exists already: remove it or choose another folder")
-    return path
+def file_stamp(path: str | Path) -> str:
+    """Changes whenever the file does. A copy may keep its size and its modification time."""
+    status = os.stat(path)  # noqa: PTH116  (a Path takes several times as long)
+    absolute = os.path.abspath(path)  # noqa: PTH100
+    return f"{absolute} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 
 
 def format_summary(rows: Mapping[str, str]) -> str:
-    return "\n".join(f"{title:<9}{text}" for title, text in rows.items())
+    return "\n".join(f"{title:<9}{printable(text)}" for title, text in rows.items())
+
+
+def printable(text: str) -> str:
+    """A name may hold control characters, or bytes that are not UTF-8."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """Read settings from YAML, with an error for what a YAML loader would get wrong or choke on."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ def _check_nodes(root: yaml.Node | None, source: str) -> None:
         node, count = waiting.pop(), count + 1
         if count > MAX_CONFIG_VALUES:
             raise BadValue(f"{source} is past the limit of {MAX_CONFIG_VALUES:,} values")
+        if isinstance(node, yaml.ScalarNode) and re.search("[\ud800-\udfff]", node.value):
+            raise BadValue(f"{source} cannot hold {node.value!a}, which is not UTF-8: rename it")
         if isinstance(node, yaml.SequenceNode):
             waiting += node.value
         elif isinstance(node, yaml.MappingNode):

@@ -4,15 +4,15 @@ import os
 import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import torch.distributed as dist
 
 from recipes.data import ImageData
-from recipes.data.loaders.cache import DiskCache
+from recipes.data.loaders.reduced import ReducedImages
+from tests.images import cached_count
 from tests.modules import trainer
 
-RANK, fill = int(os.environ["RANK"]), DiskCache.fill
+RANK, fill = int(os.environ["RANK"]), ReducedImages.fill
 
 
 def slowly(*arguments):
@@ -20,7 +20,7 @@ def slowly(*arguments):
     fill(*arguments)
 
 
-DiskCache.fill = slowly
+ReducedImages.fill = slowly
 data = ImageData(sys.argv[1], None, 16, batch_size=4, storage="stream", cache_dir=f"cache{RANK}")
 data.trainer = trainer(devices=2, strategy="ddp")
 data.trainer.strategy.setup_environment()
@@ -29,6 +29,6 @@ dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
 data.setup("validate")
 data.val_dataloader()
 dist.barrier()
-assert len(list(Path(f"cache{RANK}").rglob("*.npy"))) == 33
+assert cached_count(f"cache{RANK}") == 33
 print("cached 33 images")
 dist.destroy_process_group()

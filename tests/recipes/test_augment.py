@@ -12,6 +12,10 @@ TOLERANCE = 1e-4  # of the range from 0 to 1
 ADJUST = (tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue)
 
 
+def shapes(count, height, width):
+    return torch.tensor([[height, width]] * count, dtype=torch.float32)
+
+
 def pictures(count, height=32, width=32):
     images = torch.randint(256, (count, 3, height, width), dtype=torch.uint8)
     images[:, :, :4] = images[:, :1, :4]  # greys, which have no hue
@@ -70,7 +74,10 @@ def test_matches_torchvision_for_the_same_draws(shape, settings):
     torch.manual_seed(1)
     ours = augment(images) * torch.tensor(STD).view(3, 1, 1) + torch.tensor(MEAN).view(3, 1, 1)
     torch.manual_seed(1)
-    draws, boxes = augment.draw(24), spatial.draw_boxes(24, height, width, augment.crop_scale)
+    draws, boxes = (
+        augment.draw(24),
+        spatial.draw_boxes(shapes(24, height, width), augment.crop_scale),
+    )
     for index, image in enumerate(images):
         own = view.Draws(*(choice[index] for choice in draws))
         expected = by_torchvision(image, boxes[index], own, size, augment.interpolation)
@@ -142,7 +149,7 @@ def assert_same_distribution(ours, theirs):
 def test_boxes_are_distributed_as_torchvisions(frame, scale):
     image = torch.empty(3, *frame)
     theirs = [RandomResizedCrop.get_params(image, scale, (3 / 4, 4 / 3)) for _ in range(3000)]
-    assert_same_distribution(spatial.draw_boxes(3000, *frame, scale), torch.tensor(theirs))
+    assert_same_distribution(spatial.draw_boxes(shapes(3000, *frame), scale), torch.tensor(theirs))
 
 
 def test_other_draws_are_distributed_as_torchvisions():

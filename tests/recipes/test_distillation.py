@@ -1,5 +1,6 @@
 """Distillation, its cache, and what stays out of its checkpoints."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,18 @@ from recipes.evaluate import evaluate
 from recipes.export import export
 from recipes.fit import fit
 from recipes.methods import Distillation
-from tests.images import folder_of, names, run, tiny, write_bands, write_clothes, write_image
+from tests.images import (
+    DAMAGE,
+    cached_count,
+    folder_of,
+    names,
+    packs,
+    run,
+    tiny,
+    write_bands,
+    write_clothes,
+    write_image,
+)
 from tests.pretrained import DINOV2, VIT
 from tests.processes import ROOT, Forked, on_two_ranks
 from toolkit.errors import BadValue
@@ -118,12 +130,50 @@ def test_the_teacher_sees_an_image_once_until_it_changes(images, taught):
 @pytest.mark.slow
 def test_a_cache_that_a_kill_cut_short_is_finished(images, taught):
     whole = run(distil(images)).model.state_dict()
-    (cache,) = Path("cache").glob("*.rows")
-    content = cache.read_bytes()
-    cache.write_bytes(content[: len(content) // 33 * 10 + 17])
+    train = max(packs("cache"), key=lambda pack: pack.stat().st_size)
+    os.truncate(train, train.stat().st_size // 24 * 10 + 17)
     taught.clear()
     torch.testing.assert_close(run(distil(images)).model.state_dict(), whole, atol=1e-3, rtol=0)
-    assert sum(taught) == 23 and cache.stat().st_size == len(content)
+    assert sum(taught) == 14 and cached_count("cache") == 33
+
+
+class Targets(Callback):
+    """Keeps each step's targets, and damages the cache after the first."""
+
+    def __init__(self, damage=lambda pack: None):
+        self.seen, self.damage = [], damage
+
+    def on_train_batch_start(self, trainer, method, batch, index):
+        self.seen.append(batch[2])
+        if trainer.global_step == 0:
+            for pack in packs("cache"):
+                self.damage(pack)
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
+def test_a_cache_that_is_damaged_in_mid_run_or_too_small_gives_the_same_targets(images):
+    words = distil(images, f"--model.teacher={TEACHER}", "--trainer.limit_val_batches=0")
+    run(words, whole := Targets())
+    for damage in DAMAGE.values():
+        run(words, damaged := Targets(damage))
+        torch.testing.assert_close(damaged.seen, whole.seen)
+    with pytest.warns(UserWarning, match=r"holds 0 of 24 rows of the teacher's.*cache_gb"):
+        run([*words, "--data.cache_gb=1e-7"], uncached := Targets())
+    torch.testing.assert_close(uncached.seen, whole.seen)
+    assert not packs("cache")
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.filterwarnings("ignore:.*made anew at every use")
+@pytest.mark.slow
+def test_teachers_and_images_share_one_limit_and_the_teacher_comes_first(images, taught):
+    words = distil(images, "--data.cache_dir=cache", "--data.cache_gb=3e-5")
+    for size in (28, 42, 56, 56):
+        taught.clear()
+        run([*words, f"--model.teacher_size={size}"])
+        assert 25_000 < sum(pack.stat().st_size for pack in packs("cache")) <= 30_000
+    assert not taught
 
 
 @pytest.mark.parametrize("online", [False, True])
@@ -198,7 +248,5 @@ def test_two_ranks_share_the_teachers_work(strategy, images):
     command = "-m", "recipes.cli", "fit", *words
     output = on_two_ranks(*command) if strategy == "ddp" else Forked(*command).output()
     assert output.count("with its features kept in") == 1
-    (cache,) = Path("cache").glob("*.rows")
-    mean = Distillation.load_from_checkpoint("run/last.ckpt").mean
-    assert cache.stat().st_size == 33 * (4 * len(mean) + 12)
+    assert cached_count("cache") == 33
     assert Path("run/best.ckpt").exists() and "teacher</dt>" in Path("run/report.html").read_text()

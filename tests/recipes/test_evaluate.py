@@ -209,4 +209,4 @@ def test_the_table_escapes_only_what_cannot_be_printed(capsys):
     result = scores("knn", labels, labels, ["crème\xa0brûlée", "\x1b[2Jtwo\nlines"])
     print_table([{"model": "one", "image_size": 8} | result])
     _, row = capsys.readouterr().out.splitlines()
-    assert row.endswith(r"'crème\xa0brûlée' 100%, '\x1b[2Jtwo\nlines' 100%")
+    assert row.endswith(r"crème\xa0brûlée 100%, \x1b[2Jtwo\nlines 100%")

@@ -1,7 +1,6 @@
 """export and embed, against timm, transformers, ONNX Runtime and the manual's own lines."""
 
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -76,23 +75,6 @@ def test_embed_looks_at_the_central_share_that_the_run_evaluated_on():
     with torch.no_grad():
         expected = Encoder.load(RELEASED).model(normalize(centre, MEAN, STD)[None])
     torch.testing.assert_close(np.load("features.npz")["features"], expected.numpy())
-
-
-@pytest.mark.parametrize("command", ["export", "embed"])
-def test_a_failed_write_leaves_nothing_in_the_way_of_a_retry(command, images, capsys):
-    resource = pytest.importorskip("resource")
-    target = ["out"] if command == "export" else [str(images), "out/features.npz"]
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    try:
-        with pytest.raises(SystemExit, match="2"):
-            main([command, str(RELEASED), *target])
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert re.search(r"error: out/\S+: File too large\n$", capsys.readouterr().err)
-    assert list(Path("out").iterdir()) == []
-    main([command, str(RELEASED), *target])
-    assert len(list(Path("out").iterdir())) == (2 if command == "export" else 1)
 
 
 @pytest.mark.skipif(not Path("/proc/self").is_dir(), reason="needs a folder that root cannot write")

@@ -1,6 +1,8 @@
 """predict, and how it and embed go on after a kill."""
 
 import csv
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +15,21 @@ from torchvision.transforms.functional import normalize, to_tensor
 from recipes.augment import MEAN, STD
 from recipes.cli import main
 from recipes.embed import embed
+from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
-from recipes.inference.rows import RowFile
+from recipes.exporting import write_export
 from recipes.predict import as_text, predict
-from tests.images import folder_of, run_on_random_weights, tiny, write_classes, write_image
+from recipes.support.outputs import claim_export
+from tests.images import (
+    DAMAGE,
+    folder_of,
+    packs,
+    run,
+    run_on_random_weights,
+    tiny,
+    write_classes,
+    write_image,
+)
 from tests.processes import ROOT, Forked
 from toolkit.errors import BadValue
 
@@ -31,7 +44,7 @@ def classifier(images, tmp_path_factory):
 
 
 def rows_of(path):
-    with Path(path).open(newline="", encoding="utf-8-sig") as file:
+    with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
@@ -54,14 +67,12 @@ def test_an_encoder_alone_is_told_how_to_get_a_classifier(images):
         predict(ENCODER, images, "out.csv")
 
 
-@pytest.mark.parametrize(
-    "name", ["=1+1", "+1", "-x", "@a", "\t=1", " =1", "007", "1e5", "1.10", "3-4", "1" * 16, "'a"]
-)
-def test_what_a_spreadsheet_would_change_gets_an_apostrophe(name):
+@pytest.mark.parametrize("name", ["=1+1", "+1+1", "-x", "-1-A1", "@a", "\t=1", " =1"])
+def test_what_a_spreadsheet_would_run_gets_an_apostrophe(name):
     assert as_text(name) == f"'{name}"
 
 
-@pytest.mark.parametrize("name", ["cat", "0", "17", "007.jpg", "a=b", "1e5/x.png", "3d"])
+@pytest.mark.parametrize("name", ["cat", "00", "3-9", "-1", "+1.5", "1e5", "a=b", "'a", "007.jpg"])
 def test_other_names_stay(name):
     assert as_text(name) == name
 
@@ -73,12 +84,54 @@ def test_odd_names_come_back_from_the_csv():
     Path("d/broken.png").touch()
     with pytest.warns(UserWarning, match="skipped an image"):
         predict("model", "d", "out.csv")
-    assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    assert Path("out.csv").read_bytes().startswith(b"path,class,probability\r\n")
     assert {(Path(row["path"]).parent.name, row["class"]) for row in rows_of("out.csv")} == {
         ("=cmd|x", "'=cmd|x"),
-        ('a,"b";\nc', 'a,"b";\nc'),
+        ('a,"b";\nc', 'a,"b"; c'),
         ("café", "café"),
     }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_names_that_are_not_utf_8_stop_no_command():
+    odd = os.fsdecode(b"caf\xe9")
+    (write_classes(odd, 4) / "red").rename(Path(odd, odd))
+    Path("link").symlink_to(odd)
+    with pytest.raises(BadValue, match="which is not UTF-8: rename it"):
+        run(tiny(odd))
+    fit = ["fit", *tiny("link"), "--run_dir=run"]
+    commands = [fit, ["evaluate", "run/last.ckpt", odd, f"--save={odd}-model"]]
+    commands += [
+        ["predict", f"{odd}-model", odd, f"{odd}.csv"],
+        ["embed", f"{odd}-model", odd, odd * 2],
+    ]
+    for command in commands:
+        Forked("-m", "recipes.cli", *command).output()
+    assert ("caf\\udce9/caf\\udce9/0.png", "caf\\udce9") in {
+        (row["path"], row["class"]) for row in rows_of(f"{odd}.csv")
+    }
+
+
+def test_logits_that_overflow_are_an_error(classifier, images):
+    encoder = Encoder.load(classifier)
+    encoder.classifier.weight.fill_(3e38)
+    with claim_export("huge") as output:
+        write_export(output, encoder.as_stored("huge"), encoder.model)
+    with pytest.raises(BadValue, match="NaN or infinity"):
+        predict("huge", images, "out.csv")
+    assert [path.name for path in Path().iterdir()] == ["huge"]
+
+
+def test_a_small_set_may_have_a_bad_file_but_not_only_those():
+    write_classes("d", 3)
+    Path("d/red/0.png").write_bytes(b"")
+    Path("bad").mkdir()
+    Path("bad/0.png").touch()
+    with pytest.warns(UserWarning, match="skipped an image"):
+        embed(ENCODER, "d", "a.npz")
+        with pytest.raises(BadValue, match="none of the images can be read"):
+            embed(ENCODER, "bad", "b.npz")
+    assert len(features("a.npz")) == 8
 
 
 class Counting:
@@ -123,7 +176,7 @@ def test_the_same_command_goes_on_after_a_kill(command, suffix, classifier, imag
     words = [command, classifier, str(images), "--batch_size=4"]
     killed = Forked("-c", KILLED, *words, f"out/a.{suffix}")
     assert killed.wait() == -9 and not Path(f"out/a.{suffix}").exists()
-    (progress,) = Path("out").glob(".*.rows")
+    (progress,) = packs("out")
     with progress.open("ab") as file:
         file.write(b"torn")
     with Counting() as counted:
@@ -163,12 +216,42 @@ def test_a_dataset_without_paths_goes_on_too():
     assert counted.images == 4 and features("a.npz") == features("fresh.npz")
 
 
-def test_a_damaged_row_counts_as_absent():
-    file, keys = RowFile(Path("a.rows"), 2), np.array([9, 3, 5], np.uint64)
-    file.append(keys, values := np.arange(6, dtype=np.float32).reshape(3, 2))
-    content = bytearray(file.path.read_bytes())
-    content[file.record.itemsize + 9] ^= 1
-    file.path.write_bytes(content + bytes(file.record.itemsize + 3))  # as a power cut leaves it
-    assert file.index().find(keys).tolist() == [0, -1, 2]
-    file.append(keys[1:2], values[1:2])
-    assert np.array_equal(file.read(file.index().find(keys)), values)
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("when", ["between runs", "in mid-run"])
+def test_damaged_progress_is_made_again(damage, when, images):
+    spoilt = []
+
+    def spoil(*_):
+        if counted.images >= 16 and not spoilt:
+            spoilt.extend(map(DAMAGE[damage], packs("out")))
+
+    if when == "between runs":
+        with Counting(limit=14) as counted:
+            embed(ENCODER, images, "out/a.npz", batch_size=4)
+        spoil()
+    with Counting() as counted, nn.modules.module.register_module_forward_hook(spoil):
+        embed(ENCODER, images, "out/a.npz", batch_size=4)
+    assert spoilt
+    embed(ENCODER, images, "fresh.npz", batch_size=4)
+    ours, fresh = np.load("out/a.npz"), np.load("fresh.npz")
+    assert list(ours["paths"]) == list(fresh["paths"]) and len(list(Path("out").iterdir())) == 1
+    np.testing.assert_allclose(ours["features"], fresh["features"], atol=1e-5)
+
+
+def test_a_backbone_with_the_same_weights_and_other_code_starts_anew(images):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.pool = nn.Conv2d(3, 4, 3), torch.mean
+
+        def forward(self, pixels):
+            return self.pool(self.stem(pixels), (2, 3))
+
+    torch.save((net := Net()).state_dict(), "w.pth")
+    with Counting(limit=20):
+        embed("w.pth", images, "a.npz", batch_size=4, backbone=net, image_size=16)
+    assert packs(".")
+    net.pool = torch.amax
+    for name in ("a.npz", "fresh.npz"):
+        embed("w.pth", images, name, batch_size=4, backbone=net, image_size=16)
+    assert features("a.npz") == features("fresh.npz")

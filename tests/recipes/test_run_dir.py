@@ -11,12 +11,11 @@ import torch
 from lightning.pytorch import Callback
 
 from recipes.cli import main
-from recipes.process import lock
 from recipes.run import run_dir
 from recipes.run.report import read_metrics
-from tests.images import folder_of, run, runner_for, tiny, write_splits
+from recipes.support import outputs
+from tests.images import folder_of, run, runner_for, tiny, write_classes, write_splits
 from tests.modules import Record
-from tests.processes import python
 from tests.recipes.test_resume import TerminateAt, assert_ends_alike
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -97,17 +96,98 @@ def test_a_finished_run_says_so_and_goes_on_only_if_given_longer(images, limits,
     assert len(record.rows) == 7 - steps and saved_step() == 7
 
 
-def test_two_live_runs_cannot_share_a_folder(images, monkeypatch):
-    arguments, outputs = tiny(images, "--run_dir=run"), []
-    second = (
-        "import pathlib, recipes.process.lock as r; r._LOCK_SECONDS = 0\n"
-        "try: r.claimed(pathlib.Path('run')).__enter__()\nexcept OSError as error: print(error)"
+@pytest.mark.parametrize("options", [["--run_dir=runs/mine"], []])
+def test_two_live_runs_cannot_share_a_folder(options, images, monkeypatch):
+    monkeypatch.setattr(outputs, "_LOCK_SECONDS", 0)
+
+    def second():
+        (folder,) = Path("runs").iterdir()
+        with pytest.raises(OSError, match=f"another command is writing {folder}"):
+            run(tiny(images, f"--run_dir={folder}"))
+        tried.append(folder)
+
+    tried = []
+    assert (
+        run(tiny(images, *options), At("on_train_batch_start", 1, second)).trainer.global_step == 3
     )
-    run(arguments, At("on_train_batch_start", 1, lambda: outputs.append(python("-c", second))))
-    assert outputs == ["another run is using run: stop it, or use another\n"]
-    monkeypatch.setattr(lock, "_LOCK_SECONDS", 0)
-    with lock.claimed(Path("run")), pytest.raises(OSError, match="another run is using"):
+    assert tried
+
+
+def test_a_checkpoint_that_came_since_the_start_is_not_replaced(images):
+    late = runner_for(tiny(images, "--run_dir=run"))
+    run(tiny(images, "--run_dir=run"))
+    with pytest.raises(OSError, match="another run has just saved in run"):
+        late.run()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"notes.txt": "mine"},
+        {".lock": "pid 12", "metrics.csv": "step,mine"},
+        {"config.yaml": "# lightning.pytorch==2.4.0\nmodel: {}", "metrics.csv": "step,mine"},
+    ],
+    ids=min,
+)
+def test_another_programs_folder_is_left_alone(theirs, images):
+    Path("run").mkdir()
+    for name, text in theirs.items():
+        Path("run", name).write_text(text)
+    before = contents("run")
+    with pytest.raises(FileExistsError, match="give a new or an empty folder"):
+        run(tiny(images, "--run_dir=run"))
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize("ending", ["finished", "stopped"])
+def test_a_runs_only_model_is_not_replaced(ending, images):
+    arguments = tiny(images, "--run_dir=run")
+    run(arguments) if ending == "finished" else stopped(arguments, TerminateAt(2))
+    Path("run/last.ckpt").unlink()
+    before = contents("run")
+    with pytest.raises(FileExistsError, match=r"run holds best\.ckpt, and no last\.ckpt"):
         run(arguments)
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize("name", [".report.html.partial", ".last.ckpt.partial", "checkpoints"])
+def test_a_link_out_of_the_folder_is_an_error(name, images):
+    run(tiny(images, "--run_dir=run"))
+    Path("run", name).symlink_to("../elsewhere")
+    with pytest.raises(FileExistsError, match=f"{name} is a link"):
+        run(["--run_dir=run", "--trainer.max_epochs=2"])
+    assert not Path("elsewhere").exists()
+
+
+def best_of(cli):
+    return torch.load(folder_of(cli) / "best.ckpt", weights_only=True)["best"]
+
+
+@pytest.mark.slow
+def test_only_this_runs_best_is_inherited(images):
+    mine, other = run(tiny(images)), run(tiny(images, "--data.image_size=24"))
+    resume = [f"--ckpt_path={folder_of(mine)}/last.ckpt", "--trainer.max_epochs=2"]
+    assert best_of(run(resume)) == best_of(mine) and best_of(mine)[1] == 0
+    shutil.copy(folder_of(other) / "best.ckpt", folder_of(mine))
+    assert best_of(run(resume))[1] == 6
+
+
+@pytest.mark.parametrize("change", ["more images", "other pixels"])
+@pytest.mark.slow
+def test_a_best_on_other_images_is_put_aside(change):
+    write_splits("d")
+    run(tiny("d", "--run_dir=run"))
+    earlier = Path("run/best.ckpt").read_bytes()
+    if change == "more images":
+        write_splits("d", val=4)
+    else:
+        write_classes("d/train", 8, first_seed=50)
+    assert best_of(run(["--run_dir=run", "--trainer.max_epochs=2"]))[1] == 6
+    assert Path("run/earlier-best-1.ckpt").read_bytes() == earlier
 
 
 @pytest.mark.slow

@@ -159,6 +159,8 @@ class SafeCheckpoint(Voter, Checkpoint):
 
     def _save(self, trainer: Trainer) -> None:
         unfinished = partial_path(self.path)
+        if trainer.is_global_zero and unfinished.is_symlink():
+            unfinished.unlink()
         try:
             with errors_naming(self.path):
                 trainer.save_checkpoint(unfinished, weights_only=False)

@@ -14,31 +14,33 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def errors_naming(path: Path) -> Iterator[None]:
-    """A failed write names the file that the user knows, and not the unfinished one."""
+    """A failed write names the file that the user knows, and not a hidden one beside it."""
     try:
         yield
     except OSError as error:
-        if error.errno and error.filename in (None, str(partial_path(path))):
+        if error.errno and (error.filename is None or f".{path.name}." in str(error.filename)):
             error.filename = str(path)
         raise
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file beside `path` at once, and renames it if the block ends well."""
+def fresh_file(path: Path) -> Iterator[BinaryIO]:
+    """In place of whatever has that name, so never through a link. It ends up on the disk."""
+    path.unlink(missing_ok=True)
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """For a file that is meant to be replaced, in a folder that one process writes to."""
     unfinished = partial_path(path)
     try:
         with errors_naming(path):
-            with unfinished.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
+            with fresh_file(unfinished) as file:
+                file.write(content)
             unfinished.replace(path)
     finally:
         with suppress(OSError):  # this fails on a read-only disk too
             unfinished.unlink()
-
-
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    with atomic_file(path) as file:
-        file.write(content)

@@ -5,11 +5,16 @@ import os
 import stat
 from typing import BinaryIO
 
+import PIL
+import torch
+
 from recipes.data.formats.photos import decode_photo
 from recipes.data.formats.picture import Picture
 from recipes.data.formats.tiff import SIGNATURES, decode_tiff
 from toolkit.errors import BadValue
 
+# What decoded pixels depend on, for a cache's keys. Raise the number when ours change.
+DECODERS = f"3 {PIL.__version__} {torch.__version__}"
 File = str | os.PathLike[str] | bytes  # a path, or the content
 
 

@@ -43,6 +43,7 @@ class Picture:
     is_rgb: bool = False  # in the first three bands, though there are more
     no_data: float | None = None
     from_pages: bool = False  # whose meaning the file does not say
+    peaks: NDArray | None = None  # if `values` are only a sample, pixels with the whole's extremes
 
     def __post_init__(self) -> None:
         if self.values.dtype.kind not in "uif":
@@ -80,6 +81,21 @@ class Picture:
     def top(self) -> float:
         """The value of white, and of full opacity."""
         return (self.declared_range() or (0, 1))[1]
+
+    @property
+    def holds_8_bits(self) -> bool:
+        """As floats, as torchvision's ToTensor gives them."""
+        if self.values.dtype.kind != "f" or self.declared_range() is None:
+            return False
+        levels = self.values * np.float32(255)
+        return bool(np.abs(levels - np.rint(levels)).max() < 1e-4)
+
+    def at_own_depth(self, inputs: Inputs) -> Inputs:
+        """With the declared range, where `inputs` would round its values to 8 bits."""
+        if inputs.intensity or not self.has_high_depth or self.holds_8_bits:
+            return inputs
+        whole = self.declared_range()
+        return replace(inputs, intensity=whole and (whole,) * inputs.channels, deep=True)
 
     def pixels(self, inputs: Inputs) -> Tensor:
         """Channels x height x width: floats from 0 to 1 with an intensity range, or else uint8."""

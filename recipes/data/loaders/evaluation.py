@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from recipes.augment import normalise
 from recipes.data.images import UNLABELLED, Images, Indices
-from recipes.data.loaders.resident import CentreCropReader, blank
+from recipes.data.loaders.squares import CentreCropReader, blank
 from recipes.data.loaders.unreadable import UnreadableFiles
 
 PADDING = -1
@@ -39,12 +39,12 @@ class PlainImages(Dataset):
         rows = torch.from_numpy(self.rows[positions])
         usable = rows != PADDING
         if self.images.pixels is not None:
-            pixels = self._reader.square(self.images.pixels[rows])
+            pixels = self._reader.from_memory(rows)
         else:
             decoded = self._reader.read(rows[usable].tolist())
             self._report(decoded.errors)
             usable = torch.isin(rows, decoded.indices)
-            pixels = blank(self.images, len(rows), self.size)
+            pixels = blank(self.images, len(rows), self.size, self.size)
             pixels[usable] = decoded.pixels[0]
         inputs = normalise(pixels, self.images.inputs)
         if self.blank_with_nan:

@@ -1,72 +1,73 @@
-"""Decode images into central squares: once for a small set, or batch by batch."""
+"""Decode a small set once, into one tensor. An image of another shape is stretched to fit it."""
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
+from torchvision.transforms.v2.functional import resize
 
 from recipes.data.formats.reading import UnreadableImage
-from recipes.data.images import STREAM_THEM, Images
+from recipes.data.images import STREAM_THEM, Images, evenly
+from recipes.data.loaders.squares import blank
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.workers import BatchReader, Decoded
-from recipes.data.preprocess.crop import centre_square
 from recipes.support.out_of_memory import oom_hint
 
 MAX_IMAGE_SIZE = 96
 MAX_BYTES = 4 << 30
+_MAX_ASPECT = 4
+
+Shape = tuple[int, int]
 
 
-def blank(images: Images, count: int, side: int) -> torch.Tensor:
-    return torch.zeros(count, images.inputs.channels, side, side, dtype=images.dtype)
+def stored_shape(images: Images, image_size: int) -> Shape:
+    """The images' own, with a shorter side of at most twice the views': more gains little."""
+    shapes, most = [], 2 * image_size
+    for index in evenly(np.arange(len(images)), 15):
+        with suppress(UnreadableImage):
+            shape = np.array(images.read(index, min_side=most).shape[1:])
+            shapes.append(shape * min(most / shape.min(), 1))
+    largest = np.max(shapes or [[image_size] * 2], axis=0).clip(max=_MAX_ASPECT * most)
+    height, width = np.rint(largest).astype(int).tolist()
+    return height, width
 
 
 @dataclass
-class CentreCropReader(BatchReader):
-    """Bad files are left out."""
-
+class _Stretcher(BatchReader):
     images: Images
-    size: int
-    fraction: float = 1.0
+    shape: Shape
+    min_side: int
 
-    def read(self, task: range | list[int]) -> Decoded:
-        squares = blank(self.images, len(task), self.size)
-        indices: list[int] = []
-        errors = []
-        for index in task:
-            try:
-                image = self.images.read(index, min_side=math.ceil(2 * self.size / self.fraction))
-            except UnreadableImage as error:
-                errors.append(str(error))
-                continue
-            fits = self.fraction == 1 and image.shape == squares.shape[1:]
-            squares[len(indices)] = image if fits else self.square(image)
-            indices.append(index)
-        return Decoded([squares[: len(indices)]], torch.tensor(indices, dtype=torch.long), errors)
+    def read(self, task: range) -> Decoded:
+        """Its tensors are the pixels, and each image's own height and width."""
+        pixels = blank(self.images, len(task), *self.shape)
+        shapes: list[tuple[int, ...]] = []
 
-    def square(self, pixels: torch.Tensor) -> torch.Tensor:
-        return centre_square(pixels, self.size, self.fraction, self.images.inputs.resizing)
+        def stretched(index: int) -> Tensor:
+            image, row = self.images.read(index, self.min_side), pixels[len(shapes)]
+            shapes.append(image.shape[1:])
+            return row.copy_(image if shapes[-1] == self.shape else resize(image, self.shape))
 
-
-def stored_side(images: Images, image_size: int) -> int:
-    """The images' own typical side, but at most twice the views': crops gain little beyond."""
-    sides = []
-    for index in np.linspace(0, len(images) - 1, min(len(images), 15), dtype=int):
-        with suppress(UnreadableImage):
-            sides.append(min(images.read(index, min_side=2 * image_size).shape[1:]))
-    return min(max(sides, default=image_size), 2 * image_size)
+        _, indices, errors = Decoded.of_each(task, stretched)
+        return Decoded([pixels[: len(shapes)], torch.tensor(shapes).view(-1, 2)], indices, errors)
 
 
 def decode_all(
-    images: Images, side: int, workers: int, unreadable: UnreadableFiles, progress: bool
+    images: Images, shape: Shape, workers: int, unreadable: UnreadableFiles, progress: bool
 ) -> Images:
     with oom_hint("keeping the images in memory", STREAM_THEM):
-        pixels = blank(images, len(images), side)
+        pixels = blank(images, len(images), *shape)
+    shapes = torch.zeros(len(images), 2)
     kept: list[int] = []
-    for batch in CentreCropReader(images, side).batches(
+    for batch in _Stretcher(images, shape, 2 * min(shape)).batches(
         range(len(images)), 256, workers, unreadable, "Decoding" if progress else None
     ):
-        pixels[len(kept) : len(kept) + len(batch.indices)] = batch.pixels[0]
+        rows = slice(len(kept), len(kept) + len(batch.indices))
+        pixels[rows], shapes[rows] = batch.pixels
         kept += batch.indices.tolist()
-    return replace(images.take(np.array(kept, np.int64)), pixels=pixels[: len(kept)])
+    shapes = shapes[: len(kept)]
+    is_stretched = (shapes[:, 0] * shape[1] != shapes[:, 1] * shape[0]).any()
+    readable = images.take(np.array(kept, np.int64))
+    return replace(readable, pixels=pixels[: len(kept)], shapes=shapes if is_stretched else None)

@@ -3,15 +3,16 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
 from recipes.augment import Augment
+from recipes.data.cache import Cache
 from recipes.data.images import Files, Images
 from recipes.data.loaders import resident
-from recipes.data.loaders.cache import DiskCache
+from recipes.data.loaders.reduced import ReducedImages
 from recipes.data.loaders.streaming import side_for
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.worker_count import worker_count
@@ -20,9 +21,6 @@ from recipes.data.splits import Splits
 from recipes.distributed import barrier_without_timeout
 from recipes.support.data_options import option
 from recipes.support.limits import check_settings
-from toolkit.errors import BadValue
-
-DEFAULT_CACHE_GB = 50.0
 
 
 class Sizes(NamedTuple):
@@ -40,23 +38,16 @@ class Sizes(NamedTuple):
 @dataclass(frozen=True)
 class Storage:
     kind: str
-    cache_dir: Path | None
-    cache_gb: float
+    cache: Cache
+    caches_images: bool
     max_bad_share: float
 
     def __post_init__(self) -> None:
         kinds = ("auto", "device", "stream")
-        check_settings(
-            (option("storage"), self.kind, self.kind in kinds, "auto, device or stream"),
-            (option("cache_gb"), self.cache_gb, 0 < self.cache_gb < 1e9, "positive"),
-        )
-        if self.cache_gb != DEFAULT_CACHE_GB and not self.cache_dir:
-            raise BadValue(f"{option('cache_gb')} limits a cache: give {option('cache_dir')} too")
+        check_settings((option("storage"), self.kind, self.kind in kinds, "auto, device or stream"))
 
-    def unreadable(self, images: Images, splits: Splits) -> UnreadableFiles:
-        """For one split. In a very small one, a file or two are let through."""
-        everything = len(splits.train) + len(splits.val or ())
-        return UnreadableFiles(max(len(images), min(everything, 50)), self.max_bad_share)
+    def unreadable(self, images: Images) -> UnreadableFiles:
+        return UnreadableFiles(len(images), self.max_bad_share)
 
     def load(
         self, splits: Splits, sizes: Sizes, num_workers: int | None, trainer: Trainer | None
@@ -64,38 +55,48 @@ class Storage:
         """Fill the cache if there is one, and decode a small set into memory."""
         workers = worker_count(num_workers, splits, trainer)
         progress = trainer is None or trainer.progress_bar_callback is not None
-        side = self._resident_side(splits, sizes.image_size)
-        if self.cache_dir:
-            cache = DiskCache(self.cache_dir, sizes.side, round(self.cache_gb * 1e9))
-            sets = [
-                (one, self.unreadable(one, splits)) for one in (splits.train, splits.val) if one
-            ]
+        shape = self._resident_shape(splits, sizes.image_size)
+        if self.caches_images:
             with barrier_without_timeout(trainer):  # a node may have its cache already
-                cache.fill(sets, workers * (trainer.num_devices if trainer else 1), progress)
-            splits = splits.changed(lambda images: replace(images, cache=cache))
-        if side is None:
+                devices = trainer.num_devices if trainer else 1
+                splits = self._cached(splits, sizes.side, workers * devices, progress)
+        elif shape is None and splits.train.pixels is None:
+            source = splits.train.source
+            quick = source.for_any_order(self.cache)
+            splits = splits.changed(lambda i: replace(i, source=quick) if i.source is source else i)
+        if shape is None:
             return splits
         progress &= trainer is None or trainer.is_global_zero
         return splits.changed(
-            lambda one: resident.decode_all(
-                one, side, workers, self.unreadable(one, splits), progress
-            )
+            lambda one: resident.decode_all(one, shape, workers, self.unreadable(one), progress)
         )
 
-    def _resident_side(self, splits: Splits, image_size: int) -> int | None:
-        """That of the squares to keep in memory, if any are to be decoded."""
+    def _cached(self, splits: Splits, side: int, workers: int, progress: bool) -> Splits:
+        self.cache.folder.mkdir(parents=True, exist_ok=True)  # one that is no use is an error
+        # Both splits first, so that neither evicts what the other needs.
+        splits = splits.changed(
+            lambda one: replace(one, cache=ReducedImages(self.cache, one, side))
+        )
+        for images in filter(None, (splits.train, splits.val)):
+            assert isinstance(images.cache, ReducedImages)
+            images.cache.fill(images, workers, self.unreadable(images), progress)
+        rank_zero_info(f"{self.cache.folder} holds {self.cache.used_bytes() / 1e9:.2f} GB")
+        return splits
+
+    def _resident_shape(self, splits: Splits, image_size: int) -> resident.Shape | None:
+        """That of the images in memory, if any are to be decoded."""
         train = splits.train
         small = image_size <= resident.MAX_IMAGE_SIZE and self.kind == "auto"
         if train.pixels is not None or not (small or self.kind == "device"):
             return None
-        side = resident.stored_side(train, image_size)
-        each = train.inputs.channels * side**2 * train.dtype.itemsize
+        height, width = resident.stored_shape(train, image_size)
+        each = train.inputs.channels * height * width * train.dtype.itemsize
         is_too_much = small and (len(train) + len(splits.val or ())) * each > resident.MAX_BYTES
-        return None if is_too_much else side
+        return None if is_too_much else (height, width)
 
     def advice(self, splits: Splits, sizes: Sizes, sample: Sample) -> str:
         train = splits.train
-        decodes = train.pixels is None and self.cache_dir is None and sample.sides
+        decodes = train.pixels is None and not self.caches_images and sample.sides
         if not decodes or statistics.median(sample.sides) < 2 * sizes.side:
             return ""
         if not isinstance(train.source, Files) and train.source.stamp(0) is None:

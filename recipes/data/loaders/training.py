@@ -114,14 +114,15 @@ class TrainingBatches:
             [indices, self.images.labels[indices], *wanted], self._device
         )
         pending, random_states = [], []
-        for (number, (crops, _)), rows in zip(batches, indices, strict=True):
+        for (number, (crops, on_host)), rows in zip(batches, indices, strict=True):
+            shapes = None if self.images.shapes is None else self.images.shapes[on_host]
             if resident is None:
                 sources = [upload(crop, self._device) for crop in crops]
             else:
                 sources = [resident.index_select(0, rows)] * len(self.views)
             torch.default_generator.manual_seed(seed := self._seed(epoch, number, _AUGMENTING))
             for view, images in zip(self.views, sources, strict=True):
-                pending.append(view.prepare(images, resident is None, self.images.inputs))
+                pending.append(view.prepare(images, resident is None, self.images.inputs, shapes))
             random_states.append((seed, torch.get_rng_state()))
 
         views = iter(render_together(pending))

@@ -6,7 +6,7 @@ import shutil
 import signal
 import threading
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from recipes.data.formats.reading import UnreadableImage
 from recipes.data.images import Indices
 from recipes.data.loaders.unreadable import UnreadableFiles
 from toolkit.errors import FileProblem
@@ -31,6 +32,18 @@ class Decoded(NamedTuple):
     pixels: list[Tensor]  # a batch for each view
     indices: Tensor  # of the images in them
     errors: list[str]
+
+    @classmethod
+    def of_each(cls, rows: Iterable[int], read: Callable[[int], Tensor]) -> "Decoded":
+        """With a tensor for each image that can be read."""
+        pixels, indices, errors = [], [], []
+        for index in rows:
+            try:
+                pixels.append(read(index))
+                indices.append(index)
+            except UnreadableImage as error:
+                errors.append(str(error))
+        return cls(pixels, torch.tensor(indices, dtype=torch.long), errors)
 
 
 class BatchReader(Dataset):

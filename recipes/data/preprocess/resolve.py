@@ -44,15 +44,31 @@ def for_new_run(options: DataOptions, sample: Sample, pretrained: Inputs | None)
 
 
 def for_trained_model(
-    options: DataOptions, sample: Sample, stored: Inputs, resumes: bool = False
+    options: DataOptions,
+    sample: Sample,
+    stored: Inputs,
+    resumes: bool = False,
+    keeps_measured: bool = False,
 ) -> Resolved:
-    """Its channels are fixed. Unless its run `resumes`, it gets a range if it lacks one."""
+    """Its channels are fixed. Unless its run `resumes`, it gets a range if it lacks one.
+
+    A measured one would make a file's features depend on other files, so that is an error unless
+    the caller `keeps_measured` with what it makes of them.
+    """
     if options.channels not in (None, stored.channels):
         given = f"{option('channels')} is {options.channels}"
         raise BadValue(f"{given}, and the encoder takes {stored.channels}")
     _check_channels(sample, stored.channels, "the encoder takes")
     keeps_range = resumes or stored.declared_depth
-    return _resolve(options, sample, stored, is_known=True, keeps_range=keeps_range)
+    resolved = _resolve(options, sample, stored, is_known=True, keeps_range=keeps_range)
+    if resolved.range_is_measured and not keeps_measured:
+        own = spelt(_outermost(resolved.inputs.intensity or ()))
+        raise BadValue(
+            "the encoder has no intensity range for such images, and they do not fill their "
+            f"type's. These span {own}: give that, or your sensor's range, as "
+            f"{option('intensity')}, and the same for all images that you will compare"
+        )
+    return resolved
 
 
 def _check_channels(sample: Sample, channels: int, whose: str) -> None:

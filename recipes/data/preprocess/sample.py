@@ -18,11 +18,12 @@ _FEW, _MANY, _MAX_VALUES = 16, 256, 1 << 28
 _PIXELS = 4096  # of each image
 _TAIL = 0.01
 _MANY_LEVELS = 16
+_HIGH_MARKERS = (9999, 32767, 65535, 99999)  # and any past a billion
 
 
 @dataclass(frozen=True)
 class Sample:
-    pictures: list[Picture]  # each as one column of its pixels
+    pictures: list[Picture]  # each as one column of its pixels, with its `peaks`
     sides: list[int]  # the shorter of each, as it was decoded
 
     @classmethod
@@ -38,7 +39,7 @@ class Sample:
             height, width, _ = picture.values.shape
             places = random.choice(height * width, min(height * width, _PIXELS), replace=False)
             column = picture.values[places // width, places % width][:, None]
-            sample.pictures.append(replace(picture, values=column))
+            sample.pictures.append(replace(picture, values=column, peaks=_peaks(picture)))
             sample.sides.append(min(height, width))
             values += picture.values.size
             if len(sample.sides) >= _FEW and (values > _MAX_VALUES or _are_8_bit(sample.pictures)):
@@ -62,6 +63,26 @@ class Sample:
         return [picture for picture in self.pictures if picture.fits(channels)]
 
 
+def _peaks(picture: Picture) -> NDArray | None:
+    """In each band: the lowest and the highest value that 2 x 2 pixels reach, and that any does.
+
+    A small object has such pixels, and a hot pixel does not.
+    """
+    height, width, bands = picture.values.shape
+    if _are_8_bit([picture]) or min(height, width) < 2:
+        return None
+    values = picture.numbers(bands)
+    if picture.has_alpha:
+        values[picture.values[..., -1] == 0] = np.nan
+    values = np.ascontiguousarray(np.moveaxis(values, 2, 0))
+    spots, extremes = [], []
+    for inner, outer in ((np.maximum, np.fmin), (np.minimum, np.fmax)):
+        pairs = inner(values[:, 1:], values[:, :-1])
+        spots.append(outer.reduce(inner(pairs[..., 1:], pairs[..., :-1]), axis=(1, 2)))
+        extremes.append(outer.reduce(values, axis=(1, 2)))
+    return np.stack(spots + extremes)[:, None]
+
+
 def _are_8_bit(pictures: Sequence[Picture]) -> bool:
     return all(picture.bands in (1, 3) and not picture.has_high_depth for picture in pictures)
 
@@ -69,17 +90,9 @@ def _are_8_bit(pictures: Sequence[Picture]) -> bool:
 def is_ordinary(pictures: Sequence[Picture]) -> bool:
     """Whether they are 8-bit pictures, or so nearly all that the rest can be read as such."""
     high_depth = [picture for picture in pictures if picture.has_high_depth]
-    if not high_depth or all(map(_holds_8_bits, high_depth)):
+    if not high_depth or all(picture.holds_8_bits for picture in high_depth):
         return True
     return len(high_depth) < len(pictures) / 2 and declared_if_filled(high_depth) is not None
-
-
-def _holds_8_bits(picture: Picture) -> bool:
-    """As torchvision's ToTensor gives them."""
-    if picture.values.dtype.kind != "f" or picture.declared_range() is None:
-        return False
-    levels = picture.values * np.float32(255)
-    return bool(np.abs(levels - np.rint(levels)).max() < 1e-4)
 
 
 def declared_if_filled(pictures: Sequence[Picture]) -> Range | None:
@@ -97,12 +110,23 @@ class Measurement:
 
     def __init__(self, pictures: Sequence[Picture], channels: int) -> None:
         images = [np.broadcast_to(v, (len(v), channels)) for v in _visible(pictures, channels)]
-        self._channels = [
-            _without_markers([image[:, channel] for image in images]) for channel in range(channels)
+        peaks = [
+            np.broadcast_to(replace(p, values=p.peaks).numbers(channels)[:, 0], (4, channels))
+            for p in pictures
+            if p.peaks is not None
         ]
+        self._peaks = np.array(peaks, float).reshape(-1, 4, channels)
+        self._channels = []
+        for channel in range(channels):
+            values = [image[~np.isnan(image[:, channel]), channel] for image in images]
+            own = self._peaks[..., channel]
+            markers = _markers(np.concatenate([*values, own[~np.isnan(own)]]))
+            own[np.isin(own, markers)] = np.nan
+            values = [image[~np.isin(image, markers)] for image in values]
+            self._channels.append([image for image in values if image.size])
 
     def ranges(self) -> tuple[Range, ...]:
-        return tuple(map(_range_without_outliers, self._channels))
+        return tuple(map(_range_without_outliers, self._channels, np.moveaxis(self._peaks, 2, 0)))
 
     def scaled(self, ranges: Sequence[Range]) -> list[NDArray]:
         """Each channel's values as fractions of its range, not clipped."""
@@ -126,32 +150,34 @@ def _visible(pictures: Sequence[Picture], channels: int) -> list[NDArray]:
     ]
 
 
-def _without_markers(images: list[NDArray]) -> list[NDArray]:
+def _markers(pooled: NDArray) -> list[float]:
     """A marker such as -9999 is the lowest or highest value, and lies far from all the others."""
-    images = [image[~np.isnan(image)] for image in images]
-    pooled = np.concatenate([[], *images])
     lowest, highest = (pooled.min(), pooled.max()) if pooled.size else (0, 0)
     between = pooled[(pooled > lowest) & (pooled < highest)]
-    if len(np.unique(between[:: len(between) // 50_000 + 1])) >= _MANY_LEVELS:
-        low, high = np.quantile(between, [_TAIL, 1 - _TAIL])
-        gaps = {lowest: between.min() - lowest, highest: highest - between.max()}
-        markers = [value for value, gap in gaps.items() if gap > high - low]
-        images = [image[~np.isin(image, markers)] for image in images]
-    return [image for image in images if image.size]
+    if len(np.unique(between[:: len(between) // 50_000 + 1])) < _MANY_LEVELS:
+        return []
+    low, high = np.quantile(between, [_TAIL, 1 - _TAIL])
+    gaps = {lowest: between.min() - lowest}
+    if highest in _HIGH_MARKERS or highest > 1e9:  # any other may be a bright object
+        gaps[highest] = highest - between.max()
+    return [value for value, gap in gaps.items() if gap > high - low]
 
 
-def _range_without_outliers(images: list[NDArray]) -> Range:
+def _range_without_outliers(images: list[NDArray], peaks: NDArray) -> Range:
     """The extremes among the values that are no further from the bulk than the bulk is wide.
 
-    The bulk leaves out a hundredth at each end of each image, and a few whole images.
+    The bulk is all but a hundredth at each end of each image, and its small objects. A few whole
+    images are left out of it.
     """
     if not images:
         return 0.0, 1.0
-    lows = sorted(float(np.quantile(image, _TAIL, method="higher")) for image in images)
-    highs = sorted(float(np.quantile(image, 1 - _TAIL, method="lower")) for image in images)
     odd = max(len(images) // 32, 1) if len(images) >= 8 else 0
-    low, high = lows[odd], highs[-1 - odd]
-    pooled = np.concatenate(images).astype(float)
+    lows = [float(np.quantile(image, _TAIL, method="higher")) for image in images]
+    highs = [float(np.quantile(image, 1 - _TAIL, method="lower")) for image in images]
+    darkest, brightest = (sorted(spots[~np.isnan(spots)]) for spots in peaks.T[:2])
+    low = min([sorted(lows)[odd], *darkest[odd:][:1]])
+    high = max([sorted(highs)[-1 - odd], *brightest[::-1][odd:][:1]])
+    pooled = np.concatenate([*images, peaks[~np.isnan(peaks)]]).astype(float)
     if low < high:
         pooled = pooled[(pooled >= 2 * low - high) & (pooled <= 2 * high - low)]
     low, high = float(pooled.min()), float(pooled.max())

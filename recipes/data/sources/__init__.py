@@ -6,19 +6,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from recipes.data.images import Images, joined
-from recipes.data.sources.datasets import dataset_part
-from recipes.data.sources.folders import FolderListing, folder_parts, has_image_files
+from recipes.data.cache import Cache
+from recipes.data.images import Images
+from recipes.data.sources.arrow import read_dataset
+from recipes.data.sources.datasets import dataset_parts
+from recipes.data.sources.folders import (
+    FolderListing,
+    chosen_folders,
+    folder_parts,
+    has_image_files,
+)
+from recipes.data.sources.joined import each_with_its_own_name
 from recipes.data.sources.named import named_parts
-from recipes.data.sources.part import GIVEN, TRAINING, VALIDATION, Part, validation_split
-from recipes.data.sources.shards import arrow_part, shard_parts
-from recipes.data.sources.tables import table_parts
-from recipes.support.data_options import DataOptions, option
+from recipes.data.sources.part import Part, validation_split
+from recipes.data.sources.shards import joined_parts, shard_parts
+from recipes.data.sources.split_names import GIVEN, TRAIN, split_named
+from recipes.data.sources.tables import own_table, own_table_parts, table_parts
+from recipes.support.data_options import NO_COLUMN, DataOptions, option
 from recipes.support.paths import TABLES, as_root, describe, is_folder, is_named, shard_files
 from toolkit.errors import BadValue
 
 
-def open_source(root: Any, options: DataOptions, progress: bool = True) -> dict[str, Part]:
+def open_source(
+    root: Any, options: DataOptions, progress: bool = True, cache: Cache | None = None
+) -> dict[str, Part]:
     """By split. `root` has been through `as_root`."""
     val_root: Any = None if options.val_root is None else as_root(options.val_root)
     if options.labels:
@@ -26,10 +37,14 @@ def open_source(root: Any, options: DataOptions, progress: bool = True) -> dict[
         parts = table_parts(Path(options.labels).expanduser(), folders, options)
         if val_root is None or ("val" in parts and parts["val"].has_labels):
             return parts
+    elif _is_image_folder(root):
+        parts = _folder_parts(root, val_root, options)
+        if val_root is None or _is_image_folder(val_root):
+            return parts
     else:
-        parts = _parts(root, options, progress, val_root)
-    if val_root is not None and not (is_folder(val_root) and GIVEN in parts):
-        parts[GIVEN] = _validation_part(val_root, options, progress)
+        parts = _parts(root, options, progress, cache)
+    if val_root is not None:
+        parts[GIVEN] = _validation_part(val_root, options, progress, cache)
     return parts
 
 
@@ -37,53 +52,82 @@ def every_image(root: Any, options: DataOptions) -> Images:
     """Whatever its split. Labels are read only if an option asks for them."""
     if not (options.labels or options.label_column or options.labelled or is_named(root)):
         options = replace(options, labelled=False)
-    if is_folder(root) and not options.labels and not _holds_only_shards(root):
+    if not options.labels and _is_image_folder(root):
         _check_no_columns(root, options)
-        sets = [FolderListing(root).images([])]
+        sets = {TRAIN: FolderListing(root).images([])}
         if options.val_root is not None:
-            sets.append(_validation_part(as_root(options.val_root), options, True).images)
-    else:
-        sets = [part.images for part in open_source(root, options).values()]
-    return sets[0] if len(sets) == 1 else joined(sets)
+            sets["val"] = _validation_part(as_root(options.val_root), options, True, None).images
+    else:  # neither splits nor classes matter here, so no doubt about them may stop it
+        split_column = options.split_column or NO_COLUMN
+        options = replace(options, split_column=split_column, negative_labels="classes")
+        sets = {split: part.images for split, part in open_source(root, options).items()}
+    return each_with_its_own_name(sets)
 
 
-def _parts(
-    root: Any, options: DataOptions, progress: bool, val_root: Any = None
-) -> dict[str, Part]:
+def _parts(root: Any, options: DataOptions, progress: bool, cache: Cache | None) -> dict[str, Part]:
+    """Of anything but a folder of images."""
     if is_named(root):
         return named_parts(root, Path(options.download_dir).expanduser())
     if isinstance(root, Path):
         if root.suffix.lower() in TABLES and root.is_file():
             return table_parts(root, [], options)
-        if not root.is_dir() or _holds_only_shards(root):
-            return shard_parts(shard_files(root), options)
-        if val_root is None or is_folder(val_root):
-            _check_no_columns(root, options)
-        beside = val_root if is_folder(val_root) and not _holds_only_shards(val_root) else None
-        return folder_parts(root, beside, options.labelled)
-    if isinstance(root, Mapping) and any(name in root for name in (*TRAINING, *VALIDATION)):
-        by_split = {"train" if name in TRAINING else name: one for name, one in root.items()}
+        return shard_parts(shard_files(root), options, cache)
+    if isinstance(root, Mapping) and any(map(split_named, root)):
+        if options.split_column not in (None, NO_COLUMN):
+            raise BadValue(f"{describe(root)} has its splits, so unset {option('split_column')}")
         return {
-            name: _parts(as_root(one), options, progress)["train"] for name, one in by_split.items()
+            split_named(name) or name: _whole(as_root(one), options, progress, cache)
+            for name, one in root.items()
         }
     arrow = getattr(sys.modules.get("datasets"), "Dataset", ())
     if isinstance(root, arrow) and root.format["type"] != "custom":  # or its transform counts
-        return {"train": arrow_part(root, options, describe(root))}
-    return {"train": dataset_part(root, options, describe(root), progress)}
+        return joined_parts([read_dataset(root, options, describe(root))], options, describe(root))
+    return dataset_parts(root, options, describe(root), progress)
 
 
-def _validation_part(root: Any, options: DataOptions, progress: bool) -> Part:
-    if is_folder(root) and not _holds_only_shards(root):
-        return FolderListing(root).part(labelled=options.labelled is not False)
-    parts = _parts(root, options, progress)
+def _whole(root: Any, options: DataOptions, progress: bool, cache: Cache | None) -> Part:
+    """All its images as one split."""
+    options = replace(options, split_column=NO_COLUMN)
+    if not _is_image_folder(root):
+        return next(iter(_parts(root, options, progress, cache).values()))
+    part = FolderListing(root).part(labelled=options.labelled is not False)
+    table = None if part.has_labels or options.labelled is False else own_table(root)
+    return own_table_parts(table, options)[TRAIN] if table else part
+
+
+def _validation_part(root: Any, options: DataOptions, progress: bool, cache: Cache | None) -> Part:
+    if _is_image_folder(root):
+        return _whole(root, options, progress, cache)
+    if options.split_column != NO_COLUMN:  # a column that is named is one of `root`
+        options = replace(options, split_column=None)
+    parts = _parts(root, options, progress, cache)
     return parts[validation_split(parts) or next(iter(parts))]
 
 
+def _folder_parts(root: Path, val_root: Any, options: DataOptions) -> dict[str, Part]:
+    """By its subfolders. Where those are no classes, an export's own tables may give some."""
+    beside = val_root if _is_image_folder(val_root) else None
+    parts, folders = folder_parts(root, beside, options.labelled), chosen_folders(root, beside)
+    has_classes = options.labelled is False or (parts[TRAIN].classes and not options.names_a_column)
+    if not has_classes and (table := own_table(root)):
+        from_table = own_table_parts(table, options)
+        if beside:
+            from_table[GIVEN] = _whole(beside, options, True, None)
+    elif not has_classes and own_table(folders[TRAIN]):
+        from_table = {split: _whole(one, options, True, None) for split, one in folders.items()}
+    else:
+        if val_root is None or beside:
+            _check_no_columns(root, options)
+        return parts
+    return from_table if any(part.has_labels for part in from_table.values()) else parts
+
+
 def _check_no_columns(folder: Path, options: DataOptions) -> None:
-    if options.image_column or options.label_column:
-        columns = f"{option('image_column')} and {option('label_column')}"
+    if options.names_a_column:
+        columns = ", ".join(map(option, ("split_column", "image_column", "label_column")))
         raise BadValue(f"{columns} need a table as {option('labels')}, and {folder} is a folder")
 
 
-def _holds_only_shards(folder: Path) -> bool:
-    return not has_image_files(folder) and bool(shard_files(folder))
+def _is_image_folder(root: Any) -> bool:
+    """One that holds only shards is not."""
+    return is_folder(root) and (has_image_files(root) or not shard_files(root))

@@ -15,22 +15,25 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from rich.progress import track
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from recipes.data.formats import decode
 from recipes.data.formats.arrays import from_array
 from recipes.data.formats.photos import from_pillow
 from recipes.data.formats.picture import Picture
-from recipes.data.images import Images, Paths, Source, prefix_of, some_of
-from recipes.data.sources.part import (
-    Part,
-    encoded,
+from recipes.data.images import Files, Paths, Source, prefix_of
+from recipes.data.sources.columns import (
+    Columns,
+    interpret,
     label_column,
+    may_hold_splits,
     named_column,
-    plain_label,
-    usual_image_place,
+    unclear_images,
+    usual_image_column,
 )
-from recipes.support.data_options import DataOptions, option
+from recipes.data.sources.labels import ClassList, plain_label
+from recipes.data.sources.part import Part
+from recipes.support.data_options import NO_COLUMN, DataOptions, option
 from toolkit.errors import BadType, BadValue
 
 _TRIES = 16  # items, to learn what they are like
@@ -81,7 +84,9 @@ def as_picture(image: Any, min_side: int | None) -> Picture:
     return from_array(image)
 
 
-def dataset_part(dataset: Any, options: DataOptions, where: str, progress: bool) -> Part:
+def dataset_parts(
+    dataset: Any, options: DataOptions, where: str, progress: bool
+) -> dict[str, Part]:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise BadType(f"{where} must have a length and items by number, so that a run can resume")
     if not len(dataset):
@@ -89,23 +94,42 @@ def dataset_part(dataset: Any, options: DataOptions, where: str, progress: bool)
     with _seeded(0, 0):
         tried = _some_items(dataset)
         first = next(iter(tried.values()))
-        image_at, label_at = _places(first, options, where)
+        image_at, label_at, split_keys = _places(list(tried.values()), options, where)
         are_paths = isinstance(_at(first, image_at), str | os.PathLike)
         labels = [None] * len(dataset) if label_at is None else _targets(dataset, tried, label_at)
+        values: dict[Any, Any] = {} if label_at is None else {label_at: labels}
         names = _sample_names(dataset)
-        if are_paths or labels is None:
-            labels, found = _scan(dataset, image_at, label_at, where, progress)
+        if are_paths or labels is None or split_keys:
+            values, found = _scan(dataset, image_at, [*values, *split_keys], where, progress)
             names = found if are_paths or len(set(found) - {""}) == len(found) else names
-    is_remapped = getattr(dataset, "target_transform", None)
-    places, classes = encoded(
-        labels, None if is_remapped else getattr(dataset, "classes", None), where
-    )
-    prefix = common_prefix(names or [])
+    if label_at is not None and not isinstance(first, Mapping):
+        values, label_at = {"label": values[label_at]}, "label"
+    columns, lists = Columns(values, len(dataset)), _class_lists(dataset)
+    if label_at is not None and None not in lists:
+        pairs = zip(lists, values[label_at], strict=True)
+        values[label_at] = [names.name_of(label, where) for names, label in pairs]
+        columns.class_lists[label_at] = list(dict.fromkeys(lists))
+    meaning, prefix = interpret(columns, options, where), common_prefix(names or [])
+    source: Source = Items(dataset, image_at, paths=Paths(names) if names else None, prefix=prefix)
     if are_paths and names:
         names = [name or f"item {number}" for number, name in enumerate(names)]
-        return Part(Images.from_files(names, places, prefix), classes)
-    source = Items(dataset, image_at, paths=Paths(names) if names else None, prefix=prefix)
-    return Part(Images.of(source, places), classes)
+        source = Files(paths=Paths(names), prefix=prefix)
+    note = meaning.note if isinstance(first, Mapping) else ""
+    return Part.of(source, meaning.labels, note).by_split(meaning.splits)
+
+
+def _class_lists(dataset: Any) -> list[Any]:
+    """For each item, the ClassList that names its label, or None."""
+    classes = getattr(dataset, "classes", None)
+    if classes is not None and not getattr(dataset, "target_transform", None):
+        return [ClassList(classes)] * len(dataset)
+    # Not their subclasses, which may change the labels.
+    if type(dataset) is Subset:
+        lists = _class_lists(dataset.dataset)
+        return [lists[index] for index in dataset.indices]
+    if type(dataset) is ConcatDataset:
+        return [names for one in dataset.datasets for names in _class_lists(one)]
+    return [None] * len(dataset)
 
 
 def common_prefix(names: Sequence[str]) -> str:
@@ -143,26 +167,36 @@ def _some_items(dataset: Any) -> dict[int, Any]:
     return items or {0: dataset[0]}
 
 
-def _places(item: Any, options: DataOptions, where: str) -> tuple[Any, Any]:
-    """Those of the image and of the label in an item."""
-    if isinstance(item, Mapping) and "bytes" not in item:
-        keys = list(item)
-        if options.image_column is not None:
-            image = named_column(keys, options.image_column, "image_column", where)
-        elif (usual := usual_image_place(keys)) is not None:
-            image = keys[usual]
-        else:
+def _places(items: list[Any], options: DataOptions, where: str) -> tuple[Any, Any, list[Any]]:
+    """Those of the image and of the label in an item, and the keys that may give its split."""
+    item = items[0]
+    if not isinstance(item, Mapping) or "bytes" in item:
+        if (
+            options.image_column
+            or options.label_column
+            or options.split_column not in (None, NO_COLUMN)
+        ):
             raise BadValue(
-                f"set {option('image_column')} to one of {where}'s keys: {some_of(keys)}"
+                f"{option('image_column')} and its like name keys, and {where} gives no dicts"
             )
-        return image, label_column([key for key in keys if key != image], options, where)
-    if options.image_column or options.label_column:
-        raise BadValue(
-            f"{option('image_column')} and label_column name keys, and {where} gives no dicts"
-        )
-    if not isinstance(item, tuple | list):
-        return None, None
-    return 0, 1 if len(item) > 1 and options.labelled is not False else None
+        if not isinstance(item, tuple | list):
+            return None, None, []
+        return 0, 1 if len(item) > 1 and options.labelled is not False else None, []
+    keys = list(item)
+    if options.image_column is not None:
+        image = named_column(keys, options.image_column, "image_column", where)
+    elif (image := usual_image_column(keys)) is None:
+        raise unclear_images(keys, where)
+    keys.remove(image)
+    label = label_column(keys, options, where)
+    split_keys = [
+        key
+        for key in keys
+        if key != label
+        and options.split_column != NO_COLUMN
+        and may_hold_splits(key, [one.get(key) for one in items], options)
+    ]
+    return image, label, split_keys
 
 
 def _targets(dataset: Any, tried: dict[int, Any], label_at: Any) -> list[Any] | None:
@@ -187,10 +221,10 @@ def _sample_names(dataset: Any) -> list[str] | None:
 
 
 def _scan(
-    dataset: Any, image_at: Any, label_at: Any, where: str, progress: bool
-) -> tuple[list[Any], list[str]]:
-    """Each item's label and path. One that fails is reported when its image is wanted."""
-    labels: list[Any] = [None] * len(dataset)
+    dataset: Any, image_at: Any, places: list[Any], where: str, progress: bool
+) -> tuple[dict[Any, list[Any]], list[str]]:
+    """What is at those places in each item, and its path. A failure is reported with its image."""
+    values: dict[Any, list[Any]] = {place: [None] * len(dataset) for place in places}
     names = [""] * len(dataset)
     quiet = not progress or len(dataset) < _SHOWS_PROGRESS_FROM
     for number in track(range(len(dataset)), "Reading labels", disable=quiet):
@@ -201,6 +235,7 @@ def _scan(
         image = _at(item, image_at)
         is_path = isinstance(image, str | os.PathLike)
         names[number] = os.fsdecode(image if is_path else getattr(image, "filename", None) or "")
-        if label_at is not None:
-            labels[number] = plain_label(item[label_at], where)
-    return labels, names
+        for place, column in values.items():
+            value = item.get(place) if isinstance(item, Mapping) else item[place]
+            column[number] = plain_label(value, where)
+    return values, names

@@ -1,18 +1,27 @@
 """From a table's cell to the image file that it means."""
 
 import os
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from os.path import abspath, exists, isabs, isfile, join, normpath, samefile
 from pathlib import Path
+from urllib.parse import unquote
 
 from recipes.data.images import prefix_of, some_of
-from recipes.data.sources.folders import EXTENSIONS, FolderListing, training_folder
+from recipes.data.sources.folders import EXTENSIONS, FolderListing, split_folders
+from recipes.data.sources.split_names import TRAIN
 from toolkit.errors import BadValue
 
+Find = Callable[[str], str | None]
 Index = dict[str, str | list[str]]  # a list only for namesakes, as a million lists are large
 _NONE: Index = {}
+# Label Studio's addresses of a file that was uploaded, and of one in its local storage.
+_UPLOAD = re.compile(r"(?:.*/)?upload/(?:\d+/)?[0-9a-f]{8}-(.+)")
+_LOCAL_FILE = "/data/local-files/?d="
 _EXTENSIONS = {extension[1:] for extension in EXTENSIONS}
 
 
@@ -47,31 +56,37 @@ class Finder:
         path = normpath(cell) if isabs(cell) else self._beside_table + normpath(cell)
         return path if isfile(path) else None
 
-    def loosely(self, cell: str) -> str | None:
-        """Also for an id without extension, a path from another folder, or another spelling."""
+    def loosely(self, cell: str, split: str = TRAIN) -> str | None:
+        """Also for an id without extension, a path from another folder, or another spelling.
+
+        Ids may start anew in each split's folder, so of namesakes it takes that `split`'s.
+        """
         if isinstance(plain_id := self._indices.get(1, _NONE).get(cell), str):
             return plain_id
         if not cell or (path := self.exactly(cell)):
             return path if cell else None
+        cell = unquote(cell.partition(_LOCAL_FILE)[2]) or cell
         written = normpath(cell.replace("\\", "/"))
         parts = _folded(written).strip("/").split("/")
         # The end of a file's path, or else a longer path that ends in the whole of one.
         found = self._index(len(parts)).get("/".join(parts)) if len(parts) <= self._depth else None
         for start in range(1, len(parts)):
             found = found or self._index(None).get(_folded("/".join(parts[start:])))
+        if not found and (upload := _UPLOAD.fullmatch(unquote(written))):
+            found = self._uploads.get(_as_uploaded(upload[1]))
         candidates = [found] if isinstance(found, str) else found or []
         if len(parts) > 1 and exists(meant := join(self._beside_table, written)):
             same = abspath(meant)
             candidates = [c for c in candidates if abspath(c) == same or samefile(c, meant)][:1]
-        return self._one_of(candidates, written) if candidates else None
+        return self._one_of(candidates, written, split) if candidates else None
 
-    def _one_of(self, candidates: list[str], written: str) -> str:
+    def _one_of(self, candidates: list[str], written: str, split: str) -> str:
         if len(candidates) > 1:
             ending = os.sep + written
             for prefer in (
                 lambda path: path.endswith(ending),
                 lambda path: path.rpartition(".")[0].endswith(ending),
-                lambda path: path.startswith(self._training),  # ids may start anew in test/
+                lambda path: path.startswith(self.split_prefixes.get(split, "")),
             ):
                 candidates = list(filter(prefer, candidates)) or candidates
         if len(candidates) > 1:
@@ -79,8 +94,15 @@ class Finder:
         return candidates[0]
 
     @cached_property
-    def _training(self) -> str:
-        return prefix_of(training_folder(self.folders[0]))
+    def split_prefixes(self) -> dict[str, str]:
+        return {split: prefix_of(path) for split, path in split_folders(self.folders[0]).items()}
+
+    @cached_property
+    def _uploads(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for path in self.paths:
+            index[_as_uploaded(path.rpartition(os.sep)[2])].append(path)
+        return index
 
     @cached_property
     def _depth(self) -> int:
@@ -102,6 +124,17 @@ class Finder:
                     elif first is not path:
                         index[key] = [first, path]
         return self._indices[parts]
+
+
+def names_an_image(find: Find, cell: str) -> bool:
+    with suppress(Ambiguous):
+        return find(cell.strip()) is not None
+    return True
+
+
+def _as_uploaded(name: str) -> str:
+    """Label Studio writes spaces as underscores, and drops other signs."""
+    return _folded(re.sub(r"[^-\w.]", "", unicodedata.normalize("NFC", name).replace(" ", "_")))
 
 
 def _folded(name: str) -> str:

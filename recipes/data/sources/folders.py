@@ -1,17 +1,21 @@
 """Find the images, classes and splits in a folder."""
 
 import os
-import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import replace
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
+from recipes.data.cache import CACHE_FOLDER
 from recipes.data.images import UNLABELLED, Images, prefix_of
-from recipes.data.sources.part import GIVEN, TRAINING, VALIDATION, Part
+from recipes.data.sources.labels import class_name, in_order
+from recipes.data.sources.part import Part
+from recipes.data.sources.split_names import GIVEN, TRAIN, VALIDATION, split_named, splits_in
 from recipes.support.data_options import option
 from toolkit.errors import BadValue, MissingFile
 
@@ -19,11 +23,10 @@ EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
     *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
 )
-CACHE_FOLDER = "layerwise-cache"
 _CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 _LOOSE = ""
 _ADVICE = {
-    (".csv", ".tsv"): "Give a table as {labels}, or as {root}",
+    (".csv", ".tsv", ".jsonl"): "Give a table as {labels}, or as {root}",
     (".parquet", ".tar"): "Give shards by a pattern, such as 'DIR/*.parquet'",
     (".zip", ".gz", ".tgz", ".xz", ".7z", ".rar"): "Unpack archives first",
     (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"): "Convert camera raw files to TIFF",
@@ -32,6 +35,33 @@ _GENERAL_ADVICE = (
     "For DICOM, arrays and other formats, give a Dataset that reads them as {root} "
     "(see docs/data.md)"
 )
+
+
+in_folder_order = methodcaller("replace", os.sep, "\0")  # a key for sorting paths
+
+
+def _walk(root: Path) -> Iterator[tuple[tuple[str, ...], list[os.DirEntry[str]]]]:
+    """Each folder once, as the names that lead to it, with its files and its clutter.
+
+    Links come last, so a folder that is also there itself goes by its own path.
+    """
+    seen = set(map(str, root.resolve().parents))
+    waiting: deque[tuple[str, tuple[str, ...]]] = deque([(str(root), ())])
+    while waiting:
+        folder, names = waiting.popleft()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        with os.scandir(folder) as scan:
+            entries = sorted(scan, key=attrgetter("name"))
+        files = []
+        for entry in entries:
+            if not entry.is_dir() or entry.name.startswith(_CLUTTER):
+                files.append(entry)
+            elif entry.name != CACHE_FOLDER:
+                add = waiting.append if entry.is_symlink() else waiting.appendleft
+                add((entry.path, (*names, entry.name)))
+        yield names, files
 
 
 class FolderListing:
@@ -45,7 +75,10 @@ class FolderListing:
         self.ignored = 0
         self.depth = 0  # parts in the longest path below the root
         self._others: Counter[str] = Counter()  # by extension
-        self._walk(str(root), _LOOSE, ())
+        self._in_top_folders = 0  # images that are neither loose nor nested
+        for folders, files in _walk(root):
+            self._add(folders, files)
+        self._put_in_order()
         count = sum(map(len, self.by_folder.values()))
         found = f"found {count:,} images in {root} ({self.ignored:,} other files ignored)"
         if not count:
@@ -61,32 +94,33 @@ class FolderListing:
         advice = ". ".join([*ways, _GENERAL_ADVICE])
         return f": {kinds}. {advice.format(labels=option('labels'), root=option('root'))}"
 
-    def _walk(self, folder: str, top: str, above: tuple[str, ...]) -> None:
-        real = os.path.realpath(folder)
-        if real in above:  # a link to one of its own parents
-            return
-        with os.scandir(folder) as scan:
-            entries = sorted(scan, key=attrgetter("name"))
-        has_images = False
-        for entry in entries:
-            if entry.name == CACHE_FOLDER:
-                continue
+    def _add(self, folders: tuple[str, ...], files: list[os.DirEntry[str]]) -> None:
+        images = []
+        for entry in files:
             if entry.name.startswith(_CLUTTER):
                 inside = os.walk(entry.path) if entry.is_dir() else [(None, None, [entry])]
                 self.ignored += sum(len(files) for *_, files in inside)
-            elif entry.is_dir():
-                # macOS spells accents as two characters, other systems as one.
-                name = top or unicodedata.normalize("NFC", entry.name)
-                self._walk(entry.path, name, (*above, real))
             elif entry.name.lower().endswith(EXTENSIONS):
-                self.by_folder[top].append(entry.path)
-                has_images = True
+                images.append(entry.path)
             else:
                 self.ignored += 1
                 _, dot, extension = entry.name.lower().rpartition(".")
                 self._others[dot and dot + extension] += 1
-        if has_images:
-            self.depth = max(self.depth, len(above) + 1)
+        if images:
+            self.by_folder[class_name(folders[0]) if folders else _LOOSE] += images
+            self.depth = max(self.depth, len(folders) + 1)
+            self._in_top_folders += len(images) if len(folders) == 1 else 0
+
+    def _put_in_order(self) -> None:
+        if self._in_top_folders < sum(map(len, self.by_folder.values())):
+            for paths in self.by_folder.values():
+                paths.sort(key=in_folder_order)
+        groups = sorted(self.by_folder.items(), key=lambda group: in_folder_order(group[1][0]))
+        self.by_folder = dict(groups)
+
+    @property
+    def looks_labelled(self) -> bool:
+        return self._in_top_folders > sum(map(len, self.by_folder.values())) / 2
 
     @property
     def paths(self) -> list[str]:
@@ -94,7 +128,7 @@ class FolderListing:
 
     @property
     def classes(self) -> list[str]:
-        return sorted(self.by_folder.keys() - {_LOOSE})
+        return in_order(self.by_folder.keys() - {_LOOSE})
 
     def images(self, classes: list[str]) -> Images:
         index = {name: label for label, name in enumerate(classes)}
@@ -110,53 +144,57 @@ class FolderListing:
 
 
 def folder_parts(root: Path, val_root: Path | None, labelled: bool | None) -> dict[str, Part]:
-    train_folder, val_folder, unused = _split_folders(root, val_root)
-    train = FolderListing(train_folder)
-    val = None if val_folder is None else FolderListing(val_folder)
-    doubt = _why_no_classes(train, val, labelled)
-    ignored = train.ignored + (val.ignored if val else 0)
-    note = "" if train_folder == root else _describe_splits(train_folder, val_folder, unused)
-    part = replace(train.part(not doubt), ignored=ignored, why_no_labels=doubt)
-    parts = {"train": replace(part, note=note, unused_folders=unused)}
-    if val:
-        parts[GIVEN] = val.part(not doubt)
-    test = next((entry for entry in root.iterdir() if entry.name.lower() == "test"), None)
-    if test and train_folder != root and test != val_folder and has_image_files(test):
-        parts["test"] = FolderListing(test).part(not doubt)
+    folders = chosen_folders(root, val_root)
+    listings = {split: FolderListing(folder) for split, folder in folders.items()}
+    doubt = _why_no_classes(listings[TRAIN], listings.get(GIVEN), labelled)
+    parts = {split: listing.part(not doubt) for split, listing in listings.items()}
+    ignored = sum(listings[split].ignored for split in (TRAIN, GIVEN) if split in listings)
+    parts[TRAIN] = replace(parts[TRAIN], ignored=ignored, why_no_labels=doubt)
+    if folders[TRAIN] != root:
+        used = [folders[split] for split in (TRAIN, GIVEN) if split in folders]
+        unused = [folder.name for folder in _subfolders(root) if folder not in used]
+        note = f"; split{'s' * (len(used) - 1)} {' and '.join(folder.name for folder in used)}"
+        note += f" (not used: {', '.join(unused)})" if unused else ""
+        parts[TRAIN] = replace(parts[TRAIN], note=note, unused_folders=unused)
     return parts
 
 
+def chosen_folders(root: Path, val_root: Path | None) -> dict[str, Path]:
+    """Those that train, that validate and that test."""
+    folders = split_folders(root)
+    chosen = {TRAIN: folders.get(TRAIN, root)}
+    if val := val_root or next((folders[name] for name in VALIDATION if name in folders), None):
+        chosen[GIVEN] = val
+    if folders.get("test", val) != val and has_image_files(folders["test"]):
+        chosen["test"] = folders["test"]
+    return chosen
+
+
 def has_image_files(folder: Path) -> bool:
-    for _, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(_CLUTTER)]
-        if any(name.lower().endswith(EXTENSIONS) and name[0] != "." for name in files):
-            return True
-    return False
+    names = (entry.name for _, files in _walk(folder) for entry in files)
+    return any(name.lower().endswith(EXTENSIONS) and name[0] != "." for name in names)
 
 
-def training_folder(root: Path) -> Path:
-    return _split_folders(root, None)[0]
+def split_folders(root: Path) -> dict[str, Path]:
+    """By split, if one of them is for training."""
+    folders = _subfolders(root)
+    named: dict[Any, Path] = {split_named(folder.name): folder for folder in reversed(folders)}
+    words = [splits_in(folder.name) for folder in folders]
+    if len(folders) > 1 and all(len(some) == 1 for some in words):  # as in train_images
+        by_word = {min(some): folder for some, folder in zip(words, folders, strict=True)}
+        named = by_word if len(by_word) == len(folders) else named
+    splits = {split: folder for split, folder in named.items() if split}
+    if TRAIN not in splits:
+        return {}
+    # With siblings and no other split, a flat "train" is a class, like "bus" and "car".
+    is_class = len(splits) == 1 < len(folders) and not _subfolders(splits[TRAIN])
+    return {} if is_class else splits
 
 
-def _split_folders(root: Path, val_root: Path | None) -> tuple[Path, Path | None, list[str]]:
-    """The training folder, the validation folder, and the names of the others."""
-    entries = sorted(root.iterdir()) if root.is_dir() else []
-    visible = [e for e in entries if not e.name.startswith((*_CLUTTER, CACHE_FOLDER))]
-    train, val = (
-        next((e for name in names for e in visible if e.name.lower() == name and e.is_dir()), None)
-        for names in (TRAINING, VALIDATION)
-    )
-    others = [entry for entry in visible if entry != train and entry.is_dir()] if train else []
-    # With several siblings and no validation split, "train" is a class, like "bus" and "car".
-    if train is None or (val is None and others and not any(map(Path.is_dir, train.iterdir()))):
-        return root, val_root, []
-    val = val_root or val
-    return train, val, [entry.name for entry in others if entry != val]
-
-
-def _describe_splits(train: Path, val: Path | None, unused: list[str]) -> str:
-    note = f"; splits {train.name} and {val.name}" if val else f"; split {train.name}"
-    return f"{note} (not used: {', '.join(unused)})" if unused else note
+def _subfolders(root: Path) -> list[Path]:
+    with os.scandir(root) as entries:
+        names = sorted(entry.name for entry in entries if entry.is_dir())
+    return [root / name for name in names if not name.startswith((*_CLUTTER, CACHE_FOLDER))]
 
 
 def _why_no_classes(
@@ -167,9 +205,9 @@ def _why_no_classes(
         return f"{option('labelled')} is false"
     if len(train.classes) < 2:
         return f"{train.root} has fewer than two class folders"
-    if labelled or (val and val.classes):
+    if labelled or (val and val.classes) or train.looks_labelled:
         return None
-    hint = f"(set {option('labelled')} to true if the top folders are classes)"
-    if _LOOSE in train.by_folder:
-        return f"some images lie outside the folders {hint}"
-    return f"the folders are nested {hint}" if train.depth > 2 else None
+    return (
+        f"most images are loose or in nested folders (set {option('labelled')} to true if the top "
+        "folders are classes)"
+    )

@@ -8,7 +8,8 @@ from torchvision import datasets
 
 from recipes.data.images import Images
 from recipes.data.sources.folders import folder_parts
-from recipes.data.sources.part import GIVEN, Part
+from recipes.data.sources.part import Part
+from recipes.data.sources.split_names import GIVEN
 from recipes.support.data_options import option
 from toolkit.errors import FileProblem
 

@@ -1,143 +1,108 @@
-"""Parquet files, tar shards and Hugging Face's own data sets, through its library `datasets`."""
+"""Parquet files and tar shards, each read by its own columns and class names, and then joined."""
 
-import glob
-import re
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
-from recipes.data.formats.picture import Picture
-from recipes.data.images import Images, Paths, Source, some_of
-from recipes.data.sources.datasets import as_picture, common_prefix
-from recipes.data.sources.part import (
-    TRAINING,
-    VALIDATION,
-    Part,
-    encoded,
-    label_column,
-    named_column,
-    plain_label,
-    usual_image_place,
-)
-from recipes.support.data_options import DataOptions, option
-from recipes.support.extras import optional
-from recipes.support.paths import SHARDS
+from recipes.data.cache import Cache
+from recipes.data.images import Paths, some_of
+from recipes.data.sources.arrow import read_parquet
+from recipes.data.sources.columns import Columns, interpret, label_column
+from recipes.data.sources.datasets import common_prefix
+from recipes.data.sources.joined import Joined, Shard
+from recipes.data.sources.part import Part
+from recipes.data.sources.split_names import TRAIN, splits_in
+from recipes.data.sources.tar import read_tar
+from recipes.support.data_options import NO_COLUMN, DataOptions, option
 from toolkit.errors import BadValue
 
 
-@dataclass(frozen=True)
-class Rows(Source):
-    """A table of one column, which is mapped from disk, so workers share it."""
-
-    noun = "row"
-    table: Any
-
-    def stamp(self, number: int) -> str:
-        return f"{self.table._fingerprint} {number}"
-
-    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
-        (image,) = self.table[number].values()
-        if image is None:
-            raise BadValue("its row has no image")
-        return as_picture(image, min_side)
-
-
-def shard_parts(files: Sequence[Path], options: DataOptions) -> dict[str, Part]:
-    """By split, which a word in a file's name or in its folder's gives."""
-    if len(kinds := {file.suffix.lower() for file in files}) > 1:
+def shard_parts(
+    files: Sequence[Path], options: DataOptions, cache: Cache | None
+) -> dict[str, Part]:
+    """By split, which a column gives, or else a word in a file's name or in its folder's."""
+    if len({file.suffix.lower() for file in files}) > 1:
         raise BadValue(f"{files[0].parent} has parquet and tar files: give a pattern for one kind")
+    groups = _by_split(files) if options.split_column is None else {TRAIN: list(files)}
+    parts: dict[str, Part] = {}
+    for split, group in groups.items():
+        shards = [
+            read_tar(file, options, cache)
+            if file.suffix.lower() == ".tar"
+            else read_parquet(file, options)
+            for file in group
+        ]
+        found = joined_parts(shards, options, some_of(group, shown=1), split)
+        if len(groups) > 1 and found.keys() != {split}:
+            raise BadValue(
+                f"the name of {group[0]} says {split}, and a column says {some_of(list(found))}: "
+                f"to go by that, give it as {option('split_column')}"
+            )
+        parts |= found
+    return parts
+
+
+def _by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
     start = len(common_prefix(list(map(str, files))))
-    by_split = defaultdict(list)
-    for file in files:
-        words = re.findall("[a-z]+", str(file)[start:].lower())
-        split = next((word for word in words if word in (*TRAINING, *VALIDATION)), "train")
-        by_split["train" if split in TRAINING else split].append(file)
-    builder = SHARDS[kinds.pop()]
-    return {
-        split: arrow_part(_loaded(builder, shards), options, shards[0], shards[0].parent)
-        for split, shards in by_split.items()
-    }
+    words = [splits_in(str(file)[start:]) for file in files]
+    in_every_name = set.intersection(*words)
+    groups: dict[str | None, list[Path]] = {}
+    for file, own in zip(files, words, strict=True):
+        if len(own := own - in_every_name) > 1:
+            raise _unclear_split([file])
+        groups.setdefault(min(own, default=None), []).append(file)
+    if None in groups and TRAIN in groups:
+        raise _unclear_split(groups[None])
+    return {split or TRAIN: group for split, group in groups.items()}
 
 
-def _loaded(builder: str, files: list[Path]) -> Any:
-    datasets = optional("datasets", "datasets", files[0].name)
-
-    # Or it would report to a server, for its statistics, that local files are being read.
-    reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
-        names = [glob.escape(str(file.absolute())) for file in files]
-        return datasets.load_dataset(builder, data_files=names, split="train")
-    except PermissionError:
-        raise
-    except Exception as error:  # it has no one kind for a damaged file
-        raise BadValue(f"cannot read {some_of(files)}: {error.__cause__ or error}") from error
-    finally:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
-
-
-def arrow_part(table: Any, options: DataOptions, where: object, folder: Path = Path()) -> Part:
-    """Of a `datasets.Dataset`. Images are decoded as files are, and not by that library."""
-    import datasets
-
-    table = table.with_format(None)
-    image = _image_column(table.features, options, where)
-    # The fields of a tar's JSON are columns too, as json.label.
-    rest = table.remove_columns([image]).flatten()
-    label = label_column(rest.column_names, options, where)
-    values = [None] * len(table) if label is None else rest.with_format("arrow")[label].to_pylist()
-    plain = (plain_label(value, where) for value in values)
-    places, classes = encoded(plain, getattr(rest.features.get(label), "names", None), where)
-    others = [name for name in rest.column_names if not name.startswith("__")]
-    note = f"; labels from the column {label}" if label else ""
-    if not label and others and options.labelled is None:
-        note = f"; {option('label_column')} could be one of {some_of(others)}"
-
-    table, feature = table.select_columns([image]), table.features[image]
-    paths, are_files = _paths(table)
-    if are_files:
-        files = [str(folder / path) for path in paths]
-        return Part(Images.from_files(files, places, common_prefix(files)), classes, note)
-    if isinstance(feature, datasets.Image):
-        table = table.cast_column(image, datasets.Image(decode=False)) if feature.decode else table
-    elif hasattr(feature, "shape"):
-        table = table.with_format("numpy", dtype=feature.dtype)
-    rows = Rows(table, paths=Paths(paths) if all(paths) else None, prefix=common_prefix(paths))
-    return Part(Images.of(rows, places), classes, note)
-
-
-def _image_column(features: Any, options: DataOptions, where: object) -> str:
-    if options.image_column is not None:
-        return named_column(list(features), options.image_column, "image_column", where)
-    typed = [name for name, kind in features.items() if type(kind).__name__ == "Image"]
-    if len(typed) == 1:
-        return typed[0]
-    likely = typed or list(features)
-    if (usual := usual_image_place(likely)) is not None:
-        return likely[usual]
-    raise BadValue(
-        f"cannot tell which column of {where} holds the images: set {option('image_column')} "
-        f"to one of {some_of(likely, shown=20)}"
+def _unclear_split(files: Sequence[Path]) -> BadValue:
+    return BadValue(
+        f"cannot tell the split of {some_of(files)}: give patterns as {option('root')} and "
+        f"{option('val_root')}, or set {option('split_column')} to {NO_COLUMN} to train on all"
     )
 
 
-def _paths(table: Any) -> tuple[list[str], bool]:
-    """Each row's path or "", and whether the rows hold only paths."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
+def joined_parts(
+    shards: Sequence[Shard], options: DataOptions, where: str, split: str = TRAIN
+) -> dict[str, Part]:
+    """The rows that no column puts elsewhere are in that `split`."""
+    if not (shards := [shard for shard in shards if shard.columns.count]):
+        raise BadValue(f"found 0 images in {where}")
+    meaning = interpret(_joined_columns(shards, options, where), options, where)
+    paths = [path for shard in shards for path in shard.paths]
+    starts = [0, *accumulate(shard.columns.count for shard in shards)]
+    source = Joined(
+        [shard.source for shard in shards],
+        starts[:-1],
+        paths=Paths(paths) if len(paths) == starts[-1] and all(paths) else None,
+        prefix=common_prefix(paths),
+    )
+    part = Part.of(source, meaning.labels, meaning.note)
+    return (
+        part.by_split([own or split for own in meaning.splits]) if meaning.splits else {split: part}
+    )
 
-    paths: list[str | None] = []
-    are_files = True
-    for batch in table.with_format("arrow").iter(1000):
-        (column,) = batch.columns
-        fields = {field.name for field in column.type} if pa.types.is_struct(column.type) else ()
-        if "path" in fields and "bytes" in fields:
-            are_files &= pc.struct_field(column, "bytes").null_count == len(column)
-            paths += pc.struct_field(column, "path").to_pylist()
-        elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            paths += column.to_pylist()
-        else:
-            return [""], False
-    return [path or "" for path in paths], are_files
+
+def _joined_columns(shards: Sequence[Shard], options: DataOptions, where: str) -> Columns:
+    """A column that a shard lacks is blank there."""
+    names = list(dict.fromkeys(name for shard in shards for name in shard.columns.values))
+    joined = Columns({}, sum(shard.columns.count for shard in shards))
+    for name in names:
+        cells: list[object] = []
+        for own in (shard.columns for shard in shards):
+            cells += own.values.get(name) or [None] * own.count
+            joined.class_lists.setdefault(name, []).extend(own.class_lists.get(name, ()))
+        joined.values[name] = cells
+    label = label_column(names, options, where)
+    for own in (shard.columns for shard in shards):
+        theirs = None if options.label_column else label_column(list(own.values), options, where)
+        if theirs not in (None, label):
+            raise BadValue(
+                f"of the shards {where}, some have their labels in {label} and some in {theirs}: "
+                f"rename a column, or choose one as {option('label_column')}"
+            )
+        has_numbers = (isinstance(cell, int) for cell in own.values.get(label, ()))
+        if joined.class_lists.get(label) and any(has_numbers):
+            raise BadValue(f"of the shards {where}, only some name the classes of {label}")
+    return joined

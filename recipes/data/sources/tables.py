@@ -1,26 +1,39 @@
 """Images whose labels are in a table."""
 
-import os
-import unicodedata
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import filterfalse
-from operator import methodcaller
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress, filterfalse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
-from recipes.data.images import Images, prefix_of, some_of
-from recipes.data.sources.csv_file import Table, open_table
-from recipes.data.sources.finding import Ambiguous, Finder
-from recipes.data.sources.part import TRAINING, VALIDATION, Part, encoded, plain_label
-from recipes.support.data_options import DataOptions
+from recipes.data.images import UNLABELLED, Files, Paths, prefix_of, some_of
+from recipes.data.sources.columns import (
+    LABEL_NAMES,
+    Columns,
+    Meaning,
+    interpret,
+    named_column,
+    plain_name,
+    unclear_images,
+    usual_image_column,
+)
+from recipes.data.sources.csv_file import HEADS, Table, read_csv
+from recipes.data.sources.finding import Ambiguous, Find, Finder, names_an_image
+from recipes.data.sources.folders import EXTENSIONS, in_folder_order
+from recipes.data.sources.json_file import read_json
+from recipes.data.sources.part import Part
+from recipes.data.sources.split_names import TRAIN, VALIDATION
+from recipes.support.data_options import DataOptions, option
+from recipes.support.paths import JSON_TABLES
 from toolkit.errors import BadValue
 
-_Label = str | int | None
+_BARE_NUMBER = re.compile(r"\s*\d+(\.0)?\s*")
+_OWN_TABLES = ("_classes.csv", "metadata.jsonl", "metadata.csv")  # Roboflow's, Hugging Face's
 
 
 @dataclass
@@ -42,89 +55,178 @@ class _Remarks:
         )
 
 
-def table_parts(path: Path, folders: Sequence[Path], options: DataOptions) -> dict[str, Part]:
+def own_table(folder: Path) -> Path | None:
+    """The one that an export keeps beside its images."""
+    for path in (folder / name for name in _OWN_TABLES):
+        if path.is_file():
+            with path.open("rb") as file:
+                if path.name != "metadata.csv" or b"file_name" in file.readline():
+                    return path
+    return None
+
+
+def own_table_parts(table: Path, options: DataOptions) -> dict[str, Part]:
+    """Hugging Face's may hold only captions."""
+    return table_parts(table, [table.parent], options, is_for_labels=table.name == "_classes.csv")
+
+
+def table_parts(
+    path: Path, folders: Sequence[Path], options: DataOptions, is_for_labels: bool = True
+) -> dict[str, Part]:
     """By split. All images in `folders` are used, of which a second is for validation."""
-    finder = Finder(path, folders)
-    table, remarks = open_table(path, finder, options), _Remarks()
-    labels, splits = _read(table, remarks)
+    finder, remarks = Finder(path, folders), _Remarks()
+    labels, splits, meaning = _read(path, finder, options, is_for_labels, remarks)
     if remarks.counts:
         rank_zero_warn(f"{path}: {remarks}")
     ignored = 0
     if folders:
         ignored = sum(listing.ignored for listing in finder.listings)
         for file in filterfalse(labels.__contains__, finder.paths):
-            labels[file] = None
+            labels[file] = UNLABELLED
             remarks.add("images without a row", file)
-    prefixes = list(map(prefix_of, finder.folders))
-    note = "" if table.label is None else f"; labels from the column {table.names[table.label]}"
-    if remarks.counts:
-        note += f"; {remarks}"
-    del finder, table  # and their indices
-
-    # In a folder's order, so that sorting the table changes nothing.
-    files = sorted(labels, key=methodcaller("replace", os.sep, "\0"))
-    places, classes = encoded(map(labels.__getitem__, files), None, path)
-    _warn_of_like_classes(classes, path)
-    whole = Part(Images.from_files(files, places, prefixes[0]), classes, note, ignored)
-    sides = np.array(_sides(files, splits, prefixes))
-    names = ("train", *VALIDATION)
-    return {names[side]: whole.take(np.flatnonzero(sides == side)) for side in np.unique(sides)}
-
-
-def _read(table: Table, remarks: _Remarks) -> tuple[dict[str, _Label], dict[str, str]]:
-    """Each file's label, and its split if a column gives one."""
-    labels: dict[str, _Label] = {}
-    splits: dict[str, str] = {}
-    plain = cache(partial(plain_label, where=table.path))
-    conflicts = _Remarks()
-    for line, cell, text, split in table.rows():
-        try:
-            file = table.find(cell)
-        except Ambiguous as error:
-            raise BadValue(f"line {line} of {table.path}: {error}") from None
-        label = plain(text)
-        if file is None:
-            remarks.add("rows whose image is missing", f"{cell[:80] or 'none'} in line {line}")
-            continue
-        if file in labels:
-            remarks.add("repeated rows", f"{cell} in line {line}")
-            if None not in (label, labels[file]) and label != labels[file]:
-                example = f"{cell} is {labels[file]}, and {label} in line {line}"
-                conflicts.add("repeated rows with another label", example)
-            label = labels[file] if label is None else label
-        labels[file] = label
-        if split and (split := split.strip().lower()):
-            if split not in (*TRAINING, *VALIDATION):
-                raise BadValue(
-                    f"line {line} of {table.path} has the split {split[:40]}, which is none of "
-                    f"{', '.join((*TRAINING, *VALIDATION))}"
-                )
-            splits[file] = split
-    if conflicts.counts:
-        raise BadValue(f"{table.path} has {conflicts}: give each image one class")
-    if not labels:
-        raise BadValue(f"the column {table.names[table.image]} of {table.path} names no image")
-    return labels, splits
-
-
-def _sides(files: list[str], splits: dict[str, str], prefixes: list[str]) -> list[int]:
-    """0 for training, or else one more than the split's place in VALIDATION."""
-    sides = dict.fromkeys(TRAINING, 0) | {name: n + 1 for n, name in enumerate(VALIDATION)}
-    start = len(prefixes[0])
-    found = [0] * len(files)
-    if any(entry.name.lower() in TRAINING for entry in Path(prefixes[0]).iterdir()):
-        tops = [sides.get(file[start:].partition(os.sep)[0].lower()) for file in files]
-        found = [top or 0 for top in tops] if 0 in tops else found
-    if splits:
-        found = [sides.get(splits.get(f, ""), side) for f, side in zip(files, found, strict=True)]
+    prefixes, by_folder = list(map(prefix_of, finder.folders)), finder.split_prefixes
+    del finder  # and its indices
+    files = sorted(labels, key=in_folder_order)  # so that sorting the table changes nothing
+    places = np.fromiter(map(labels.__getitem__, files), np.int64, len(files))
+    source = Files(paths=Paths(files), prefix=prefixes[0])
+    note = meaning.note + (f"; {remarks}" if remarks.counts else "")
+    whole = replace(Part.of(source, meaning.labels._replace(places=places), note), ignored=ignored)
+    if not (splits or by_folder or prefixes[1:]):
+        return {TRAIN: whole}
+    sides = list(map(splits.get, files))
+    for split, prefix in by_folder.items():
+        sides = [
+            s or (split if f.startswith(prefix) else None)
+            for f, s in zip(files, sides, strict=True)
+        ]
     for prefix in prefixes[1:]:
-        found = [1 if f.startswith(prefix) else side for f, side in zip(files, found, strict=True)]
-    return found
+        sides = [
+            VALIDATION[0] if f.startswith(prefix) else s for f, s in zip(files, sides, strict=True)
+        ]
+    return whole.by_split(sides)
 
 
-def _warn_of_like_classes(classes: list[str], path: Path) -> None:
-    spellings = defaultdict(list)
-    for name in classes:
-        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
-    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        rank_zero_warn(f"{path} has classes that are spelt nearly alike: {some_of(alike)}")
+def _read(
+    path: Path, finder: Finder, options: DataOptions, is_for_labels: bool, remarks: _Remarks
+) -> tuple[dict[str, int], dict[str, str | None], Meaning]:
+    """Each file's label, and its split if a column gives one."""
+    is_json = path.suffix.lower() in JSON_TABLES
+    table = read_json(path) if is_json else read_csv(path, finder, options)
+    columns = _by_name(table)
+    image, find = _image_column(columns, finder, options, path)
+    table.check_quotes(columns[image])
+    cells = list(map(_text if is_json else str.strip, columns.pop(image)))
+    files = _files(cells, table, find, remarks)
+    found, lines = columns, table.lines
+    if None in files:  # such rows, as a footer is, say nothing about the columns
+        found = {name: list(compress(column, files)) for name, column in columns.items()}
+        cells, lines = list(compress(cells, files)), list(compress(lines, files))
+        files = list(filter(None, files))
+    if not files:
+        raise BadValue(f"the column {image} of {path} names no image")
+    meaning = interpret(
+        Columns(dict(found), len(files)), options, path, is_label_table=is_for_labels
+    )
+    if (label := meaning.label_column) is not None:
+        table.check_quotes(columns[label])
+        if (count := table.names.count(label)) > 1:
+            raise BadValue(f"{path} has {count} columns named {label}: rename the others")
+    if meaning.splits and finder.split_prefixes and find == finder.loosely:
+        files = [finder.loosely(c, s or TRAIN) for c, s in zip(cells, meaning.splits, strict=True)]
+    labels = dict(zip(files, meaning.labels.places.tolist(), strict=True))
+    splits = dict(zip(files, meaning.splits or (), strict=False))
+    if len(labels) < len(files):
+        _merge_repeats(
+            zip(lines, cells, files, strict=True), labels, splits, meaning, remarks, path
+        )
+    return labels, splits, meaning
+
+
+def _text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip()
+
+
+def _by_name(table: Table) -> dict[str, list[Any]]:
+    """As pandas names a column without a name, and a second of one name."""
+    columns: dict[str, list[Any]] = {}
+    for place, (name, column) in enumerate(zip(table.names, table.columns, strict=True)):
+        name = name or f"Unnamed: {place}"
+        columns[f"{name}.{place}" if name in columns else name] = column
+    return columns
+
+
+def _image_column(
+    columns: dict[str, list[Any]], finder: Finder, options: DataOptions, path: Path
+) -> tuple[str, Find]:
+    if options.image_column is not None:
+        image = named_column(list(columns), options.image_column, "image_column", path)
+        columns = {image: columns[image]}
+    for length in HEADS:
+        heads = {name: set(map(_text, cells[:length])) - {""} for name, cells in columns.items()}
+        # To search the table's own folder, which may be anything, is the last resort.
+        for find in [finder.loosely] if finder.is_confined else [finder.exactly, finder.loosely]:
+            counts = {n: sum(names_an_image(find, c) for c in head) for n, head in heads.items()}
+            if any(counts.values()):
+                return _likeliest(heads, counts, path), find
+    raise BadValue(f"none of the columns {some_of(list(columns))} of {path} names an image")
+
+
+def _likeliest(heads: dict[str, set[str]], counts: dict[str, int], path: Path) -> str:
+    """Row numbers and labels can look like ids, so bare numbers count only as a last resort."""
+    likely = [name for name, count in counts.items() if count > max(counts.values()) / 2]
+    named = [n for n in likely if plain_name(n) not in LABEL_NAMES and not n.startswith("Unnamed")]
+    likely = named or likely
+    if in_words := [name for name in likely if not all(map(_BARE_NUMBER.fullmatch, heads[name]))]:
+        likely = in_words
+    elif files := [
+        n for n, head in heads.items() if any(c.lower().endswith(EXTENSIONS) for c in head)
+    ]:
+        raise BadValue(
+            f"the column {files[0]} of {path} names files that are not there, such as "
+            f"{min(heads[files[0]]):.80}. If the numbers in {likely[0]} are the images' names, "
+            f"set {option('image_column')} to that"
+        )
+    usual = usual_image_column(likely)
+    if len(likely) > 1 and (usual is None or (not in_words and plain_name(usual) == "id")):
+        raise unclear_images(likely, path)
+    return usual or likely[0]
+
+
+def _files(cells: list[str], table: Table, find: Find, remarks: _Remarks) -> list[Any]:
+    files: list[str | None] = []
+    try:
+        files += map(find, cells)
+    except Ambiguous as error:
+        raise BadValue(f"line {table.lines[len(files)]} of {table.path}: {error}") from None
+    for row in (row for row, file in enumerate(files) if file is None):
+        example = f"{cells[row][:80] or 'none'} in line {table.lines[row]}"
+        remarks.add("rows whose image is missing", example)
+    return files
+
+
+def _merge_repeats(
+    rows: Iterable[tuple[int, str, str]],
+    labels: dict[str, int],
+    splits: dict[str, str | None],
+    meaning: Meaning,
+    remarks: _Remarks,
+    path: Path,
+) -> None:
+    """A later row may fill in what an earlier one left blank, and may not contradict it."""
+    places, classes, _ = meaning.labels
+    seen, conflicts = set(), _Remarks()
+    for row, (line, cell, file) in enumerate(rows):
+        label, split = int(places[row]), meaning.splits[row] if meaning.splits else None
+        if file in seen:
+            remarks.add("repeated rows", f"{cell} in line {line}")
+            if UNLABELLED not in (label, labels[file]) and label != labels[file]:
+                example = f"{cell} is {classes[labels[file]]}, and {classes[label]} in line {line}"
+                conflicts.add("repeated rows with another label", example)
+            if split and splits[file] not in (None, split):
+                example = f"{cell} is in {splits[file]}, and in {split} in line {line}"
+                conflicts.add("repeated rows with another split", example)
+            label, split = max(label, labels[file]), split or splits[file]
+        seen.add(file)
+        labels[file], splits[file] = label, split
+    if conflicts.counts:
+        raise BadValue(f"{path} has {conflicts}: give each image one class and one split")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from recipes.data import ImageData
 from recipes.data.images import UNLABELLED, some_of
+from recipes.data.sources.labels import class_name
 from toolkit.errors import BadValue
 from toolkit.support.devices import constant
 
@@ -52,6 +53,7 @@ def matched_by_name(labels: Tensor, data: ImageData, classes: list[str]) -> Tens
     theirs = list(data.found.classes)
     if theirs == classes:
         return labels
+    theirs, classes = list(map(class_name, theirs)), list(map(class_name, classes))
     if unknown := sorted(set(theirs) - set(classes)):
         raise BadValue(
             f"{data.name} has classes that the classifier was not trained on: {some_of(unknown)}"

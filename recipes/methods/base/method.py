@@ -114,6 +114,7 @@ class Method(OptimizerMixin, LightningModule):
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.run_settings: dict[str, Any] | None = None  # for the loggers, in place of `hparams`
         self.classes: list[str] = []
+        self.known_classes: list[str] = []  # those, or a checkpoint's before its weights come
         self.classifier: nn.Module | None = None
         self._classifier_is_trained = False
 
@@ -317,7 +318,7 @@ class Method(OptimizerMixin, LightningModule):
     def _set_classes(self, classes: list[str]) -> None:
         if classes == self.classes:
             return
-        self.classes, self.classifier = classes, None
+        self.classes, self.known_classes, self.classifier = classes, classes, None
         self._classifier_is_trained = False
         if classes:
             self.classifier = self.make_classifier(len(classes))
@@ -406,6 +407,7 @@ class Method(OptimizerMixin, LightningModule):
             self._set_inputs(Inputs.from_stored(record, name), keeps_weights=False)
             self.image_size, self.eval_crop = record["image_size"], record["eval_crop"]
             self.holdout_is_known = record["holdout_is_known"]
+            self.known_classes = list(record["classes"])
         self.is_trained, self._resumes = True, resumes
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -1,13 +1,17 @@
 """`best.ckpt`: the weights with which a run scored highest."""
 
 import io
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
 from recipes.config.stored_run import StoredRun
+from recipes.data.module import ImageData, data_of
+from recipes.migrate import migrate_checkpoint
 from recipes.support.paths import BEST
 from toolkit.checkpoint.load import load_checkpoint
 from toolkit.errors import BadValue
@@ -20,6 +24,8 @@ _KEY = "best"  # in that file, so that no kill can part the weights from their s
 class Score(NamedTuple):
     accuracy: float
     step: int
+    run_id: str
+    images: int | None  # a checksum of those that it was scored with, if that is known
 
 
 class BestCheckpoint(Callback):
@@ -28,32 +34,37 @@ class BestCheckpoint(Callback):
     The start counts too, so a run that only does harm keeps the weights that it began with.
     """
 
-    def __init__(self, folder: Path, resumed: StoredRun | None) -> None:
-        self.folder, self.resumed = folder, resumed
+    def __init__(self, folder: Path, run_id: str, resumed: StoredRun | None) -> None:
+        self.folder, self.run_id, self.resumed = folder, run_id, resumed
         self.best: Score | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.best = trainer.strategy.broadcast(
-            self._inherited() if trainer.is_global_zero else None
+            self._inherited(data_of(trainer)) if trainer.is_global_zero else None
         )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:
             self._consider(trainer, pl_module)
 
-    def _inherited(self) -> Score | None:
-        partial_path(self.folder / BEST).unlink(missing_ok=True)  # a kill's
+    def _inherited(self, data: ImageData) -> Score | None:
+        """The best so far, if it is this run's and was scored on these images."""
+        own = self.folder / BEST
+        partial_path(own).unlink(missing_ok=True)  # a kill's
         if self.resumed is None or not (source := self.resumed.path.with_name(BEST)).is_file():
             return None
-        try:
-            score = Score(*load_checkpoint(source)[_KEY])
-        except (BadValue, KeyError, TypeError):  # a later one will replace it
-            return None
-        if source.resolve() != (self.folder / BEST).resolve():
-            if score.step > self.resumed.step:  # saved after the step that we resume from
-                return None
-            self._write(source.read_bytes())
-        return score
+        score, is_in_place = _score_in(source), source.parent.resolve() == self.folder.resolve()
+        if score and score.run_id == self.run_id and score.images in (None, data.checksum):
+            if is_in_place:
+                return score
+            if score.step <= self.resumed.step:  # or it was saved after the step we resume from
+                self._write(source.read_bytes())
+                return score
+        if is_in_place:
+            names = (own.with_name(f"earlier-best-{number}.ckpt") for number in count(1))
+            kept = own.rename(next(path for path in names if not path.exists()))
+            rank_zero_info(f"{BEST} is not this run's best on these images, so it is now {kept}")
+        return None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -65,7 +76,7 @@ class BestCheckpoint(Callback):
             return
         # A run that was stopped after its last step only validates, and so counts no steps.
         step = trainer.global_step or (self.resumed.step if self.resumed else 0)
-        self.best = Score(float(accuracy), step)
+        self.best = Score(float(accuracy), step, self.run_id, data_of(trainer).checksum)
         weights = internals.checkpoint_without_barrier(trainer, weights_only=True)
         if trainer.is_global_zero:
             torch.save(weights | {_KEY: [*self.best]}, content := io.BytesIO())
@@ -74,6 +85,14 @@ class BestCheckpoint(Callback):
     def _write(self, content: bytes | memoryview) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / BEST, content)
+
+
+def _score_in(path: Path) -> Score | None:
+    try:
+        migrate_checkpoint(checkpoint := load_checkpoint(path), str(path))
+        return Score(*checkpoint[_KEY])
+    except (BadValue, KeyError, TypeError):
+        return None
 
 
 def judged_by(method: Any) -> str:

@@ -17,7 +17,7 @@ from recipes.run.callbacks.monitors import RecipeKNN
 from recipes.run.callbacks.verdict import AT_THE_START, UNTRAINED, about_the_best, harm
 from recipes.run.report import read_metrics, write_report
 from recipes.support.paths import CHECKPOINT, CONFIG
-from recipes.support.summary import format_summary
+from recipes.support.summary import format_summary, printable
 from toolkit.callbacks import NoiseScaleMonitor
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_atomically
@@ -112,6 +112,10 @@ class RunRecord(Callback):
         if knn and (raw := knn.on_raw_pixels(trainer, pl_module)):
             self.baselines["raw pixels"] = raw
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            run_dir.note_checkpoint(self.folder)
+
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._trained = True
 
@@ -140,7 +144,7 @@ class RunRecord(Callback):
             for line in self._verdict:
                 print(line)
             files = ", ".join(sorted(path.name for path in self.folder.glob("[!.]*")))
-            print(f"Files are in {self.folder}: {files}")
+            print(printable(f"Files are in {self.folder}: {files}"))
 
     def _finish(self, trainer: Trainer, module: LightningModule) -> None:
         if self._owes_report:

@@ -14,7 +14,7 @@ from torchvision.transforms.v2.functional import resize, to_dtype, to_pil_image
 from recipes.augment import to_pixels
 from recipes.data import ImageData
 from recipes.data.images import Images
-from recipes.data.loaders.resident import CentreCropReader
+from recipes.data.loaders.squares import CentreCropReader
 from recipes.run.report.plots import png_url
 from toolkit.support.modes import evaluating
 
@@ -48,7 +48,7 @@ def augmented_views(data: ImageData) -> list[list[Picture]]:
         CentreCropReader(train, 2 * data.image_size).read(_sample(train, _COLUMNS)).pixels
     )
     with torch.random.fork_rng(devices=[]):
-        originals = to_dtype(originals, scale=True).clamp(0, 1)
+        originals = to_dtype(originals.cpu(), scale=True).clamp(0, 1)
         views = (view(originals, inputs=data.inputs) for view in data.views[:4])
         rows = [originals, *(to_pixels(view, data.inputs) for view in views)]
     return [[Picture(_url(image)) for image in row] for row in rows]

@@ -1,7 +1,9 @@
 """Large originals, decoded once."""
 
 import os
+import shutil
 import time
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from PIL import Image
 
 from recipes.augment import Augment
 from recipes.data import ImageData
-from tests.images import Batches, write_bands, write_image
+from tests.images import DAMAGE, Batches, cached_count, packs, write_bands, write_image
 from tests.modules import trainer
 from tests.processes import Forked
 from tests.recipes.method_cases import build
@@ -41,12 +43,12 @@ def batches_of(**settings):
 
 
 def entries():
-    return {path: path.stat().st_mtime_ns for path in Path("c").rglob("*.npy*")}
+    return {path: path.read_bytes() for path in packs("c")}
 
 
 def test_each_image_is_reduced_once_and_then_read_from_the_cache(monkeypatch):
     images, written = ready(), entries()
-    assert ready(num_workers=1) and entries() == written and len(written) == 12
+    assert ready(num_workers=1) and entries() == written and cached_count("c") == 12
     expected = np.array(Image.open("d/0.png").resize((48, SIDE), Image.Resampling.BILINEAR))
     monkeypatch.setattr(Image, "open", None)
     np.testing.assert_allclose(images.read(0).permute(1, 2, 0).int(), expected, atol=1)
@@ -56,7 +58,7 @@ def test_high_depth_bands_and_small_images_are_kept_exactly():
     write_bands("bands")
     cached, plain = (batches_of(root="bands", cache_dir=folder) for folder in ("c", None))
     torch.testing.assert_close(cached, plain, atol=0, rtol=0)
-    assert len(entries()) == 16
+    assert cached_count("c") == 16
 
 
 def test_a_changed_file_or_setting_is_decoded_anew():
@@ -65,47 +67,102 @@ def test_a_changed_file_or_setting_is_decoded_anew():
         os.utime("d/0.bmp", (0, 0))  # as a copy may keep it
         assert (ready().read(0) == colour).all()
         time.sleep(0.02)  # the clock that stamps files is coarse
-    assert len(entries()) == 14
+    assert cached_count("c") == 14
     torch.testing.assert_close(ready(intensity=[0, 400]).read(0), torch.full((3, SIDE, 48), 0.5))
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def size():
+    return sum(map(len, entries().values()))
 
 
 def test_the_limit_holds_and_changes_no_batch():
     whole = batches_of()
-    Path("c/notes.npy").write_text("the user's own")
-    with pytest.warns(UserWarning, match=r"holds 5 of 12 images.*data\.cache_gb"):
-        torch.testing.assert_close(batches_of(cache_gb=45e-6), whole, atol=0, rtol=0)
-    assert sum(path.stat().st_size for path in entries()) <= 45_000
-
-    old = entries().keys() - {Path("c/notes.npy")}
+    Path("c/layerwise-cache/notes.pack.txt").write_text("the user's own")
+    with pytest.warns(UserWarning, match=r"holds 8 of 12 images.*data\.cache_gb"):
+        assert_same(batches_of(cache_gb=45e-6), whole)
+    assert size() <= 45_000
+    old = entries()
     write_bands("other", count=2, bands=2)
-    ready(root="other", cache_gb=30e-6, labelled=False)
-    assert len(old & entries().keys()) == 1 and Path("c/notes.npy").exists()
+    ready(root="other", cache_gb=45e-6, labelled=False)
+    assert len(old.keys() & entries().keys()) == 1 and size() <= 45_000
+    assert Path("c/layerwise-cache/notes.pack.txt").exists()
 
 
-def test_damaged_entries_are_passed_over_and_written_anew():
+def test_a_limit_without_a_cache_is_an_error():
+    with pytest.raises(ValueError, match=r"cache_gb limits a cache: give data\.cache_dir"):
+        ready(cache_dir=None, cache_gb=1)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_changes_no_batch_and_is_made_good(damage, monkeypatch):
     whole = batches_of()
-    first, second, *_ = entries()
-    content = first.read_bytes()
-    first.write_bytes(content[:500])
-    second.write_bytes(b"")
-    torch.testing.assert_close(batches_of(), whole, atol=0, rtol=0)
-    assert ready() and first.read_bytes() == content
+    for pack in packs("c"):
+        DAMAGE[damage](pack)
+    assert_same(batches_of(), whole)
+    images = ready()
+    monkeypatch.setattr(Image, "open", None)
+    assert len([images.read(index) for index in range(12)]) == 12
+
+
+def test_it_may_be_deleted_while_it_is_filled_and_used(monkeypatch):
+    whole, opened, really_open = batches_of(cache_dir="other"), count(), Image.open
+
+    def deleting(*arguments, **settings):
+        if next(opened) % 7 == 6:
+            shutil.rmtree("c", ignore_errors=True)
+        return really_open(*arguments, **settings)
+
+    monkeypatch.setattr(Image, "open", deleting)
+    assert_same(batches_of(num_workers=0), whole)
+
+
+def test_no_link_is_followed():
+    ready()
+    (pack,) = packs("c")
+    Path("mine").mkdir()
+    pack.rename(theirs := Path("mine", pack.name))
+    content = theirs.read_bytes()
+    pack.symlink_to(theirs.resolve())
+    pack.with_name("zz").symlink_to(Path("mine").resolve())
+    with pytest.warns(UserWarning, match="holds 4 of 12"):
+        ready(cache_gb=2e-5)
+    Path("linked").mkdir()
+    Path("linked/layerwise-cache").symlink_to("../mine")
+    with pytest.raises(ValueError, match="layerwise-cache is a link"):
+        ready(cache_dir="linked")
+    assert list(Path("mine").iterdir()) == [theirs] and theirs.read_bytes() == content
+
+
+def test_a_lock_whose_holder_makes_no_progress_is_passed_over(monkeypatch):
+    """As one that a killed process has left on a disk without flock."""
+    monkeypatch.setattr("recipes.data.cache.folder._PATIENCE_SECONDS", 0.1)
+    entries = ready().cache.entries
+    DAMAGE["deleted"](*packs("c"))
+    with entries.filling():
+        ready()
+    assert cached_count("c") == 12
 
 
 @pytest.mark.slow
-def test_a_killed_build_goes_on_and_two_may_run_at_once():
+def test_a_killed_build_goes_on_and_two_at_once_share_the_work():
     code = (
-        "import os, sys; from tests.recipes.data.test_cache import ready, entries\n"
-        "if sys.argv[1:]: os.fsync = lambda _: len(entries()) > 5 and os.kill(os.getpid(), 9)\n"
-        "ready()"
+        "import os, sys; from tests.recipes.data.test_cache import ready, packs\n"
+        "def watch(event, about):\n"
+        "    if event == 'open' and about[0] == 'd/5.png' and packs('c'): os.kill(os.getpid(), 9)\n"
+        "if sys.argv[1:]: sys.addaudithook(watch)\n"
+        "ready(num_workers=0)"
     )
     assert Forked("-c", code, "dies").wait() == -9
-    finished = {path: stamp for path, stamp in entries().items() if path.suffix == ".npy"}
-    assert len(finished) == 5 and len(entries()) == 6
+    finished = entries()
+    assert cached_count("c") == 4
     both = [Forked("-c", code) for _ in range(2)]
     assert [process.wait() for process in both] == [0, 0]
-    assert len(entries()) == 12 and finished.items() <= entries().items()
-    torch.testing.assert_close(batches_of(), batches_of(cache_dir="fresh"), atol=0, rtol=0)
+    assert cached_count("c") == 12 and finished.items() <= entries().items()
+    assert_same(batches_of(), batches_of(cache_dir="fresh"))
 
 
 def test_a_cache_inside_the_folder_is_no_class():
@@ -124,4 +181,4 @@ def test_it_is_suggested_only_where_it_would_pay():
 def test_a_dataset_whose_changes_cannot_be_seen_is_an_error():
     with pytest.raises(ValueError, match="cache_dir needs files or shards"):
         ready(root=[np.zeros((8, 8))] * 4)
-    assert len(ready(root=sorted(Path("d").iterdir()))) == len(entries()) == 12
+    assert len(ready(root=sorted(Path("d").iterdir()))) == cached_count("c") == 12

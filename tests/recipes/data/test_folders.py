@@ -8,12 +8,17 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
+from PIL import Image
 from torchvision import datasets
 
+from recipes.augment import Augment, to_pixels
+from recipes.data import ImageData
 from recipes.data.sources import open_source
 from recipes.data.splits import split
 from recipes.support.data_options import DataOptions
-from tests.images import names, run, tiny, write_classes, write_image, write_splits
+from tests.images import Batches, names, run, tiny, write_classes, write_image, write_splits
+from tests.modules import trainer
+from tests.recipes.method_cases import build
 
 pytestmark = pytest.mark.usefixtures("no_report")
 storages = pytest.mark.parametrize("storage", ["device", "stream"])
@@ -26,7 +31,16 @@ def found(root="d", val_root=None, labelled=None):
 
 @pytest.mark.parametrize(
     ("train", "val"),
-    [("train", "val"), ("Train", "VALID"), ("TRAIN", "Validation"), ("train", "test")],
+    [
+        ("train", "val"),
+        ("Train", "VALID"),
+        ("TRAIN", "Validation"),
+        ("train", "test"),
+        ("train", "dev"),
+        ("Training", "Testing"),
+        ("seg_train", "seg_test"),
+        ("train2017", "val2017"),
+    ],
 )
 def test_splits_in_any_case(train, val):
     write_classes(f"d/{train}", 3)
@@ -72,8 +86,8 @@ def test_a_files_side_follows_from_its_own_name(pattern):
 def test_a_class_of_two_is_on_both_sides_and_one_of_one_trains():
     touch([*(f"d/{n // 2}/{n}.png" for n in range(81))])
     splits = found()
-    assert splits.val.labels.tolist() == sorted(set(range(41)) - {splits.classes.index("40")})
-    assert splits.train.labels.tolist() == list(range(41))
+    assert sorted(splits.val.labels.tolist()) == list(range(40))
+    assert sorted(splits.train.labels.tolist()) == list(range(41))
 
 
 def test_when_most_files_are_ignored_their_extensions_and_the_way_in_are_named():
@@ -119,6 +133,23 @@ def test_unlabelled_data_trains_and_reports_no_accuracy(pattern):
     assert "no kNN or probe" in str(cli.datamodule.splits)
     assert cli.trainer.global_step == 1 and "val/effective_rank" in cli.trainer.callback_metrics
     assert not any("top1" in name for name in cli.trainer.callback_metrics)
+
+
+def test_a_few_stray_images_leave_the_classes():
+    write_classes("d", 4)
+    touch(["d/cover.png", "d/red/more/5.png"])
+    splits = found()
+    assert splits.classes == ["blue", "green", "red"] and "1 image without a label" in str(splits)
+
+
+def test_each_folder_is_listed_once_and_by_its_own_path():
+    for name in "abcdefghijkl":
+        touch([f"d/{name}/0.png"])
+        for other in set("abcdefghijkl") - {name}:
+            Path(f"d/{name}/{other}").symlink_to(f"../{other}")
+    touch(["beside.png"])
+    Path("d/a/up").symlink_to("../..")
+    assert names(found().train) == [f"d/{name}/0.png" for name in "abcdefghijkl"]
 
 
 def test_nested_classes_can_be_insisted_on():
@@ -224,3 +255,29 @@ def test_torchvisions_sets_by_name(name, monkeypatch):
     if name != "imagenette":
         assert torch.equal(splits.train.pixels[:2], torch.from_numpy(pixels))
     assert (splits.train.labels == -1).sum() == (2 if name == "stl10" else 0)
+
+
+@pytest.mark.parametrize("other", [(16, 48), (48, 16), (30, 30)], ids=str)
+def test_both_storages_show_the_same_parts_of_each_image(other):
+    """Red rises from left to right and green from top to bottom, so a view tells where it is."""
+    for number in range(64):
+        height, width = other if number % 2 else (16, 48)
+        down, across = np.meshgrid(
+            *(np.linspace(0, 255, n) for n in (height, width)), indexing="ij"
+        )
+        pixels = np.stack([across, down, np.full_like(down, 255 * (number % 2))], axis=2)
+        Path("d").mkdir(exist_ok=True)
+        Image.fromarray(pixels.round().astype(np.uint8)).save(f"d/{number}.png")
+    view = Augment(copies=2, crop_scale=(0.05, 0.3), flip=0, jitter_probability=0, grey=0)
+    found = {}
+    for storage in ("device", "stream"):
+        data = ImageData("d", None, 16, [view], 64, 0, storage, eval_crop=0.8)
+        trainer(max_epochs=8, callbacks=[seen := Batches()]).fit(build("SimCLR"), data)
+        views = to_pixels(torch.cat([view for views, _ in seen.seen.values() for view in views]))
+        measures = torch.cat([views.amin((2, 3)), views.amax((2, 3))], dim=1)
+        kinds = [measures[(measures[:, 2] > 0.5) == is_other] for is_other in (False, True)]
+        quantiles = [kind.quantile(torch.tensor([0.1, 0.5, 0.9]), dim=0) for kind in kinds]
+        found[storage] = quantiles, to_pixels(next(iter(data.val_dataloader()))[0])
+    torch.testing.assert_close(
+        found["device"], found["stream"], atol=0.1, rtol=0
+    )  # a pixel is 0.07

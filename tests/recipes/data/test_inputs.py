@@ -75,6 +75,43 @@ def test_the_measured_settings_withstand(trouble):
         )
 
 
+@pytest.mark.parametrize("spot", ["even", "bright", "dark"])
+def test_a_small_object_in_every_image_is_within_the_range(spot):
+    random = np.random.default_rng(0)
+    values = random.normal(100, 10, (20, 300, 300)).astype(np.int16)
+    for image in values:
+        top, left = random.integers(290, size=2)
+        varied = random.normal(3900, 20, (3, 3))
+        image[top : top + 3, left : left + 3] = {"even": 4000, "bright": varied, "dark": -varied}[
+            spot
+        ]
+    values[:, 7, 7] = 30_000  # a hot pixel
+    ((low, high),) = measured(values).intensity
+    assert 3850 < max(high, -low) <= 4000
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_files_features_do_not_depend_on_its_neighbours(images):
+    path, random = pretrained_run(images), np.random.default_rng(0)
+    deep, plain = (
+        random.integers(65536, size=(30, 40), dtype="u2"),
+        random.integers(256, size=(30, 40), dtype="u1"),
+    )
+    sets = {
+        "deep": [deep],
+        "plain": [plain],
+        "few": [deep, *[plain] * 5],
+        "many": [*[deep] * 5, plain],
+    }
+    found = {}
+    for name, arrays in sets.items():
+        embed(path, arrays, f"{name}.npz")
+        found[name] = np.load(f"{name}.npz")["features"]
+    for name in ("few", "many"):
+        np.testing.assert_allclose(found[name][0], found["deep"][0], atol=1e-5)
+        np.testing.assert_allclose(found[name][-1], found["plain"][0], atol=1e-5)
+
+
 def test_a_constant_band_and_a_sparse_one_stay_finite():
     values = np.zeros((12, 20, 20, 2), np.int16)
     values[..., 0], values[:, 3, 3, 1] = 7, 900
@@ -208,7 +245,7 @@ def test_pretrained_weights_bring_their_mean_and_std(images):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_an_8_bit_encoder_embeds_high_depth_files_by_their_own_range(images):
+def test_an_8_bit_encoder_embeds_high_depth_files_by_their_types_range_or_a_given_one(images):
     path = pretrained_run(images)
     for name, factor in (("plain", 1), ("whole", 257), ("dim", 4)):
         Path(name).mkdir()
@@ -216,12 +253,12 @@ def test_an_8_bit_encoder_embeds_high_depth_files_by_their_own_range(images):
             tifffile.imwrite(
                 f"{name}/{index}.tif", (values * factor).astype("u2" if factor > 1 else "u1")
             )
-    with pytest.warns(UserWarning, match=r"no intensity range.*\[0,1020\]"):
+    with pytest.raises(ValueError, match=r"no intensity range.*\[0,1020\].*as intensity"):
         embed(path, "dim", "dim.npz")
     main(["embed", str(path), "dim", "given.npz", "--intensity=[0,1020]"])
     for name in ("plain", "whole"):
         embed(path, name, f"{name}.npz")
-    for name in ("whole", "dim", "given"):
+    for name in ("whole", "given"):
         ours, plain = (np.load(f"{each}.npz")["features"] for each in (name, "plain"))
         np.testing.assert_allclose(ours, plain, atol=1e-5)
 
@@ -297,7 +334,13 @@ def test_what_cannot_fit_is_an_error_with_its_cause():
     "settings",
     [
         *({"channels": 33}, {"channels": 0}, {"intensity": [5, 5]}, {"intensity": [0, 1, 2]}),
-        *({"intensity": [0, float("inf")]}, {"mean": 1353.7}, {"std": 0}, {"cache_gb": 1}),
+        *(
+            {"intensity": [0, float("inf")]},
+            {"mean": 1353.7},
+            {"std": 0},
+            {"cache_gb": 0},
+            {"negative_labels": "drop"},
+        ),
     ],
 )
 def test_bad_settings(settings, images):

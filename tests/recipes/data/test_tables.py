@@ -74,7 +74,10 @@ def test_the_table_as_the_root_lists_the_images(row):
 
 def test_numbers_as_labels_however_they_are_written():
     written = dict(zip(LABELS, ["0", "1.0", "0.0", "-1", " 1", "0"], strict=True))
-    assert list(opened(table(rows=written)).splits.classes) == ["0", "1"]
+    with pytest.raises(ValueError, match=r"the label -1.*data\.negative_labels"):
+        opened(table(rows=written))
+    for meaning, classes in (("unlabelled", ["0", "1"]), ("classes", ["-1", "0", "1"])):
+        assert opened(table(rows=written), negative_labels=meaning).splits.classes == classes
 
 
 def test_missing_and_repeated_rows_are_counted_and_named():
@@ -103,11 +106,52 @@ def test_a_header_is_not_taken_for_the_file_of_its_name(header, row):
     assert labels_of(opened(table(header, row))) == LABELS | {"image": ""}
 
 
-def test_measurements_are_not_taken_for_classes_in_silence():
-    for number in range(30):
+PLANET = ["clear primary", "haze primary", "clear primary water", "haze primary water", "cloudy"]
+PLANET += ["clear water", "haze water"]
+
+
+def with_labels(labels, **settings):
+    for number in range(len(labels)):
         write_image(f"d/images/tile {number}.png")
-    with pytest.warns(UserWarning, match="most of the 30 classes have one image"):
-        opened(table(rows={}) + "".join(f"tile {n},{n / 7}\n" for n in range(30)))
+    rows = (f'tile {n},"{label}"\n' for n, label in enumerate(labels))
+    return opened(table(rows={}) + "".join(rows), **settings)
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        (["1.0", "1.5", "2.0"] * 3, r"look like measurements \(1\.5\)"),
+        (["-0,25", "-1", "3,5"], "look like measurements"),
+        ([str(1900 + 3 * n) for n in range(30)], "make 30 classes, most with one image"),
+        (["rust", "scab", "rust scab"], r"several tags in a cell \('rust scab'\)"),
+        ([*"abcdefghijk" * 3, "a|b"], "several tags"),
+        (["cat", "['cat', 'dog']"], "several tags"),
+        (PLANET, "several tags"),
+        (["cat", "Cat"], r"spelt nearly alike \(Cat and cat\)"),
+        (["cat", "cat."], "spelt nearly alike"),
+        (["cat", "ｃａｔ"], "spelt nearly alike"),
+    ],
+    ids=lambda value: value[-1],
+)
+def test_what_may_be_no_classes_needs_the_users_word(labels, cause):
+    with pytest.raises(ValueError, match=f"{cause}.*set data.labelled to true.*without labels"):
+        with_labels(labels)
+    stated = with_labels(labels, labelled=True, negative_labels="classes")
+    assert len(stated.splits.classes) == len(set(labels))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["golden retriever", "labrador retriever", "pug", "german shepherd dog"],
+        [f"{colour} {shape}" for colour in ("red", "green", "blue") for shape in "OXV"],
+        ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
+        ["train", "bus", "1.5 litre bottle"],
+    ],
+    ids=min,
+)
+def test_names_of_several_words_stay_classes(labels):
+    assert with_labels(labels).splits.classes == sorted(labels)
 
 
 @pytest.mark.filterwarnings("ignore:.*is missing")
@@ -142,12 +186,6 @@ def test_what_is_unclear_is_named(text, settings, cause):
         opened(text, **settings)
 
 
-@pytest.mark.parametrize("slip", ["Cat", "cat.", "ｃａｔ"])
-def test_classes_that_look_alike_are_pointed_out(slip):
-    with pytest.warns(UserWarning, match=f"spelt nearly alike: .*{slip}"):
-        opened(table(rows=LABELS | {"014": slip}))
-
-
 def test_columns_can_be_named():
     text = table("a,b,kind,label", "{id},007,{label},A")
     assert labels_of(opened(text, image_column="a", label_column="Kind")) == LABELS
@@ -179,3 +217,63 @@ def test_splits_from_a_column_or_from_a_second_folder():
     Path("d/images/011.png").rename("v/011.png")
     data = opened(table(), val_root="v")
     assert labels_of(data) == LABELS and names(data.splits.val) == ["v/011.png"]
+
+
+def with_splits(name, train, val, **settings):
+    sides = [train, train, val, train, val, train]
+    rows = {key: f"{LABELS[key]},{side}" for key, side in zip(LABELS, sides, strict=True)}
+    data = opened(table(f"path,kind,{name}", rows=rows), **settings)
+    return set(labels_of(data, data.splits.val)), data.splits.is_held_out
+
+
+@pytest.mark.parametrize(
+    "words", [("train", "dev"), ("TRAINING", "Testing"), ("", "eval")], ids=str
+)
+@pytest.mark.parametrize("name", ["split", "partition"])
+def test_a_column_of_splits(name, words):
+    assert with_splits(name, *words) == ({"011", "013"}, False)
+    assert with_splits(name, *words, split_column="none")[1]
+
+
+def test_a_column_of_any_name_gives_the_splits_if_it_holds_them():
+    assert with_splits("Usage", "train", "valid") == ({"011", "013"}, False)
+
+
+@pytest.mark.parametrize(
+    "column", [("is_valid", "False", "True"), ("isTrain", "1", "0"), ("test", "no", "yes")], ids=min
+)
+def test_a_column_that_may_give_the_splits_is_named(column):
+    with pytest.raises(ValueError, match=rf"column {column[0]}: set data\.split_column"):
+        with_splits(*column)
+    assert with_splits(*column, split_column=column[0]) == ({"011", "013"}, False)
+
+
+def test_splits_that_are_unknown_or_contradict_are_errors():
+    with pytest.raises(ValueError, match=r"column partition: set data\.split_column"):
+        with_splits("partition", "0", "1")
+    with pytest.raises(ValueError, match="has the split holdout"):
+        with_splits("split", "train", "holdout")
+    with pytest.raises(ValueError, match="splits val, test, and none to train on"):
+        with_splits("split", "val", "test")
+    with pytest.raises(ValueError, match="007 is in train, and in val in line 8"):
+        opened(table("id,label,split", "{id},{label},train") + "007,cat,val")
+
+
+def test_an_id_is_found_in_the_folder_of_its_rows_split():
+    Path("d/images").rename("d/train_images")
+    write_image("d/test_images/007.png")
+    data = opened(table("id,label,split", "{id},{label},train") + "007,café,test", "d")
+    assert names(data.splits.val) == ["d/test_images/007.png"] and len(data.splits.train) == 6
+    assert labels_of(data, data.splits.val) == {"007": "café"}
+
+
+def test_bare_numbers_name_images_only_if_no_other_column_could():
+    others = iter(reversed(LABELS))
+    rows = [f"{int(next(others))},{name}.png,{label}" for name, label in LABELS.items()]
+    assert labels_of(opened("\n".join(["id,photo,label", *rows]))) == LABELS
+    with pytest.raises(ValueError, match=r"set data\.image_column to one of id, photo"):
+        opened("\n".join(["id,photo,label", *rows]).replace(".png", ""))
+    text = table("id,url,label", "{id},lost/x{id}.jpg,{label}")
+    with pytest.raises(ValueError, match=r"url .* names files that are not there.*image_column"):
+        opened(text)
+    assert labels_of(opened(text, image_column="id")) == LABELS

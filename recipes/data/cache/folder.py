@@ -1,0 +1,123 @@
+"""A cache's folder: its pack files, the limit on their size, and whose turn it is to fill it."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+import torch
+from filelock import FileLock, Timeout
+from lightning.pytorch.utilities import rank_zero_info
+
+from recipes.support.data_options import option
+from toolkit.errors import BadValue
+
+CACHE_FOLDER, DEFAULT_CACHE_GB = "layerwise-cache", 50.0
+_MAX_PACK_BYTES = 1 << 28
+_LEFT_FREE = 1 << 28  # bytes of the disk, for checkpoints
+_PATIENCE_SECONDS = 10
+
+
+class Cache:
+    """Only its own pack files are ever removed, those that have gone unused longest first.
+
+    Args:
+        folder: It need not exist.
+        max_bytes: For all packs together. Without it, they may fill the disk.
+        prefix: Of their names.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int | None = None, prefix: str = "") -> None:
+        self.folder, self.max_bytes, self.prefix = folder, max_bytes, prefix
+        self.pack_bytes = min(_MAX_PACK_BYTES, (max_bytes or 2**40) // 32)
+        self.reserved = 0  # bytes, for values that come later and cost more
+        self.problem: str | None = None  # why the last values were not kept
+        self._spare: set[str] | None = None  # packs that were there first, and are not needed
+        self._pattern = re.compile(rf"{re.escape(prefix)}[0-9a-f]{{16}}-[0-9a-f]{{16}}\.pack")
+
+    @classmethod
+    def below(cls, parent: str | Path | None, gigabytes: float) -> Self:
+        """By default beside torch's downloads, so that TORCH_HOME moves both."""
+        parent = Path(parent).expanduser() if parent else Path(torch.hub.get_dir()).parent
+        if (folder := parent / CACHE_FOLDER).is_symlink():
+            raise BadValue(f"{folder} is a link: remove it, or give another {option('cache_dir')}")
+        return cls(folder, round(gigabytes * 1e9))
+
+    @property
+    def is_used(self) -> bool:
+        return self._spare is not None
+
+    def packs(self, kind: str = "") -> dict[str, os.stat_result]:
+        """By name, the oldest first."""
+        found = {}
+        with suppress(OSError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                name = entry.name
+                if name.startswith(self.prefix + kind) and self._pattern.fullmatch(name):
+                    with suppress(OSError):
+                        if entry.is_file(follow_symlinks=False):
+                            found[name] = entry.stat(follow_symlinks=False)
+        return dict(sorted(found.items(), key=lambda item: item[1].st_mtime_ns))
+
+    def used_bytes(self, kind: str = "") -> int:
+        return sum(status.st_size for status in self.packs(kind).values())
+
+    def new_pack(self, kind: str) -> str:
+        return f"{self.prefix}{kind}-{secrets.token_hex(8)}.pack"
+
+    def keep(self, packs: list[str]) -> None:
+        """This run needs them. Nor does it evict any that appear after the first call."""
+        self._spare = set(self.packs()) if self._spare is None else self._spare
+        self._spare.difference_update(packs)
+        for name in packs:
+            with suppress(OSError):
+                os.utime(self.folder / name)
+
+    def remove(self, pack: str) -> None:
+        with suppress(OSError):
+            (self.folder / pack).unlink()
+
+    def make_room(self, size: int) -> bool:
+        """For no bytes, it also evicts packs that are needed, as when the limit was lowered."""
+        if self.max_bytes is None:
+            return True
+        packs, spare = self.packs(), self._spare or set()
+        excess = sum(s.st_size for s in packs.values()) + size + self.reserved - self.max_bytes
+        needed = [] if size else [name for name in packs if name not in spare]
+        for name in [*filter(spare.__contains__, packs), *needed]:
+            if excess > 0:
+                self.remove(name)
+                excess -= packs[name].st_size
+        if size and excess > 0:
+            self.problem = f"{option('cache_gb')} is {self.max_bytes / 1e9:g}"
+        elif size and (disk := shutil.disk_usage(self.folder)).total:  # some disks report no size
+            self.problem = "its disk is nearly full" if disk.free < size + _LEFT_FREE else None
+        return self.problem is None
+
+    @contextmanager
+    def turn(self, kind: str, shard: int) -> Iterator[None]:
+        """Wait for another process that adds the same, but only while it makes progress.
+
+        The lock only saves work, so one that cannot be had is passed over.
+        """
+        lock = FileLock(self.folder / f"{self.prefix}{kind}-{shard}.lock")
+        size, has_waited = None, False
+        while not lock.is_locked and size != (size := self.used_bytes(kind)):
+            try:
+                lock.acquire(timeout=_PATIENCE_SECONDS)
+            except Timeout:
+                if not has_waited:
+                    rank_zero_info(f"Waiting for another process, which is filling {self.folder}")
+                has_waited = True
+            except OSError:
+                break
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+            lock.release()

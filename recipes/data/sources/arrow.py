@@ -1,0 +1,290 @@
+"""Arrow tables with images in a column: a Hugging Face Dataset, or a parquet file."""
+
+import os
+import re
+import zipfile
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recipes.data.cache import Cache, Entries
+from recipes.data.formats import decode
+from recipes.data.formats.arrays import from_array
+from recipes.data.formats.picture import Picture
+from recipes.data.images import Files, Paths, Source
+from recipes.data.sources.columns import (
+    FEW_VALUES,
+    Columns,
+    has_usual_name,
+    named_column,
+    unclear_images,
+    usual_image_column,
+)
+from recipes.data.sources.joined import Shard
+from recipes.data.sources.labels import ClassList
+from recipes.support.data_options import DataOptions
+from recipes.support.extras import optional
+from recipes.support.paths import file_stamp
+from toolkit.errors import BadValue
+
+_NOT_TEXT = ("binary", "large_binary", "null")
+_IN_A_ZIP = re.compile(r"zip://(.+?)::(.+)")
+
+
+@dataclass(frozen=True)
+class _Cells(Source):
+    """A cell holds a file's bytes, its path from `folder`, or an array."""
+
+    noun = "row"
+    folder: Path
+
+    @property
+    def has_unique_paths(self) -> bool:
+        return False
+
+    def content(self, number: int) -> NDArray | str | None:
+        """A file's bytes come as an array with one axis."""
+        raise NotImplementedError
+
+    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
+        content = self.content(number)
+        if content is None:
+            raise BadValue("its row has no image")
+        if isinstance(content, str):
+            return decode(self.folder / content, min_side)
+        is_file = content.ndim == 1 and content.dtype == np.uint8
+        return decode(content.tobytes(), min_side) if is_file else from_array(content)
+
+
+@dataclass(frozen=True)
+class Rows(_Cells):
+    """Of a Dataset with one column, which is mapped from disk, so workers share it."""
+
+    table: Any
+
+    def stamp(self, number: int) -> str | None:
+        return f"{self.table._fingerprint} {number}"
+
+    def content(self, number: int) -> NDArray | str | None:
+        return _content(self.table[number].column(0), 0)
+
+
+@dataclass(frozen=True)
+class ParquetRows(_Cells):
+    """Rows come only in whole groups, so for shuffled reading they are copied into the cache."""
+
+    file: Path
+    file_stamp: str
+    file_size: int
+    column: str
+    starts: list[int]  # of its row groups, and its end
+    entries: Entries | None = None
+
+    def position(self, number: int) -> str:
+        return f"{self.file} row {number}"
+
+    def stamp(self, number: int) -> str:
+        return f"{self.file_stamp} {self.column} {number}"
+
+    def content(self, number: int) -> NDArray | str | None:
+        if self.entries and (kept := self.entries.read([number])[0]) is not None:
+            return kept
+        group = bisect_right(self.starts, number) - 1
+        cells = _row_group(self.file, self.file_stamp, self.file_size, self.column, group)
+        return _content(cells, number - self.starts[group])
+
+    def for_any_order(self, cache: Cache) -> Source:
+        rows = np.arange(self.starts[-1])
+        entries = Entries(cache, ["parquet", self.stamp(0)], (rows + 1).astype(np.uint64))
+        with entries.filling():
+            lacking = entries.lacking(rows)
+            for some in np.split(lacking, range(100, len(lacking), 100)):
+                arrays = {}
+                for row in some.tolist():
+                    with suppress(Exception):  # whoever reads the image will report it
+                        content = self.content(row)
+                        if isinstance(content, np.ndarray) and content.ndim <= 3:
+                            arrays[row] = content
+                if not entries.add(list(arrays), arrays.values()):
+                    break
+        entries.warn_if_full(f"rows of {self.file}", rows)
+        return replace(self, entries=entries)
+
+
+@lru_cache(maxsize=1)
+def _row_group(file: Path, stamp: str, size: int, column: str, group: int) -> Any:
+    import pyarrow.parquet as pq
+
+    if file.stat().st_size != size:
+        raise BadValue(f"{file} has changed since it was listed")
+    with pq.ParquetFile(file) as parquet:
+        return parquet.read_row_group(group, [column], use_threads=False).column(0)
+
+
+def _content(cells: Any, row: int) -> NDArray | str | None:
+    import pyarrow as pa
+
+    cell = cells.slice(row, 1).combine_chunks()
+    cell = cell.storage if isinstance(cell, pa.ExtensionArray) else cell
+    if cell.null_count:
+        return None
+    if not hasattr(cell.type, "value_type") or pa.types.is_dictionary(cell.type):
+        value = cell[0].as_py()
+        value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
+        return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+    shape = []
+    while hasattr(cell.type, "value_type"):  # lists of lists
+        count, cell = len(cell), cell.flatten()
+        shape.append(len(cell) // count)
+    return cell.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+@dataclass(frozen=True)
+class ZipMembers(Source):
+    """With paths as `datasets` writes them: zip://MEMBER::ARCHIVE."""
+
+    def _parts(self, number: int) -> tuple[str, str]:
+        found: Any = _IN_A_ZIP.fullmatch(self.name(number))
+        return found[1], found[2]
+
+    def stamp(self, number: int) -> str:
+        member, archive = self._parts(number)
+        return f"{file_stamp(archive)} {member}"
+
+    def read(self, number: int, min_side: int | None, seed: int) -> Picture:
+        member, archive = self._parts(number)
+        return decode(_open_zip(archive, file_stamp(archive), os.getpid()).read(member), min_side)
+
+
+@lru_cache(maxsize=16)
+def _open_zip(archive: str, stamp: str, process: int) -> zipfile.ZipFile:
+    """Once for each process, as a forked one would share its position in the file."""
+    return zipfile.ZipFile(archive)
+
+
+def read_dataset(dataset: Any, options: DataOptions, where: str) -> Shard:
+    """Its images are decoded as files are, and not by its library."""
+    image = _image_column(dataset.features, options, where)
+    table, rest = dataset.select_columns([image]), dataset.remove_columns([image]).flatten()
+    table, cells = table.with_format("arrow"), rest.with_format("arrow")
+    columns = _columns(rest.features, lambda name: cells[name], len(table), options, where)
+    batches = (batch.column(0) for batch in table.iter(1000))
+    paths, are_files = _paths(table.data.schema.field(image).type, batches)
+    source = Rows(Path(), table, paths=Paths(paths) if all(paths) else None)
+    return _shard(source, columns, paths, are_files)
+
+
+def read_parquet(file: Path, options: DataOptions) -> Shard:
+    datasets = optional("datasets", "datasets", file.name)
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    stamp, size = file_stamp(file), file.stat().st_size
+    try:
+        with pq.ParquetFile(file) as parquet:
+            schema, about = parquet.schema_arrow, parquet.metadata
+            features = datasets.Features.from_arrow_schema(schema)
+            image = _image_column(features, options, file)
+            others = datasets.Features({k: v for k, v in features.items() if k != image}).flatten()
+            columns = _columns(
+                others, partial(_parquet_column, parquet), about.num_rows, options, file
+            )
+            paths, are_files = _parquet_paths(parquet, image)
+    except pa.ArrowException as error:
+        raise BadValue(f"cannot read {file}: {error}") from error
+    starts = [0, *accumulate(about.row_group(n).num_rows for n in range(about.num_row_groups))]
+    own = Paths(paths) if all(paths) else None
+    source = ParquetRows(file.parent, file, stamp, size, image, starts, paths=own)
+    return _shard(source, columns, paths, are_files)
+
+
+def _parquet_column(parquet: Any, name: str) -> Any:
+    table = parquet.read([name])
+    while name not in table.column_names:  # a field of a struct
+        table = table.flatten()
+    return table.column(name)
+
+
+def _parquet_paths(parquet: Any, image: str) -> tuple[list[str], bool]:
+    """The images' bytes are not read, unless the first row has none."""
+    kind = parquet.schema_arrow.field(image).type
+    first = (batch.column(0) for batch in islice(parquet.iter_batches(1, columns=[image]), 1))
+    paths, are_files = _paths(kind, first)
+    if are_files:
+        return _paths(kind, (b.column(0) for b in parquet.iter_batches(1000, columns=[image])))
+    if not _has_paths(kind):
+        return paths, False
+    return [path or "" for path in _parquet_column(parquet, f"{image}.path").to_pylist()], False
+
+
+def _has_paths(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return pa.types.is_struct(kind) and {"path", "bytes"} <= {field.name for field in kind}
+
+
+def _paths(kind: Any, batches: Iterable[Any]) -> tuple[list[str], bool]:
+    """Each row's path or "", and whether the rows hold only paths."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if not (_has_paths(kind) or pa.types.is_string(kind) or pa.types.is_large_string(kind)):
+        return [""], False
+    paths, are_files = [], True
+    for cells in batches:
+        if _has_paths(kind):
+            are_files &= pc.struct_field(cells, "bytes").null_count == len(cells)
+            cells = pc.struct_field(cells, "path")
+        paths += [path or "" for path in cells.to_pylist()]
+    return paths, are_files
+
+
+def _shard(source: _Cells, columns: Columns, paths: list[str], are_files: bool) -> Shard:
+    if not are_files:
+        return Shard(source, columns, paths)
+    if all(map(_IN_A_ZIP.fullmatch, paths)):
+        return Shard(
+            ZipMembers(paths=Paths(paths)), columns, [p[6:].partition("::")[0] for p in paths]
+        )
+    files = [str(source.folder / path) for path in paths]
+    return Shard(Files(paths=Paths(files)), columns, files)
+
+
+def _image_column(features: Any, options: DataOptions, where: object) -> str:
+    if options.image_column is not None:
+        return named_column(list(features), options.image_column, "image_column", where)
+    typed = [name for name, kind in features.items() if type(kind).__name__ == "Image"]
+    if len(typed) == 1:
+        return typed[0]
+    if (usual := usual_image_column(typed or list(features))) is None:
+        raise unclear_images(typed or list(features), where)
+    return usual
+
+
+def _columns(
+    features: Any, cells_of: Callable[[str], Any], count: int, options: DataOptions, where: object
+) -> Columns:
+    """Those that can hold neither labels nor splits are left empty, as they may be large."""
+    columns = Columns({name: [] for name in features if not name.startswith("__")}, count)
+    for name in columns.values:
+        kind, is_wanted = features[name], has_usual_name(name, options)
+        is_plain = type(kind).__name__ in ("Value", "ClassLabel") and kind.dtype not in _NOT_TEXT
+        if not (is_wanted or is_plain):
+            continue
+        cells = cells_of(name)
+        if hasattr(kind, "names"):
+            names = ClassList(kind.names)
+            by_number = {n: names.name_of(n, where) for n in cells.unique().to_pylist()}
+            columns.values[name] = list(map(by_number.get, cells.to_pylist()))
+            columns.class_lists[name] = [names]
+        elif is_wanted or len(cells.unique()) <= FEW_VALUES:
+            columns.values[name] = cells.to_pylist()
+    return columns

@@ -1,0 +1,81 @@
+"""Each image's features, computed once and kept in a cache."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from recipes.data.cache import NO_KEY, Cache, Entries, key_of
+from recipes.data.cache.records import HEADER_BYTES
+from recipes.data.images import Images, Indices
+from recipes.inference.extractor import Extractor, bytes_of
+
+
+class CachedFeatures:
+    """A row is an image's features, or `row_of` them, which uses the weights `depends_on`."""
+
+    def __init__(
+        self,
+        extractor: Extractor,
+        images: Images,
+        cache: Cache,
+        row_of: Callable[[Tensor], Tensor] | None = None,
+        depends_on: tuple[Tensor, ...] = (),
+    ) -> None:
+        self.extractor, self.images, self.row_of = extractor, images, row_of
+        self.width = row_of(torch.zeros(1, extractor.width)).shape[1] if row_of else extractor.width
+        settings = ["features", str(extractor.fingerprint), *map(bytes_of, depends_on)]
+        self.entries = Entries(cache, settings, images.cache_keys())
+        self.rows = np.arange(len(images))
+        self.is_readable = np.ones(len(images), bool)  # as far as is known
+
+    @property
+    def lacking_bytes(self) -> int:
+        return len(self.entries.lacking(self.rows)) * (4 * self.width + HEADER_BYTES)
+
+    def fill(self, progress: str | None, shard: slice = slice(None)) -> None:
+        """Until the cache has all of the `shard`, or takes no more."""
+        with self.entries.filling(shard.start or 0):
+            lacking = self.entries.lacking(self.rows[shard])
+            for _ in self._compute(lacking, progress, skips_known=True):
+                if self.entries.cache.problem:
+                    break
+
+    def read(self, rows: Indices) -> NDArray[np.float32]:
+        """What the cache lacks is computed now. NaN for an image that cannot be read."""
+        values = np.full((len(rows), self.width), np.nan, np.float32)
+        for position, kept in enumerate(self.entries.read(rows)):
+            if kept is not None:
+                values[position] = kept
+        lacking = np.flatnonzero(np.isnan(values[:, 0]))
+        computed: dict[int, NDArray[np.float32]] = {}
+        for done, batch in self._compute(np.unique(rows[lacking]), None, skips_known=False):
+            computed.update(zip(done.tolist(), batch, strict=True))
+        for position in lacking.tolist():
+            values[position] = computed.get(rows[position], np.nan)
+        return values
+
+    def _compute(
+        self, rows: Indices, progress: str | None, skips_known: bool
+    ) -> Iterator[tuple[Indices, NDArray[np.float32]]]:
+        """And add to the cache. An image without a key gets one from its pixels."""
+        extractor, entries, rows = self.extractor, self.entries, rows[self.is_readable[rows]]
+        if not len(rows):
+            return
+        was_read = np.zeros(len(self.images), bool)
+        with extractor.in_use():
+            for (pixels,), batch_rows, _ in extractor.batches(self.images, rows, progress):
+                was_read[batch := batch_rows.numpy()] = True
+                if (has_no_key := entries.keys[batch] == NO_KEY).any():
+                    keys = [key_of([bytes_of(image)]) for image in pixels[torch.tensor(has_no_key)]]
+                    entries.set_keys(batch[has_no_key], np.array(keys, np.uint64))
+                if skips_known and has_no_key.any():
+                    is_new = np.isin(batch, entries.lacking(batch))
+                    batch, pixels = batch[is_new], pixels[torch.tensor(is_new)]
+                if len(batch):
+                    values = extractor.checked(pixels, self.row_of).numpy()
+                    entries.add(batch, values)
+                    yield batch, values
+        self.is_readable[rows] = was_read[rows]
