@@ -1,6 +1,7 @@
 """The `layerwise` command. It checks what it can before it imports torch, which takes seconds."""
 
 import gc
+import io
 import os
 import sys
 import warnings
@@ -83,6 +84,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     usual, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)

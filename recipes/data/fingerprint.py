@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from recipes.data.images import Images, checksums, some_of
 from recipes.data.splits import Splits
+from recipes.support.data_options import NO_COLUMN, option
 from toolkit.errors import BadValue
 
 
@@ -26,6 +28,7 @@ def changes_since(stored: object, now: Tensor, splits: Splits) -> str | None:
     old, new = stored.cpu().numpy(), now.numpy()
     if np.array_equal(old, new):
         return None
+    _check_none_left_training(old, new, splits)
     is_new, is_gone = ~np.isin(new[:, 0], old[:, 0]), ~np.isin(old[:, 0], new[:, 0])
     both_now, both_then = (np.ascontiguousarray(side).view(np.int64)[:, 0] for side in (new, old))
     differs = ~np.isin(both_now, both_then)
@@ -43,6 +46,18 @@ def changes_since(stored: object, now: Tensor, splits: Splits) -> str | None:
         "another order" if len(old) == len(new) else f"{len(old):,} -> {len(new):,}"
     )
     return f"Changed images: {what}. The batches differ from those of an unbroken run"
+
+
+def _check_none_left_training(old: NDArray, new: NDArray, splits: Splits) -> None:
+    """As with a larger hold-out, or a split that an older release did not know."""
+    labelled = checksums(f"train {name}" for name in splits.classes).view(np.int32)
+    training = [*labelled, *checksums(["train "]).view(np.int32)]
+    moved = np.isin(old[:, 1], training).sum() - len(splits.train)
+    if len(old) == len(new) and moved > 0 and np.isin(old[:, 1], labelled).any():
+        raise BadValue(
+            f"{moved:,} images that this run has trained on would now validate it. Keep its split, "
+            f"with its {option('holdout')} or with {option('split_column')} set to {NO_COLUMN}"
+        )
 
 
 def _sides(splits: Splits) -> list[tuple[str, Images]]:

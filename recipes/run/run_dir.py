@@ -60,8 +60,8 @@ def checkpoint_stamp(folder: Path) -> str | None:
 
 
 def note_checkpoint(folder: Path) -> None:
-    """From now on the folder holds a model, which no new run may replace."""
-    if (folder / CHECKPOINT).exists():
+    """Once the folder holds a model or a finished run, no new run may replace that."""
+    if (folder / CHECKPOINT).exists() or has_finished(folder):
         (folder / _UNSAVED).unlink(missing_ok=True)
 
 

@@ -1,5 +1,6 @@
 """A stored run on a folder keeps its pixel values, and never validates on what it trained on."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from recipes.methods import SimCLR
 from tests.images import folder_of, names, run, write_splits
 from tests.modules import SaveAt, trainer
 from tests.released.folder_runs import COMMAND, STEPS, STOPPED_AT, Seen, write_folder
+from tests.released.labelled_runs import write_table
 
 HERE = Path(__file__).parent
 MIXED, BANDS = HERE / "0.1.0/mixed/stopped.ckpt", HERE / "format-2/bands/stopped.ckpt"
@@ -80,3 +82,14 @@ def test_embed_keeps_an_old_encoders_scale_and_says_when_that_is_dim():
         embed(MIXED, "deep", "deep.npz")
     embed(MIXED, "plain", "plain.npz")
     assert np.array_equal(np.load("deep.npz")["features"], np.load("plain.npz")["features"])
+
+
+def test_a_run_keeps_its_classes_its_unlabelled_images_and_its_best(changes):
+    write_table()
+    shutil.copytree(stored := HERE / "format-2/table", "run")
+    data = run(["--run_dir=run", "--trainer.max_epochs=2"]).datamodule
+    assert data.splits.classes == ["10", "2"] and (data.splits.train.labels == -1).sum() == 8
+    assert not [line for line in changes if "images" in line]
+    assert [path.read_bytes() for path in Path("run").glob("*best*")] == [
+        (stored / "best.ckpt").read_bytes()
+    ]

@@ -19,7 +19,7 @@ from toolkit.errors import BadValue
 CACHE_FOLDER, DEFAULT_CACHE_GB = "layerwise-cache", 50.0
 _MAX_PACK_BYTES = 1 << 28
 _LEFT_FREE = 1 << 28  # bytes of the disk, for checkpoints
-_PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS = 15
 
 
 class Cache:
@@ -43,9 +43,7 @@ class Cache:
     def below(cls, parent: str | Path | None, gigabytes: float) -> Self:
         """By default beside torch's downloads, so that TORCH_HOME moves both."""
         parent = Path(parent).expanduser() if parent else Path(torch.hub.get_dir()).parent
-        if (folder := parent / CACHE_FOLDER).is_symlink():
-            raise BadValue(f"{folder} is a link: remove it, or give another {option('cache_dir')}")
-        return cls(folder, round(gigabytes * 1e9))
+        return cls(parent / CACHE_FOLDER, round(gigabytes * 1e9))
 
     @property
     def is_used(self) -> bool:
@@ -71,6 +69,8 @@ class Cache:
 
     def keep(self, packs: list[str]) -> None:
         """This run needs them. Nor does it evict any that appear after the first call."""
+        if self.folder.name == CACHE_FOLDER and self.folder.is_symlink():
+            raise BadValue(f"{self.folder} is a link: remove it, or set {option('cache_dir')}")
         self._spare = set(self.packs()) if self._spare is None else self._spare
         self._spare.difference_update(packs)
         for name in packs:

@@ -65,7 +65,7 @@ def interpret(
     rest = [name for name in rest if name != split and not _names_splits(name, values[name])]
     if is_label_table and wants_labels and label is None and not one_hot and rest:
         if len(rest) > 1:
-            raise _unclear_labels(rest, where, all(_flags(values[name]) for name in rest))
+            raise _unclear_labels(rest, where, _why_not_one_hot({n: values[n] for n in rest}))
         label = rest[0]
     note = "" if split is None else f"; splits from the column {split}"
     if one_hot:
@@ -139,8 +139,7 @@ def label_column(columns: Sequence[Any], options: DataOptions, where: object) ->
     return usual[0] if usual else None
 
 
-def _unclear_labels(columns: Sequence[Any], where: object, are_flags: bool = False) -> BadValue:
-    why = " (they are not one-hot: some rows have several classes, or none)" if are_flags else ""
+def _unclear_labels(columns: Sequence[Any], where: object, why: str = "") -> BadValue:
     return BadValue(
         f"cannot tell which column of {where} holds the labels{why}: set {option('label_column')} "
         f"to one of {some_of(columns, shown=20)}, or {option('labelled')} to false"
@@ -177,6 +176,14 @@ def _one_hot(values: Mapping[Any, Sequence[Any]], names: list[Any]) -> dict[Any,
         elif not _names_splits(name, values[name]):
             return None
     return marked if len(marked) > 1 and np.all(sum(marked.values()) == 1) else None
+
+
+def _why_not_one_hot(values: Mapping[Any, Sequence[Any]]) -> str:
+    others = [name for name, cells in values.items() if not _flags(cells)]
+    if len(values) - len(others) < 2:
+        return ""
+    why = f"{others[0]} holds more than 0 and 1" if others else "a row has several 1s, or none"
+    return f" (they are not one-hot, as {why})"
 
 
 def _from_one_hot(marked: Mapping[Any, Any]) -> Labels:

@@ -104,8 +104,8 @@ def dataset_parts(
             names = found if are_paths or len(set(found) - {""}) == len(found) else names
     if label_at is not None and not isinstance(first, Mapping):
         values, label_at = {"label": values[label_at]}, "label"
-    columns, lists = Columns(values, len(dataset)), _class_lists(dataset)
-    if label_at is not None and None not in lists:
+    columns = Columns(values, len(dataset))
+    if label_at is not None and None not in (lists := _class_lists(dataset)):
         pairs = zip(lists, values[label_at], strict=True)
         values[label_at] = [names.name_of(label, where) for names, label in pairs]
         columns.class_lists[label_at] = list(dict.fromkeys(lists))

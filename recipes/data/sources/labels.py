@@ -17,6 +17,7 @@ from toolkit.errors import BadValue
 # As pandas, R, databases and spreadsheets write an empty cell.
 _NO_LABEL = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
+_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")  # as numpy.savetxt writes
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?%?")
 _INTEGER = re.compile(r"-?\d{1,30}")
 _TAG = re.compile(r"[^\s,;|]+")
@@ -31,6 +32,8 @@ class Labels(NamedTuple):
 def class_name(text: object) -> str:
     """One spelling for what systems and spreadsheets write in several: accents, spaces and 1.0."""
     name = unicodedata.normalize("NFC", " ".join(str(text).split()))
+    if _SCIENTIFIC.fullmatch(name) and float(name).is_integer():
+        return str(int(float(name)))
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(name)) else name
 
 
@@ -131,14 +134,16 @@ def _measure(classes: Sequence[str]) -> bool:
 
 
 def _combinations(classes: Sequence[str]) -> list[str]:
-    """Not "golden retriever": its words are no classes, and do not recur in all manner of sets."""
+    """Not "golden retriever": its words are no classes, and are not added to other classes."""
     if lists := [name for name in classes if name[0] in "[{" and "," in name]:
         return lists
-    tags = {name: _TAG.findall(name) for name in classes}
-    several = [name for name in classes if len(tags[name]) > 1]
-    words = {word for some in tags.values() for word in some}
-    if len(words) < len(classes) and len(set(map(len, tags.values()))) > 1:
-        return several
-    made_of_classes = [name for name in several if all(word in tags for word in tags[name])]
-    is_common = len(made_of_classes) >= len(classes) / 10
-    return [name for name in made_of_classes if is_common or re.search("[,;|]", name)]
+    tags = {name: frozenset(_TAG.findall(name)) for name in classes}
+    sets, several = set(tags.values()), [name for name in classes if len(tags[name]) > 1]
+    many = len(classes) / 10
+    extended = [n for n in several if any(tags[n] - {tag} in sets for tag in tags[n])]
+    if len(frozenset().union(*sets)) < len(classes) and len(extended) >= many:
+        return extended
+    made_of_classes = [name for name in several if all(tag in tags for tag in tags[name])]
+    if len(made_of_classes) >= many:
+        return made_of_classes
+    return [name for name in made_of_classes if re.search("[,;|]", name)]

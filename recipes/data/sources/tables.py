@@ -163,10 +163,11 @@ def _image_column(
         columns = {image: columns[image]}
     for length in HEADS:
         heads = {name: set(map(_text, cells[:length])) - {""} for name, cells in columns.items()}
-        # To search the table's own folder, which may be anything, is the last resort.
-        for find in [finder.loosely] if finder.is_confined else [finder.exactly, finder.loosely]:
+        for find in (finder.exactly, finder.loosely):
             counts = {n: sum(names_an_image(find, c) for c in head) for n, head in heads.items()}
             if any(counts.values()):
+                # To search the table's own folder, which may be anything, is the last resort.
+                find = finder.loosely if finder.is_confined else find
                 return _likeliest(heads, counts, path), find
     raise BadValue(f"none of the columns {some_of(list(columns))} of {path} names an image")
 

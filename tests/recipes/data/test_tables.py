@@ -6,6 +6,8 @@ import pytest
 
 from recipes.data import ImageData
 from tests.images import names, write_image
+from tests.modules import trainer
+from tests.recipes.method_cases import build
 
 LABELS = {"007": "cat", "010": "café", "011": "cat", "012": "", "013": "café", "014": "cat"}
 
@@ -73,7 +75,7 @@ def test_the_table_as_the_root_lists_the_images(row):
 
 
 def test_numbers_as_labels_however_they_are_written():
-    written = dict(zip(LABELS, ["0", "1.0", "0.0", "-1", " 1", "0"], strict=True))
+    written = dict(zip(LABELS, ["0", "1.0", "0.000e+00", "-1", " 1", "0"], strict=True))
     with pytest.raises(ValueError, match=r"the label -1.*data\.negative_labels"):
         opened(table(rows=written))
     for meaning, classes in (("unlabelled", ["0", "1"]), ("classes", ["-1", "0", "1"])):
@@ -146,6 +148,10 @@ def test_what_may_be_no_classes_needs_the_users_word(labels, cause):
         ["golden retriever", "labrador retriever", "pug", "german shepherd dog"],
         [f"{colour} {shape}" for colour in ("red", "green", "blue") for shape in "OXV"],
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
+        [
+            "joker",
+            *(f"{rank} of {suit}" for rank in "2345" for suit in ("clubs", "hearts", "spades")),
+        ],
         ["train", "bus", "1.5 litre bottle"],
     ],
     ids=min,
@@ -277,3 +283,18 @@ def test_bare_numbers_name_images_only_if_no_other_column_could():
     with pytest.raises(ValueError, match=r"url .* names files that are not there.*image_column"):
         opened(text)
     assert labels_of(opened(text, image_column="id")) == LABELS
+
+
+def test_a_resume_never_validates_on_what_it_trained_on():
+    rows = {key: f"{label},{'dev' if key > '011' else 'train'}" for key, label in LABELS.items()}
+    Path("d/labels.csv").write_text(table("path,label,usage", rows=rows))
+
+    def fit(path=None, **settings):
+        data = ImageData("d/labels.csv", None, 16, batch_size=2, **settings)
+        (runner := trainer(max_epochs=2 if path else 1)).fit(build("SimCLR"), data, ckpt_path=path)
+        runner.save_checkpoint("a.ckpt")
+
+    fit(split_column="none")
+    with pytest.raises(ValueError, match=r"has trained on would now validate.*split_column"):
+        fit("a.ckpt")
+    fit("a.ckpt", split_column="none")
