@@ -1,21 +1,17 @@
-"""Arrow tables with images in a column: a Hugging Face Dataset, or a parquet file."""
+"""Arrow tables with images in a column: a Hugging Face Dataset, and what parquet shares with it."""
 
 import os
 import re
 import zipfile
-from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from itertools import accumulate, islice
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recipes.data.cache import Cache, Entries
 from recipes.data.formats import decode
 from recipes.data.formats.arrays import from_array
 from recipes.data.formats.picture import Picture
@@ -31,7 +27,6 @@ from recipes.data.sources.columns import (
 from recipes.data.sources.joined import Shard
 from recipes.data.sources.labels import ClassList
 from recipes.support.data_options import DataOptions
-from recipes.support.extras import optional
 from recipes.support.paths import file_stamp
 from toolkit.errors import BadValue
 
@@ -40,7 +35,7 @@ _IN_A_ZIP = re.compile(r"zip://(.+?)::(.+)")
 
 
 @dataclass(frozen=True)
-class _Cells(Source):
+class Cells(Source):
     """A cell holds a file's bytes, its path from `folder`, or an array."""
 
     noun = "row"
@@ -65,7 +60,7 @@ class _Cells(Source):
 
 
 @dataclass(frozen=True)
-class Rows(_Cells):
+class Rows(Cells):
     """Of a Dataset with one column, which is mapped from disk, so workers share it."""
 
     table: Any
@@ -74,62 +69,10 @@ class Rows(_Cells):
         return f"{self.table._fingerprint} {number}"
 
     def content(self, number: int) -> NDArray | str | None:
-        return _content(self.table[number].column(0), 0)
+        return cell_content(self.table[number].column(0), 0)
 
 
-@dataclass(frozen=True)
-class ParquetRows(_Cells):
-    """Rows come only in whole groups, so for shuffled reading they are copied into the cache."""
-
-    file: Path
-    file_stamp: str
-    file_size: int
-    column: str
-    starts: list[int]  # of its row groups, and its end
-    entries: Entries | None = None
-
-    def position(self, number: int) -> str:
-        return f"{self.file} row {number}"
-
-    def stamp(self, number: int) -> str:
-        return f"{self.file_stamp} {self.column} {number}"
-
-    def content(self, number: int) -> NDArray | str | None:
-        if self.entries and (kept := self.entries.read([number])[0]) is not None:
-            return kept
-        group = bisect_right(self.starts, number) - 1
-        cells = _row_group(self.file, self.file_stamp, self.file_size, self.column, group)
-        return _content(cells, number - self.starts[group])
-
-    def for_any_order(self, cache: Cache) -> Source:
-        rows = np.arange(self.starts[-1])
-        entries = Entries(cache, ["parquet", self.stamp(0)], (rows + 1).astype(np.uint64))
-        with entries.filling():
-            lacking = entries.lacking(rows)
-            for some in np.split(lacking, range(100, len(lacking), 100)):
-                arrays = {}
-                for row in some.tolist():
-                    with suppress(Exception):  # whoever reads the image will report it
-                        content = self.content(row)
-                        if isinstance(content, np.ndarray) and content.ndim <= 3:
-                            arrays[row] = content
-                if not entries.add(list(arrays), arrays.values()):
-                    break
-        entries.warn_if_full(f"rows of {self.file}", rows)
-        return replace(self, entries=entries)
-
-
-@lru_cache(maxsize=1)
-def _row_group(file: Path, stamp: str, size: int, column: str, group: int) -> Any:
-    import pyarrow.parquet as pq
-
-    if file.stat().st_size != size:
-        raise BadValue(f"{file} has changed since it was listed")
-    with pq.ParquetFile(file) as parquet:
-        return parquet.read_row_group(group, [column], use_threads=False).column(0)
-
-
-def _content(cells: Any, row: int) -> NDArray | str | None:
+def cell_content(cells: Any, row: int) -> NDArray | str | None:
     import pyarrow as pa
 
     cell = cells.slice(row, 1).combine_chunks()
@@ -172,82 +115,39 @@ def _open_zip(archive: str, stamp: str, process: int) -> zipfile.ZipFile:
 
 def read_dataset(dataset: Any, options: DataOptions, where: str) -> Shard:
     """Its images are decoded as files are, and not by its library."""
-    image = _image_column(dataset.features, options, where)
+    image = image_feature(dataset.features, options, where)
     table, rest = dataset.select_columns([image]), dataset.remove_columns([image]).flatten()
     table, cells = table.with_format("arrow"), rest.with_format("arrow")
-    columns = _columns(rest.features, lambda name: cells[name], len(table), options, where)
+    columns = read_columns(rest.features, lambda name: cells[name], len(table), options, where)
     batches = (batch.column(0) for batch in table.iter(1000))
-    paths, are_files = _paths(table.data.schema.field(image).type, batches)
+    paths, are_files = paths_in(table.data.schema.field(image).type, batches)
     source = Rows(Path(), table, paths=Paths(paths) if all(paths) else None)
-    return _shard(source, columns, paths, are_files)
+    return as_shard(source, columns, paths, are_files)
 
 
-def read_parquet(file: Path, options: DataOptions) -> Shard:
-    datasets = optional("datasets", "datasets", file.name)
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    stamp, size = file_stamp(file), file.stat().st_size
-    try:
-        with pq.ParquetFile(file) as parquet:
-            schema, about = parquet.schema_arrow, parquet.metadata
-            features = datasets.Features.from_arrow_schema(schema)
-            image = _image_column(features, options, file)
-            others = datasets.Features({k: v for k, v in features.items() if k != image}).flatten()
-            columns = _columns(
-                others, partial(_parquet_column, parquet), about.num_rows, options, file
-            )
-            paths, are_files = _parquet_paths(parquet, image)
-    except pa.ArrowException as error:
-        raise BadValue(f"cannot read {file}: {error}") from error
-    starts = [0, *accumulate(about.row_group(n).num_rows for n in range(about.num_row_groups))]
-    own = Paths(paths) if all(paths) else None
-    source = ParquetRows(file.parent, file, stamp, size, image, starts, paths=own)
-    return _shard(source, columns, paths, are_files)
-
-
-def _parquet_column(parquet: Any, name: str) -> Any:
-    table = parquet.read([name])
-    while name not in table.column_names:  # a field of a struct
-        table = table.flatten()
-    return table.column(name)
-
-
-def _parquet_paths(parquet: Any, image: str) -> tuple[list[str], bool]:
-    """The images' bytes are not read, unless the first row has none."""
-    kind = parquet.schema_arrow.field(image).type
-    first = (batch.column(0) for batch in islice(parquet.iter_batches(1, columns=[image]), 1))
-    paths, are_files = _paths(kind, first)
-    if are_files:
-        return _paths(kind, (b.column(0) for b in parquet.iter_batches(1000, columns=[image])))
-    if not _has_paths(kind):
-        return paths, False
-    return [path or "" for path in _parquet_column(parquet, f"{image}.path").to_pylist()], False
-
-
-def _has_paths(kind: Any) -> bool:
+def has_paths(kind: Any) -> bool:
     import pyarrow as pa
 
     return pa.types.is_struct(kind) and {"path", "bytes"} <= {field.name for field in kind}
 
 
-def _paths(kind: Any, batches: Iterable[Any]) -> tuple[list[str], bool]:
+def paths_in(kind: Any, batches: Iterable[Any]) -> tuple[list[str], bool]:
     """Each row's path or "", and whether the rows hold only paths."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if not (_has_paths(kind) or pa.types.is_string(kind) or pa.types.is_large_string(kind)):
+    if not (has_paths(kind) or pa.types.is_string(kind) or pa.types.is_large_string(kind)):
         return [""], False
     paths, are_files = [], True
     for cells in batches:
-        if _has_paths(kind):
+        if has_paths(kind):
             are_files &= pc.struct_field(cells, "bytes").null_count == len(cells)
             cells = pc.struct_field(cells, "path")
         paths += [path or "" for path in cells.to_pylist()]
     return paths, are_files
 
 
-def _shard(source: _Cells, columns: Columns, paths: list[str], are_files: bool) -> Shard:
+def as_shard(source: Cells, columns: Columns, paths: list[str], are_files: bool) -> Shard:
     if not are_files:
         return Shard(source, columns, paths)
     if all(map(_IN_A_ZIP.fullmatch, paths)):
@@ -258,7 +158,7 @@ def _shard(source: _Cells, columns: Columns, paths: list[str], are_files: bool) 
     return Shard(Files(paths=Paths(files)), columns, files)
 
 
-def _image_column(features: Any, options: DataOptions, where: object) -> str:
+def image_feature(features: Any, options: DataOptions, where: object) -> str:
     if options.image_column is not None:
         return named_column(list(features), options.image_column, "image_column", where)
     typed = [name for name, kind in features.items() if type(kind).__name__ == "Image"]
@@ -269,7 +169,7 @@ def _image_column(features: Any, options: DataOptions, where: object) -> str:
     return usual
 
 
-def _columns(
+def read_columns(
     features: Any, cells_of: Callable[[str], Any], count: int, options: DataOptions, where: object
 ) -> Columns:
     """Those that can hold neither labels nor splits are left empty, as they may be large."""

@@ -82,11 +82,11 @@ class Finder:
 
     def _one_of(self, candidates: list[str], written: str, split: str) -> str:
         if len(candidates) > 1:
-            ending = os.sep + written
+            ending, folders = os.sep + written, self.split_prefixes
             for prefer in (
                 lambda path: path.endswith(ending),
                 lambda path: path.rpartition(".")[0].endswith(ending),
-                lambda path: path.startswith(self.split_prefixes.get(split, "")),
+                lambda path: path.startswith(folders.get(split) or folders.get(TRAIN, "")),
             ):
                 candidates = list(filter(prefer, candidates)) or candidates
         if len(candidates) > 1:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from recipes.data.cache import Cache
 from recipes.data.images import Paths, some_of
-from recipes.data.sources.arrow import read_parquet
 from recipes.data.sources.columns import Columns, interpret, label_column
 from recipes.data.sources.datasets import common_prefix
 from recipes.data.sources.joined import Joined, Shard
+from recipes.data.sources.parquet import read_parquet
 from recipes.data.sources.part import Part
 from recipes.data.sources.split_names import TRAIN, splits_in
 from recipes.data.sources.tar import read_tar

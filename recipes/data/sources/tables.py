@@ -1,6 +1,5 @@
 """Images whose labels are in a table."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,26 +12,21 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from recipes.data.images import UNLABELLED, Files, Paths, prefix_of, some_of
 from recipes.data.sources.columns import (
-    LABEL_NAMES,
     Columns,
     Meaning,
     interpret,
-    named_column,
-    plain_name,
-    unclear_images,
-    usual_image_column,
 )
-from recipes.data.sources.csv_file import HEADS, Table, read_csv
-from recipes.data.sources.finding import Ambiguous, Find, Finder, names_an_image
-from recipes.data.sources.folders import EXTENSIONS, in_folder_order
+from recipes.data.sources.csv_file import Table, read_csv
+from recipes.data.sources.finding import Ambiguous, Find, Finder
+from recipes.data.sources.folders import in_folder_order
+from recipes.data.sources.image_column import cell_text, find_image_column
 from recipes.data.sources.json_file import read_json
 from recipes.data.sources.part import Part
 from recipes.data.sources.split_names import TRAIN, VALIDATION
-from recipes.support.data_options import DataOptions, option
+from recipes.support.data_options import DataOptions
 from recipes.support.paths import JSON_TABLES
 from toolkit.errors import BadValue
 
-_BARE_NUMBER = re.compile(r"\s*\d+(\.0)?\s*")
 _OWN_TABLES = ("_classes.csv", "metadata.jsonl", "metadata.csv")  # Roboflow's, Hugging Face's
 
 
@@ -113,9 +107,9 @@ def _read(
     is_json = path.suffix.lower() in JSON_TABLES
     table = read_json(path) if is_json else read_csv(path, finder, options)
     columns = _by_name(table)
-    image, find = _image_column(columns, finder, options, path)
+    image, find = find_image_column(columns, finder, options, path)
     table.check_quotes(columns[image])
-    cells = list(map(_text if is_json else str.strip, columns.pop(image)))
+    cells = list(map(cell_text if is_json else str.strip, columns.pop(image)))
     files = _files(cells, table, find, remarks)
     found, lines = columns, table.lines
     if None in files:  # such rows, as a footer is, say nothing about the columns
@@ -142,10 +136,6 @@ def _read(
     return labels, splits, meaning
 
 
-def _text(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip()
-
-
 def _by_name(table: Table) -> dict[str, list[Any]]:
     """As pandas names a column without a name, and a second of one name."""
     columns: dict[str, list[Any]] = {}
@@ -153,44 +143,6 @@ def _by_name(table: Table) -> dict[str, list[Any]]:
         name = name or f"Unnamed: {place}"
         columns[f"{name}.{place}" if name in columns else name] = column
     return columns
-
-
-def _image_column(
-    columns: dict[str, list[Any]], finder: Finder, options: DataOptions, path: Path
-) -> tuple[str, Find]:
-    if options.image_column is not None:
-        image = named_column(list(columns), options.image_column, "image_column", path)
-        columns = {image: columns[image]}
-    for length in HEADS:
-        heads = {name: set(map(_text, cells[:length])) - {""} for name, cells in columns.items()}
-        for find in (finder.exactly, finder.loosely):
-            counts = {n: sum(names_an_image(find, c) for c in head) for n, head in heads.items()}
-            if any(counts.values()):
-                # To search the table's own folder, which may be anything, is the last resort.
-                find = finder.loosely if finder.is_confined else find
-                return _likeliest(heads, counts, path), find
-    raise BadValue(f"none of the columns {some_of(list(columns))} of {path} names an image")
-
-
-def _likeliest(heads: dict[str, set[str]], counts: dict[str, int], path: Path) -> str:
-    """Row numbers and labels can look like ids, so bare numbers count only as a last resort."""
-    likely = [name for name, count in counts.items() if count > max(counts.values()) / 2]
-    named = [n for n in likely if plain_name(n) not in LABEL_NAMES and not n.startswith("Unnamed")]
-    likely = named or likely
-    if in_words := [name for name in likely if not all(map(_BARE_NUMBER.fullmatch, heads[name]))]:
-        likely = in_words
-    elif files := [
-        n for n, head in heads.items() if any(c.lower().endswith(EXTENSIONS) for c in head)
-    ]:
-        raise BadValue(
-            f"the column {files[0]} of {path} names files that are not there, such as "
-            f"{min(heads[files[0]]):.80}. If the numbers in {likely[0]} are the images' names, "
-            f"set {option('image_column')} to that"
-        )
-    usual = usual_image_column(likely)
-    if len(likely) > 1 and (usual is None or (not in_words and plain_name(usual) == "id")):
-        raise unclear_images(likely, path)
-    return usual or likely[0]
 
 
 def _files(cells: list[str], table: Table, find: Find, remarks: _Remarks) -> list[Any]:

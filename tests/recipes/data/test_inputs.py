@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +18,13 @@ from torch import nn
 from recipes.augment import MEAN, STD, Augment
 from recipes.cli import main
 from recipes.data import ImageData
+from recipes.data.loaders.squares import CentreCropReader
 from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.export import export
 from recipes.fit import fit
 from recipes.methods import SimCLR, Supervised
+from recipes.support.inputs import Inputs, Resizing
 from tests.backbones import Quadrants
 from tests.documents import examples
 from tests.images import Batches, folder_of, names, run, tiny, write_bands
@@ -373,3 +376,13 @@ def test_under_ddp_spawn_this_process_gets_the_adapted_model():
     trainer(max_steps=1, devices=2, strategy=quick_spawn()).fit(model, data())
     (alone := data()).setup("fit")
     assert model.inputs == alone.inputs and model.teach(torch.zeros(2, 5, 16, 16)).shape == (2, 8)
+
+
+def test_images_in_memory_are_resized_for_a_pretrained_model_as_files_are(images):
+    (found := ImageData(images, image_size=32, batch_size=1)).setup("fit")
+    inputs, rows = Inputs(resizing=Resizing("bicubic")), list(range(9))
+    from_memory, from_files = (
+        CentreCropReader(replace(val, inputs=inputs), 32, 0.9).read(rows).pixels[0]
+        for val in (found.splits.val, found.found.val)
+    )
+    assert found.splits.val.pixels is not None and torch.equal(from_memory, from_files)

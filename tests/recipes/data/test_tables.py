@@ -271,6 +271,8 @@ def test_an_id_is_found_in_the_folder_of_its_rows_split():
     data = opened(table("id,label,split", "{id},{label},train") + "007,café,test", "d")
     assert names(data.splits.val) == ["d/test_images/007.png"] and len(data.splits.train) == 6
     assert labels_of(data, data.splits.val) == {"007": "café"}
+    text = table("id,label,split", "{id},{label},train").replace("007,cat,train", "007,cat,val")
+    assert names(opened(text, "d").splits.val) == ["d/train_images/007.png"]
 
 
 def test_bare_numbers_name_images_only_if_no_other_column_could():
