@@ -129,10 +129,10 @@ def cached_count(folder):
     return count
 
 
-def _zero_the_middle(pack):
+def _zero_a_third(pack):
     content = pack.read_bytes()
-    third = len(content) // 3
-    pack.write_bytes(content[:third] + bytes(third) + content[2 * third :])
+    start, count = records.HEADER_BYTES + 8, len(content) // 3  # the first header stays whole
+    pack.write_bytes(content[:start] + bytes(count) + content[start + count :])
 
 
 def _flip_the_last_bit(pack):
@@ -143,7 +143,7 @@ def _flip_the_last_bit(pack):
 DAMAGE = {
     "truncated": lambda pack: os.truncate(pack, pack.stat().st_size // 2 + 1),
     "zeroed": lambda pack: pack.write_bytes(bytes(pack.stat().st_size)),
-    "partly zeroed": _zero_the_middle,
+    "partly zeroed": _zero_a_third,
     "one bit": _flip_the_last_bit,
     "deleted": Path.unlink,
 }

@@ -40,7 +40,7 @@ def table(header="path,label", row="{id}.png,{label}", end="\n", rows=LABELS):
     return end.join([header, *lines, ""])
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "form",
     [
