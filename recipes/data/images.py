@@ -92,7 +92,7 @@ class Source:
         """It may be reduced as far as `min_side`. Any random choice follows from `seed`."""
         raise NotImplementedError
 
-    def for_any_order(self, cache: Cache) -> "Source":
+    def for_random_access(self, cache: Cache) -> "Source":
         """The same images, made quick to read shuffled."""
         return self
 

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import DataLoader, Dataset
 
 from recipes.augment import Augment
-from recipes.data.cache import DEFAULT_CACHE_GB, Cache, key_of
+from recipes.data.cache import DEFAULT_CACHE_GB, key_of
 from recipes.data.fingerprint import changes_since, fingerprint
 from recipes.data.images import Images, Indices, evenly
 from recipes.data.loaders.evaluation import PADDING, PlainImages
@@ -127,13 +127,10 @@ class ImageData(LightningDataModule):
         check_settings(
             (option("global_batch_size"), whole, whole is None or whole >= 1, "positive"),
             (option("bank_size"), bank_size, bank_size >= 1, "positive"),
-            (option("cache_gb"), cache_gb, 0 < cache_gb < 1e9, "positive"),
         )
         if is_named(self.root) and storage == "stream":
             raise BadValue(f"{option('storage')} is for folders, not for {root}")
-        self.cache_dir, self.cache_gb = cache_dir, cache_gb
-        self._caches: dict[Path, Cache] = {}
-        self._storage = Storage(storage, self.cache_below(None), bool(cache_dir), max_bad_share)
+        self.storage = Storage(storage, cache_dir, cache_gb, max_bad_share)
         self._views = checked_views(views)
         self.image_size, self.eval_crop = image_size or USUAL_SIDE, eval_crop or 1.0
         self.inputs = Inputs()
@@ -146,16 +143,11 @@ class ImageData(LightningDataModule):
     def views(self) -> list[Augment]:
         return [replace(view, size=view.size or self.image_size) for view in self._views]
 
-    def cache_below(self, folder: str | None) -> Cache:
-        """By default that of `cache_dir`. All that share a folder share its limit."""
-        cache = Cache.below(folder or self.cache_dir, self.cache_gb)
-        return self._caches.setdefault(cache.folder.resolve(), cache)
-
     @cached_property
     def _parts(self) -> dict[str, Part]:
         trainer = self.trainer
         shows = trainer is None or (trainer.progress_bar_callback and trainer.is_global_zero)
-        return open_source(self.root, self.options, bool(shows), self._storage.cache)
+        return open_source(self.root, self.options, bool(shows), self.storage.cache())
 
     def prepare_data(self) -> None:
         if is_named(self.root):
@@ -214,7 +206,7 @@ class ImageData(LightningDataModule):
     def checksum(self) -> int:
         """Of the images' names, classes and splits, and of some of their pixels."""
         pixels = (picture.values.tobytes() for picture in self._sample.pictures)
-        return key_of([self._fingerprint.numpy().tobytes(), *pixels]) >> 1
+        return key_of([self._fingerprint.numpy().tobytes(), *pixels])
 
     @property
     def _sizes(self) -> Sizes:
@@ -228,14 +220,7 @@ class ImageData(LightningDataModule):
             if self._resolved.warning:
                 rank_zero_warn(self._resolved.warning)
             splits = self.found.changed(lambda images: images.read_with(self.inputs))
-            self._loaded = self._storage.load(
-                splits, self._sizes, self.options.num_workers, trainer
-            )
-            caches = self._caches.values()
-            if self.cache_gb != DEFAULT_CACHE_GB and not any(cache.is_used for cache in caches):
-                raise BadValue(
-                    f"{option('cache_gb')} limits a cache: give {option('cache_dir')} too"
-                )
+            self._loaded = self.storage.load(splits, self._sizes, self.options.num_workers, trainer)
         device = trainer.strategy.root_device if trainer else torch.device("cpu")
         pixels = self._loaded.train.pixels
         if pixels is not None and pixels.device != device:
@@ -266,7 +251,7 @@ class ImageData(LightningDataModule):
         found, kept = (len(train) + len(val or ()) for train, val in sides)
         if kept < found:
             images += f"; {found - kept:,} left out as unreadable"
-        images += self._storage.advice(splits, self._sizes, self._sample)
+        images += self.storage.advice(splits, self._sizes, self._sample)
         return {
             "Images": images,
             "Input": f"{self.image_size} pixels, {self._resolved.description}",
@@ -352,7 +337,7 @@ class ImageData(LightningDataModule):
             self.batch_size,
             self.training_workers or 0,
             seed=self._seed.for_training(),
-            unreadable=self._storage.unreadable(self.splits.train),
+            unreadable=self.storage.unreadable(self.splits.train),
             trainer=self.trainer,
         )
 
@@ -406,7 +391,7 @@ class ImageData(LightningDataModule):
             count = min(self._workers(images, self.image_size**2 * torch.float32.itemsize), batches)
         plain = PlainImages(images, rows, self.image_size, self.eval_crop, blank_with_nan)
         if strict:
-            plain.unreadable = self._storage.unreadable(images)
+            plain.unreadable = self.storage.unreadable(images)
             plain.readers = max(count, 1) * self._parts_of_a_step[0]
         return worker_loader(plain, count, batch_size=self.batch_size)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
 from recipes.data.images import UNLABELLED, Images, some_of
-from recipes.data.sources.labels import class_name, doubt_about
+from recipes.data.sources.labels import class_name, doubt_about, mostly_have_one_image
 from recipes.data.sources.part import Part, validation_split
 from recipes.data.sources.split_names import GIVEN, TRAIN
 from recipes.support.data_options import NO_COLUMN, option
@@ -122,7 +122,7 @@ def _classes(
             f"{option('labelled')} to true. Or else choose another {option('label_column')}, or "
             f"train without labels: unset {option('labels')}, and set {option('labelled')} to false"
         )
-    elif not labelled and len(classes) > max(count / 2, 20):
+    elif not labelled and mostly_have_one_image(classes, count):
         rank_zero_warn(
             f"most of the {len(classes):,} classes have one image ({some_of(classes)}): if these "
             f"are no classes, set {option('labelled')} to false"

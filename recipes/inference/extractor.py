@@ -151,8 +151,13 @@ class Extractor:
 
     def batches(self, images: Images, rows: Indices, progress: str | None) -> Iterator[Decoded]:
         # From the originals: what a run keeps of them is made for its own model.
-        originals = replace(images, inputs=self.inputs, pixels=None, shapes=None, cache=None)
-        originals = replace(originals, keeps_depth=self.keeps_depth)
+        originals = Images(
+            images.labels,
+            images.numbers,
+            images.source,
+            inputs=self.inputs,
+            keeps_depth=self.keeps_depth,
+        )
         reader = CentreCropReader(originals, self.encoder.image_size, self.encoder.eval_crop)
         unreadable = UnreadableFiles(len(images), self.options.max_bad_share)
         unreadable.record(len(images) - len(rows), [])  # or only an earlier pass's bad ones count

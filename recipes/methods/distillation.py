@@ -83,7 +83,7 @@ class Distillation(Method):
             return
         with isolate_rng(include_cuda=False):
             encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
-        cache = self._data.cache_below(self.teacher_cache)
+        cache = self._data.storage.cache(self.teacher_cache)
         self.teacher = Teacher(encoder, self._data, cache, self.trainer)
         if self.teacher.width != len(self.mean):
             self._build_head(self.teacher.width)

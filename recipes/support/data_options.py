@@ -86,6 +86,10 @@ class DataOptions:
     def names_a_column(self) -> bool:
         return bool(self.image_column or self.label_column or self.split_column)
 
+    @property
+    def named_split_column(self) -> str | None:
+        return None if self.split_column == NO_COLUMN else self.split_column
+
     def checked_root(self, given: Any) -> Any:
         """`as_root(given)`, if these options suit it."""
         root = as_root(given)

@@ -1,7 +1,7 @@
 """The one cache: arrays under keys, for anything that can be computed again.
 
 Each writer appends checksummed records to pack files of its own. So there is no index to damage,
-a reader takes no lock, and it works on network disks, where a database or a million files do not.
+and it needs neither the file locks of a database nor a file for each value.
 """
 
 from recipes.data.cache.entries import NO_KEY, Entries, Keys, key_of

@@ -69,11 +69,11 @@ class Entries:
     def filling(self, shard: int = 0) -> Iterator[None]:
         """Around adding many. Processes that add different rows give different shards."""
         self.cache.problem = None
-        self.cache.make_room(0)
-        with self.cache.turn(self.kind, shard):
+        self.cache.trim()
+        with self.cache.write_lock(self.kind, shard):
             self._find()
             yield
-        self.cache.make_room(0)  # writers that add at the same moment may pass the limit
+        self.cache.trim()  # writers that add at the same moment may pass the limit
 
     def warn_if_full(self, what: str, rows: Rows) -> None:
         if problem := self.cache.problem:

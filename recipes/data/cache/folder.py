@@ -1,4 +1,4 @@
-"""A cache's folder: its pack files, the limit on their size, and whose turn it is to fill it."""
+"""A cache's folder: its pack files, the limit on their size, and the lock for filling it."""
 
 import os
 import re
@@ -82,24 +82,32 @@ class Cache:
             (self.folder / pack).unlink()
 
     def make_room(self, size: int) -> bool:
-        """For no bytes, it also evicts packs that are needed, as when the limit was lowered."""
+        """By evicting packs that this run does not need. If that fails, `problem` says why."""
         if self.max_bytes is None:
             return True
+        if not self._evict(self.max_bytes - size, only_spare=True):
+            self.problem = f"{option('cache_gb')} is {self.max_bytes / 1e9:g}"
+        elif (disk := shutil.disk_usage(self.folder)).total:  # some disks report no size
+            self.problem = "its disk is nearly full" if disk.free < size + _LEFT_FREE else None
+        return self.problem is None
+
+    def trim(self) -> None:
+        """To the limit, which may have been lowered. Packs that are needed go last."""
+        if self.max_bytes is not None:
+            self._evict(self.max_bytes, only_spare=False)
+
+    def _evict(self, limit: int, only_spare: bool) -> bool:
         packs, spare = self.packs(), self._spare or set()
-        excess = sum(s.st_size for s in packs.values()) + size + self.reserved - self.max_bytes
-        needed = [] if size else [name for name in packs if name not in spare]
+        excess = sum(status.st_size for status in packs.values()) + self.reserved - limit
+        needed = [] if only_spare else [name for name in packs if name not in spare]
         for name in [*filter(spare.__contains__, packs), *needed]:
             if excess > 0:
                 self.remove(name)
                 excess -= packs[name].st_size
-        if size and excess > 0:
-            self.problem = f"{option('cache_gb')} is {self.max_bytes / 1e9:g}"
-        elif size and (disk := shutil.disk_usage(self.folder)).total:  # some disks report no size
-            self.problem = "its disk is nearly full" if disk.free < size + _LEFT_FREE else None
-        return self.problem is None
+        return excess <= 0
 
     @contextmanager
-    def turn(self, kind: str, shard: int) -> Iterator[None]:
+    def write_lock(self, kind: str, shard: int) -> Iterator[None]:
         """Wait for another process that adds the same, but only while it makes progress.
 
         The lock only saves work, so one that cannot be had is passed over.

@@ -2,14 +2,15 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from recipes.augment import Augment
-from recipes.data.cache import Cache
+from recipes.data.cache import DEFAULT_CACHE_GB, Cache
 from recipes.data.images import Files, Images
 from recipes.data.loaders import resident
 from recipes.data.loaders.reduced import ReducedImages
@@ -21,6 +22,7 @@ from recipes.data.splits import Splits
 from recipes.distributed import barrier_without_timeout
 from recipes.support.data_options import option
 from recipes.support.limits import check_settings
+from toolkit.errors import BadValue
 
 
 class Sizes(NamedTuple):
@@ -38,13 +40,22 @@ class Sizes(NamedTuple):
 @dataclass(frozen=True)
 class Storage:
     kind: str
-    cache: Cache
-    caches_images: bool
+    cache_dir: str | None
+    cache_gb: float
     max_bad_share: float
+    _caches: dict[Path, Cache] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         kinds = ("auto", "device", "stream")
-        check_settings((option("storage"), self.kind, self.kind in kinds, "auto, device or stream"))
+        check_settings(
+            (option("storage"), self.kind, self.kind in kinds, "auto, device or stream"),
+            (option("cache_gb"), self.cache_gb, 0 < self.cache_gb < 1e9, "positive"),
+        )
+
+    def cache(self, parent: str | None = None) -> Cache:
+        """By default that in `cache_dir`. All that share a folder share its limit."""
+        cache = Cache.below(parent or self.cache_dir, self.cache_gb)
+        return self._caches.setdefault(cache.folder.resolve(), cache)
 
     def unreadable(self, images: Images) -> UnreadableFiles:
         return UnreadableFiles(len(images), self.max_bad_share)
@@ -56,14 +67,17 @@ class Storage:
         workers = worker_count(num_workers, splits, trainer)
         progress = trainer is None or trainer.progress_bar_callback is not None
         shape = self._resident_shape(splits, sizes.image_size)
-        if self.caches_images:
+        if self.cache_dir:
             with barrier_without_timeout(trainer):  # a node may have its cache already
                 devices = trainer.num_devices if trainer else 1
                 splits = self._cached(splits, sizes.side, workers * devices, progress)
         elif shape is None and splits.train.pixels is None:
             source = splits.train.source
-            quick = source.for_any_order(self.cache)
+            quick = source.for_random_access(self.cache())
             splits = splits.changed(lambda i: replace(i, source=quick) if i.source is source else i)
+        is_used = any(cache.is_used for cache in self._caches.values())
+        if self.cache_gb != DEFAULT_CACHE_GB and not is_used:
+            raise BadValue(f"{option('cache_gb')} limits a cache: give {option('cache_dir')} too")
         if shape is None:
             return splits
         progress &= trainer is None or trainer.is_global_zero
@@ -72,15 +86,14 @@ class Storage:
         )
 
     def _cached(self, splits: Splits, side: int, workers: int, progress: bool) -> Splits:
-        self.cache.folder.mkdir(parents=True, exist_ok=True)  # one that is no use is an error
+        cache = self.cache()
+        cache.folder.mkdir(parents=True, exist_ok=True)  # one that is no use is an error
         # Both splits first, so that neither evicts what the other needs.
-        splits = splits.changed(
-            lambda one: replace(one, cache=ReducedImages(self.cache, one, side))
-        )
+        splits = splits.changed(lambda one: replace(one, cache=ReducedImages(cache, one, side)))
         for images in filter(None, (splits.train, splits.val)):
             assert isinstance(images.cache, ReducedImages)
             images.cache.fill(images, workers, self.unreadable(images), progress)
-        rank_zero_info(f"{self.cache.folder} holds {self.cache.used_bytes() / 1e9:.2f} GB")
+        rank_zero_info(f"{cache.folder} holds {cache.used_bytes() / 1e9:.2f} GB")
         return splits
 
     def _resident_shape(self, splits: Splits, image_size: int) -> resident.Shape | None:
@@ -96,7 +109,7 @@ class Storage:
 
     def advice(self, splits: Splits, sizes: Sizes, sample: Sample) -> str:
         train = splits.train
-        decodes = train.pixels is None and not self.caches_images and sample.sides
+        decodes = train.pixels is None and not self.cache_dir and sample.sides
         if not decodes or statistics.median(sample.sides) < 2 * sizes.side:
             return ""
         if not isinstance(train.source, Files) and train.source.stamp(0) is None:

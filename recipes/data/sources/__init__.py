@@ -73,7 +73,7 @@ def _parts(root: Any, options: DataOptions, progress: bool, cache: Cache | None)
             return table_parts(root, [], options)
         return shard_parts(shard_files(root), options, cache)
     if isinstance(root, Mapping) and any(map(split_named, root)):
-        if options.split_column not in (None, NO_COLUMN):
+        if options.named_split_column:
             raise BadValue(f"{describe(root)} has its splits, so unset {option('split_column')}")
         return {
             split_named(name) or name: _whole(as_root(one), options, progress, cache)
@@ -107,19 +107,25 @@ def _validation_part(root: Any, options: DataOptions, progress: bool, cache: Cac
 def _folder_parts(root: Path, val_root: Any, options: DataOptions) -> dict[str, Part]:
     """By its subfolders. Where those are no classes, an export's own tables may give some."""
     beside = val_root if _is_image_folder(val_root) else None
-    parts, folders = folder_parts(root, beside, options.labelled), chosen_folders(root, beside)
-    has_classes = options.labelled is False or (parts[TRAIN].classes and not options.names_a_column)
-    if not has_classes and (table := own_table(root)):
-        from_table = own_table_parts(table, options)
-        if beside:
-            from_table[GIVEN] = _whole(beside, options, True, None)
-    elif not has_classes and own_table(folders[TRAIN]):
-        from_table = {split: _whole(one, options, True, None) for split, one in folders.items()}
-    else:
-        if val_root is None or beside:
-            _check_no_columns(root, options)
-        return parts
-    return from_table if any(part.has_labels for part in from_table.values()) else parts
+    parts = folder_parts(root, beside, options.labelled)
+    has_classes = parts[TRAIN].classes and not options.names_a_column
+    is_settled = has_classes or options.labelled is False
+    if not is_settled and (from_tables := _own_tables_parts(root, beside, options)):
+        return from_tables if any(part.has_labels for part in from_tables.values()) else parts
+    if val_root is None or beside:
+        _check_no_columns(root, options)
+    return parts
+
+
+def _own_tables_parts(root: Path, val_folder: Path | None, options: DataOptions) -> dict[str, Part]:
+    """From one table for the whole folder, or one for each split's. Empty if there are none."""
+    if table := own_table(root):
+        given = {GIVEN: _whole(val_folder, options, True, None)} if val_folder else {}
+        return own_table_parts(table, options) | given
+    folders = chosen_folders(root, val_folder)
+    if not own_table(folders[TRAIN]):
+        return {}
+    return {split: _whole(folder, options, True, None) for split, folder in folders.items()}
 
 
 def _check_no_columns(folder: Path, options: DataOptions) -> None:

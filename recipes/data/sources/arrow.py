@@ -20,9 +20,7 @@ from recipes.data.sources.columns import (
     FEW_VALUES,
     Columns,
     has_usual_name,
-    named_column,
-    unclear_images,
-    usual_image_column,
+    image_column,
 )
 from recipes.data.sources.joined import Shard
 from recipes.data.sources.labels import ClassList
@@ -159,14 +157,8 @@ def as_shard(source: Cells, columns: Columns, paths: list[str], are_files: bool)
 
 
 def image_feature(features: Any, options: DataOptions, where: object) -> str:
-    if options.image_column is not None:
-        return named_column(list(features), options.image_column, "image_column", where)
     typed = [name for name, kind in features.items() if type(kind).__name__ == "Image"]
-    if len(typed) == 1:
-        return typed[0]
-    if (usual := usual_image_column(typed or list(features))) is None:
-        raise unclear_images(typed or list(features), where)
-    return usual
+    return image_column(list(features), options, where, typed)
 
 
 def read_columns(

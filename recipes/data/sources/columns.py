@@ -50,16 +50,15 @@ def interpret(
     columns: Columns, options: DataOptions, where: object, is_label_table: bool = False
 ) -> Meaning:
     """In a table that was given for its labels, they may be in a column of any name."""
-    values, given_split = dict(columns.values), options.split_column
-    split = None
-    if given_split not in (None, NO_COLUMN):
-        split = named_column(list(values), str(given_split), "split_column", where)
+    values, split = columns.values, None
+    if options.named_split_column:
+        split = named_column(list(values), options.named_split_column, "split_column", where)
     others = [name for name in values if name != split]
     rest = [name for name in others if not _NOT_LABELS.fullmatch(plain_name(name))]
     wants_labels = options.labelled is not False
     one_hot = _one_hot(values, rest) if wants_labels and not options.label_column else None
     label = None if one_hot else label_column(others, options, where)
-    if given_split is None:
+    if options.split_column is None:
         candidates = [name for name in others if name != label and name not in (one_hot or ())]
         split = _split_column({name: values[name] for name in candidates}, where)
     rest = [name for name in rest if name != split and not _names_splits(name, values[name])]
@@ -107,6 +106,19 @@ def usual_image_column(columns: Sequence[Any]) -> Any:
     """The one whose name comes first among the usual ones for images."""
     names = list(map(plain_name, columns))
     return next((columns[names.index(name)] for name in IMAGE_NAMES if name in names), None)
+
+
+def image_column(
+    columns: Sequence[Any], options: DataOptions, where: object, typed: Sequence[Any] = ()
+) -> Any:
+    """The one that the user has named, or the one `typed` as images, or one with a usual name."""
+    if options.image_column is not None:
+        return named_column(columns, options.image_column, "image_column", where)
+    if len(typed) == 1:
+        return typed[0]
+    if (usual := usual_image_column(typed or columns)) is None:
+        raise unclear_images(typed or columns, where)
+    return usual
 
 
 def named_column(columns: Sequence[Any], name: str, setting: str, where: object) -> Any:

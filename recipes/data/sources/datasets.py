@@ -24,12 +24,10 @@ from recipes.data.formats.picture import Picture
 from recipes.data.images import Files, Paths, Source, prefix_of
 from recipes.data.sources.columns import (
     Columns,
+    image_column,
     interpret,
     label_column,
     may_hold_splits,
-    named_column,
-    unclear_images,
-    usual_image_column,
 )
 from recipes.data.sources.labels import ClassList, plain_label
 from recipes.data.sources.part import Part
@@ -171,23 +169,16 @@ def _places(items: list[Any], options: DataOptions, where: str) -> tuple[Any, An
     """Those of the image and of the label in an item, and the keys that may give its split."""
     item = items[0]
     if not isinstance(item, Mapping) or "bytes" in item:
-        if (
-            options.image_column
-            or options.label_column
-            or options.split_column not in (None, NO_COLUMN)
-        ):
+        if options.image_column or options.label_column or options.named_split_column:
             raise BadValue(
-                f"{option('image_column')} and its like name keys, and {where} gives no dicts"
+                f"{option('image_column')}, label_column and split_column name keys, and {where} "
+                "gives no dicts"
             )
         if not isinstance(item, tuple | list):
             return None, None, []
         return 0, 1 if len(item) > 1 and options.labelled is not False else None, []
     keys = list(item)
-    if options.image_column is not None:
-        image = named_column(keys, options.image_column, "image_column", where)
-    elif (image := usual_image_column(keys)) is None:
-        raise unclear_images(keys, where)
-    keys.remove(image)
+    keys.remove(image := image_column(keys, options, where))
     label = label_column(keys, options, where)
     split_keys = [
         key

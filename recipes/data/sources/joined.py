@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,28 @@ from recipes.data.cache import Cache
 from recipes.data.formats.picture import Picture
 from recipes.data.images import UNLABELLED, Images, Source
 from recipes.data.sources.columns import Columns
+from recipes.support.paths import file_stamp
+from toolkit.errors import BadValue
+
+
+class ShardFile(NamedTuple):
+    """As it was when it was listed."""
+
+    path: Path
+    stamp: str
+    size: int
+
+    @classmethod
+    def of(cls, path: Path) -> "ShardFile":
+        return cls(path, file_stamp(path), path.stat().st_size)
+
+    def position(self, number: int) -> str:
+        return f"{self.path} row {number}"
+
+    def open(self) -> BinaryIO:
+        if self.path.stat().st_size != self.size:
+            raise BadValue(f"{self.path} has changed since it was listed")
+        return self.path.open("rb")
 
 
 class Shard(NamedTuple):
@@ -58,8 +81,8 @@ class Joined(Source):
         _, source, number = self._find(number)
         return source.read(number, min_side, seed)
 
-    def for_any_order(self, cache: Cache) -> Source:
-        return replace(self, sources=[source.for_any_order(cache) for source in self.sources])
+    def for_random_access(self, cache: Cache) -> Source:
+        return replace(self, sources=[source.for_random_access(cache) for source in self.sources])
 
 
 def each_with_its_own_name(sets: Mapping[str, Images]) -> Images:

@@ -28,11 +28,9 @@ def read_json(path: Path) -> Table:
 
 def _parsed(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text.rstrip())
     except (json.JSONDecodeError, RecursionError) as error:
-        line = (
-            first_line + getattr(error, "lineno", 1) - 1 if path.suffix == ".json" else first_line
-        )
+        line = first_line + getattr(error, "lineno", 1) - 1
         raise BadValue(f"{path} is no JSON, near line {line}") from None
 
 

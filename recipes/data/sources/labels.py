@@ -97,8 +97,7 @@ def from_values(values: Sequence[Any], options: DataOptions, where: object) -> L
     names = {value: str(label) for value, label in plain.items() if label is not None}
     classes = in_order(set(names.values()))
     negative = [name for name in classes if _INTEGER.fullmatch(name) and name[0] == "-"]
-    are_numbers = all(map(_INTEGER.fullmatch, classes))
-    if negative and options.negative_labels is None and (are_numbers or not _measure(classes)):
+    if negative and options.negative_labels is None and not _are_measurements(classes):
         raise BadValue(
             f"{where} has the label {negative[-1]}, which may be a class or may mark images "
             f"without one: set {option('negative_labels')} to classes or to unlabelled"
@@ -112,7 +111,7 @@ def from_values(values: Sequence[Any], options: DataOptions, where: object) -> L
 
 def doubt_about(classes: Sequence[str], images: int) -> str | None:
     """Why these values may be something other than one class for each image."""
-    if _measure(classes):
+    if _are_measurements(classes):
         fractions = [name for name in classes if not _INTEGER.fullmatch(name)]
         return f"look like measurements ({some_of(fractions)}), and only classes can be learnt"
     if combined := _combinations(classes):
@@ -123,12 +122,16 @@ def doubt_about(classes: Sequence[str], images: int) -> str | None:
         spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         return f"are spelt nearly alike ({some_of(alike)})"
-    if len(classes) > max(images / 2, 20):
+    if mostly_have_one_image(classes, images):
         return f"make {len(classes):,} classes, most with one image ({some_of(classes)})"
     return None
 
 
-def _measure(classes: Sequence[str]) -> bool:
+def mostly_have_one_image(classes: Sequence[str], images: int) -> bool:
+    return len(classes) > max(images / 2, 20)
+
+
+def _are_measurements(classes: Sequence[str]) -> bool:
     numbers = list(filter(_NUMBER.fullmatch, classes))
     return len(numbers) > len(classes) / 2 and not all(map(_INTEGER.fullmatch, numbers))
 

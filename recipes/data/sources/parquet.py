@@ -22,10 +22,9 @@ from recipes.data.sources.arrow import (
     paths_in,
     read_columns,
 )
-from recipes.data.sources.joined import Shard
+from recipes.data.sources.joined import Shard, ShardFile
 from recipes.support.data_options import DataOptions
 from recipes.support.extras import optional
-from recipes.support.paths import file_stamp
 from toolkit.errors import BadValue
 
 
@@ -33,27 +32,25 @@ from toolkit.errors import BadValue
 class ParquetRows(Cells):
     """Rows come only in whole groups, so for shuffled reading they are copied into the cache."""
 
-    file: Path
-    file_stamp: str
-    file_size: int
+    file: ShardFile
     column: str
     starts: list[int]  # of its row groups, and its end
     entries: Entries | None = None
 
     def position(self, number: int) -> str:
-        return f"{self.file} row {number}"
+        return self.file.position(number)
 
     def stamp(self, number: int) -> str:
-        return f"{self.file_stamp} {self.column} {number}"
+        return f"{self.file.stamp} {self.column} {number}"
 
     def content(self, number: int) -> NDArray | str | None:
         if self.entries and (kept := self.entries.read([number])[0]) is not None:
             return kept
         group = bisect_right(self.starts, number) - 1
-        cells = _row_group(self.file, self.file_stamp, self.file_size, self.column, group)
+        cells = _row_group(self.file, self.column, group)
         return cell_content(cells, number - self.starts[group])
 
-    def for_any_order(self, cache: Cache) -> Source:
+    def for_random_access(self, cache: Cache) -> Source:
         rows = np.arange(self.starts[-1])
         entries = Entries(cache, ["parquet", self.stamp(0)], (rows + 1).astype(np.uint64))
         with entries.filling():
@@ -67,17 +64,15 @@ class ParquetRows(Cells):
                             arrays[row] = content
                 if not entries.add(list(arrays), arrays.values()):
                     break
-        entries.warn_if_full(f"rows of {self.file}", rows)
+        entries.warn_if_full(f"rows of {self.file.path}", rows)
         return replace(self, entries=entries)
 
 
 @lru_cache(maxsize=1)
-def _row_group(file: Path, stamp: str, size: int, column: str, group: int) -> Any:
+def _row_group(file: ShardFile, column: str, group: int) -> Any:
     import pyarrow.parquet as pq
 
-    if file.stat().st_size != size:
-        raise BadValue(f"{file} has changed since it was listed")
-    with pq.ParquetFile(file) as parquet:
+    with file.open() as stream, pq.ParquetFile(stream) as parquet:
         return parquet.read_row_group(group, [column], use_threads=False).column(0)
 
 
@@ -86,7 +81,7 @@ def read_parquet(file: Path, options: DataOptions) -> Shard:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    stamp, size = file_stamp(file), file.stat().st_size
+    listed = ShardFile.of(file)
     try:
         with pq.ParquetFile(file) as parquet:
             schema, about = parquet.schema_arrow, parquet.metadata
@@ -101,7 +96,7 @@ def read_parquet(file: Path, options: DataOptions) -> Shard:
         raise BadValue(f"cannot read {file}: {error}") from error
     starts = [0, *accumulate(about.row_group(n).num_rows for n in range(about.num_row_groups))]
     own = Paths(paths) if all(paths) else None
-    source = ParquetRows(file.parent, file, stamp, size, image, starts, paths=own)
+    source = ParquetRows(file.parent, listed, image, starts, paths=own)
     return as_shard(source, columns, paths, are_files)
 
 

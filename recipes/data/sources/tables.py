@@ -126,7 +126,9 @@ def _read(
         if (count := table.names.count(label)) > 1:
             raise BadValue(f"{path} has {count} columns named {label}: rename the others")
     if meaning.splits and finder.split_prefixes and find == finder.loosely:
-        files = [finder.loosely(c, s or TRAIN) for c, s in zip(cells, meaning.splits, strict=True)]
+        for row, split in enumerate(meaning.splits):
+            if split and split != TRAIN:  # an id may start anew in its split's folder
+                files[row] = finder.loosely(cells[row], split)
     labels = dict(zip(files, meaning.labels.places.tolist(), strict=True))
     splits = dict(zip(files, meaning.splits or (), strict=False))
     if len(labels) < len(files):
@@ -147,13 +149,13 @@ def _by_name(table: Table) -> dict[str, list[Any]]:
 
 def _files(cells: list[str], table: Table, find: Find, remarks: _Remarks) -> list[Any]:
     files: list[str | None] = []
-    try:
-        files += map(find, cells)
-    except Ambiguous as error:
-        raise BadValue(f"line {table.lines[len(files)]} of {table.path}: {error}") from None
-    for row in (row for row, file in enumerate(files) if file is None):
-        example = f"{cells[row][:80] or 'none'} in line {table.lines[row]}"
-        remarks.add("rows whose image is missing", example)
+    for line, cell in zip(table.lines, cells, strict=True):
+        try:
+            files.append(file := find(cell))
+        except Ambiguous as error:
+            raise BadValue(f"line {line} of {table.path}: {error}") from None
+        if file is None:
+            remarks.add("rows whose image is missing", f"{cell[:80] or 'none'} in line {line}")
     return files
 
 

@@ -1,7 +1,6 @@
 """A tar shard in WebDataset's form, read where it lies: `0001.jpg` beside `0001.cls`."""
 
 import json
-import os
 import tarfile
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,9 +16,8 @@ from recipes.data.formats.picture import Picture
 from recipes.data.images import Paths, Source
 from recipes.data.sources.columns import FEW_VALUES, Columns, has_usual_name, unclear_images
 from recipes.data.sources.folders import EXTENSIONS
-from recipes.data.sources.joined import Shard
+from recipes.data.sources.joined import Shard, ShardFile
 from recipes.support.data_options import DataOptions
-from recipes.support.paths import file_stamp
 from toolkit.errors import BadValue
 
 _MAX_FIELD_BYTES = 1 << 16  # of a member that may hold a label
@@ -27,9 +25,7 @@ _MAX_FIELD_BYTES = 1 << 16  # of a member that may hold a label
 
 @dataclass(frozen=True)
 class Members(Source):
-    file: Path
-    file_stamp: str
-    file_size: int
+    file: ShardFile
     spans: NDArray[np.int64]  # each image's start and size
 
     @property
@@ -37,34 +33,32 @@ class Members(Source):
         return False
 
     def position(self, number: int) -> str:
-        return f"{self.file} row {number}"
+        return self.file.position(number)
 
     def stamp(self, number: int) -> str:
-        return f"{self.file_stamp} {self.spans[number, 0]}"
+        return f"{self.file.stamp} {self.spans[number, 0]}"
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
         start, size = self.spans[number].tolist()
-        with self.file.open("rb") as file:
-            if os.fstat(file.fileno()).st_size != self.file_size:
-                raise BadValue(f"{self.file} has changed since it was listed")
+        with self.file.open() as file:
             file.seek(start)
             return decode(file.read(size), min_side)
 
 
 def read_tar(file: Path, options: DataOptions, cache: Cache | None) -> Shard:
     """To list a shard takes a seek for each member, so the list is kept if there is a cache."""
-    stamp, size = file_stamp(file), file.stat().st_size
+    listed = ShardFile.of(file)
     if cache is None:
         listing = _list(file, options)
     else:
         columns = repr((options.image_column, options.label_column, options.split_column))
-        entries = Entries(cache, ["tar", stamp], np.array([key_of([columns])], np.uint64))
+        entries = Entries(cache, ["tar", listed.stamp], np.array([key_of([columns])], np.uint64))
         if (kept := entries.read([0])[0]) is None:
             kept = np.frombuffer(json.dumps(_list(file, options)).encode(), np.uint8)
             entries.add([0], [kept])
         listing = json.loads(kept.tobytes())
     paths, spans, values = listing
-    source = Members(file, stamp, size, np.array(spans, np.int64), paths=Paths(paths))
+    source = Members(listed, np.array(spans, np.int64), paths=Paths(paths))
     return Shard(source, Columns(values, len(paths)), paths)
 
 
