@@ -81,7 +81,8 @@ def _parts(root: Any, options: DataOptions, progress: bool, cache: Cache | None)
         }
     arrow = getattr(sys.modules.get("datasets"), "Dataset", ())
     if isinstance(root, arrow) and root.format["type"] != "custom":  # or its transform counts
-        return joined_parts([read_dataset(root, options, describe(root))], options, describe(root))
+        shard = read_dataset(root, options, describe(root))
+        return joined_parts([shard], [TRAIN], options, describe(root))
     return dataset_parts(root, options, describe(root), progress)
 
 
@@ -112,7 +113,7 @@ def _folder_parts(root: Path, val_root: Any, options: DataOptions) -> dict[str, 
     is_settled = has_classes or options.labelled is False
     if not is_settled and (from_tables := _own_tables_parts(root, beside, options)):
         return from_tables if any(part.has_labels for part in from_tables.values()) else parts
-    if val_root is None or beside:
+    if val_root is None or beside or options.named_split_column:  # the others may be val_root's
         _check_no_columns(root, options)
     return parts
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
+
 from recipes.data.cache import Cache
 from recipes.data.images import Paths, some_of
 from recipes.data.sources.columns import Columns, interpret, label_column
@@ -23,7 +25,8 @@ def shard_parts(
     """By split, which a column gives, or else a word in a file's name or in its folder's."""
     if len({file.suffix.lower() for file in files}) > 1:
         raise BadValue(f"{files[0].parent} has parquet and tar files: give a pattern for one kind")
-    groups = _by_split(files) if options.split_column is None else {TRAIN: list(files)}
+    words = _split_words(files) if options.split_column != NO_COLUMN else {}
+    groups = _by_split(words) if options.split_column is None else {TRAIN: list(files)}
     parts: dict[str, Part] = {}
     for split, group in groups.items():
         shards = [
@@ -32,7 +35,8 @@ def shard_parts(
             else read_parquet(file, options)
             for file in group
         ]
-        found = joined_parts(shards, options, some_of(group, shown=1), split)
+        by_name = [min(words.get(file, set()) - {TRAIN}, default=TRAIN) for file in group]
+        found = joined_parts(shards, by_name, options, some_of(group, shown=1))
         if len(groups) > 1 and found.keys() != {split}:
             raise BadValue(
                 f"the name of {group[0]} says {split}, and a column says {some_of(list(found))}: "
@@ -42,13 +46,18 @@ def shard_parts(
     return parts
 
 
-def _by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
+def _split_words(files: Sequence[Path]) -> dict[Path, set[str]]:
+    """Those in each one's path, but for any that all have."""
     start = len(common_prefix(list(map(str, files))))
-    words = [splits_in(str(file)[start:]) for file in files]
-    in_every_name = set.intersection(*words)
+    words = {file: splits_in(str(file)[start:]) for file in files}
+    in_every_name = set.intersection(*words.values())
+    return {file: own - in_every_name for file, own in words.items()}
+
+
+def _by_split(words: dict[Path, set[str]]) -> dict[str, list[Path]]:
     groups: dict[str | None, list[Path]] = {}
-    for file, own in zip(files, words, strict=True):
-        if len(own := own - in_every_name) > 1:
+    for file, own in words.items():
+        if len(own) > 1:
             raise _unclear_split([file])
         groups.setdefault(min(own, default=None), []).append(file)
     if None in groups and TRAIN in groups:
@@ -64,9 +73,10 @@ def _unclear_split(files: Sequence[Path]) -> BadValue:
 
 
 def joined_parts(
-    shards: Sequence[Shard], options: DataOptions, where: str, split: str = TRAIN
+    shards: Sequence[Shard], splits: Sequence[str], options: DataOptions, where: str
 ) -> dict[str, Part]:
-    """The rows that no column puts elsewhere are in that `split`."""
+    """A row that no column puts elsewhere is in its shard's split."""
+    by_row = np.repeat(np.array(splits, object), [shard.columns.count for shard in shards]).tolist()
     if not (shards := [shard for shard in shards if shard.columns.count]):
         raise BadValue(f"found 0 images in {where}")
     meaning = interpret(_joined_columns(shards, options, where), options, where)
@@ -78,10 +88,9 @@ def joined_parts(
         paths=Paths(paths) if len(paths) == starts[-1] and all(paths) else None,
         prefix=common_prefix(paths),
     )
-    part = Part.of(source, meaning.labels, meaning.note)
-    return (
-        part.by_split([own or split for own in meaning.splits]) if meaning.splits else {split: part}
-    )
+    if meaning.splits:
+        by_row = [own or split for own, split in zip(meaning.splits, by_row, strict=True)]
+    return Part.of(source, meaning.labels, meaning.note).by_split(by_row)
 
 
 def _joined_columns(shards: Sequence[Shard], options: DataOptions, where: str) -> Columns:

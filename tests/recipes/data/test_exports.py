@@ -17,7 +17,7 @@ from PIL import Image
 from recipes.data import ImageData
 from recipes.data.sources import every_image
 from recipes.support.data_options import DataOptions
-from tests.images import DAMAGE, names, packs, write_image
+from tests.images import DAMAGE, names, packs, write_classes, write_image
 
 pytestmark = pytest.mark.usefixtures("hugging_face")
 # Uploaded in this order, so a task's id is another image's name.
@@ -299,3 +299,16 @@ def test_what_is_cached_of_shards_may_be_damaged(damage, shard):
         for root in ("s", "a.tar"):
             assert values_of(ready(root, storage="stream")) == dict(enumerate("ab" * 4))
         assert list(map(DAMAGE[damage], packs(os.environ["TORCH_HOME"])))
+
+
+def test_rows_that_a_named_column_leaves_blank_keep_their_shards_split(shard):
+    shard("train-0", range(6), list("ababab"), usage=["train"] * 4 + ["val"] * 2)
+    shard("test-0", [6, 7], list("ab"))
+    data = ready("s", split_column="usage")
+    assert [len(data.splits.train), len(data.splits.val), len(data.test_images)] == [4, 2, 2]
+
+
+def test_a_split_column_for_a_folder_is_an_error_beside_any_validation_images(shard):
+    shard("0", range(2), ["red", "blue"])
+    with pytest.raises(ValueError, match=r"split_column.*need a table"):
+        ready(write_classes("d", 2), val_root="s", split_column="usage")
