@@ -21,7 +21,7 @@ from toolkit.optim import Muon
 from toolkit.optim.engine.orthogonal import iteration_dtype
 
 SETTINGS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.1, "nesterov": True}
-MODELS = {"ResNet-50": ("resnet50", 1.5), "ViT-S": ("vit_small_patch16_224", 1.0)}
+MODELS = {"ResNet-50": ("resnet50", 1.5), "ViT-S": ("vit_small_patch16_224", 1.5)}
 PEERS_ITERATIONS = (
     "timm.optim.muon.zeropower_via_newtonschulz",
     "pytorch_optimizer.optimizer.muon.base.zero_power_via_newton_schulz_5",

@@ -6,16 +6,22 @@ from functools import partial
 from numbers import Integral
 from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map
-from torch.utils.checkpoint import checkpoint
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from toolkit.errors import BadType, BadValue
+from toolkit.support.random_state import Generators
 
 Buffers = dict[tuple[nn.Module, str], Tensor]
+
+_TOLERANCE = 0.01  # between the passes, whose kernels need not be deterministic
+_GPU_CHECKS = 8  # micro-batches of each module that are compared there, as each costs a sync
+_checks: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
 def micro_batched(
@@ -24,8 +30,8 @@ def micro_batched(
     """`module(inputs)`, computed `size` rows at a time, and again in the backward pass.
 
     A loss on the result sees the whole batch, but only one micro-batch's activations exist at a
-    time. Dropout repeats its draws. BatchNorm normalises each micro-batch by itself, and its
-    running statistics move once for each.
+    time. The second pass repeats the first one's random draws, and is an error if it still differs.
+    BatchNorm normalises each micro-batch by itself, and its running statistics move once for each.
 
     Args:
         module: A module, or a method of one, that treats its rows independently. It may return a
@@ -77,11 +83,16 @@ def _micro_batch_sizes(owner: nn.Module, rows: int, size: int) -> list[int]:
 def _in_micro_batches(
     module: Callable[..., Any], owner: nn.Module, arguments: tuple[Tensor, ...], sizes: list[int]
 ) -> Any:
-    outputs = []
+    outputs, generators = [], Generators(owner.modules())
     for micro_batch in zip(*(part.split(sizes) for part in arguments), strict=True):
         if torch.is_grad_enabled():
-            with _without_cached_casts(micro_batch[0].device.type):
-                output = checkpoint(_Repeatable(module, owner), *micro_batch, use_reentrant=False)
+            repeatable = _Repeatable(module, owner, generators)
+            # An early stop would end the second pass before it has an output to compare.
+            with (
+                _without_cached_casts(micro_batch[0].device.type),
+                set_checkpoint_early_stop(False),
+            ):
+                output = checkpoint(repeatable, *micro_batch, use_reentrant=False)
         else:
             output = module(*micro_batch)
         outputs.append(tree_map(partial(_own_copy, count=len(micro_batch[0])), output))
@@ -109,10 +120,14 @@ def _without_cached_casts(device_type: str) -> torch.autocast:
 
 
 class _Repeatable:
-    """One micro-batch's pass. A repeat sees the buffers as the first did, and moves none."""
+    """One micro-batch's pass. A repeat sees buffers and generators as then, and moves none."""
 
-    def __init__(self, module: Callable[..., Any], owner: nn.Module) -> None:
-        self.module, self.owner = module, owner
+    def __init__(
+        self, module: Callable[..., Any], owner: nn.Module, generators: Generators
+    ) -> None:
+        self.module, self.owner, self.generators = module, owner, generators
+        self.random_state = generators.state()
+        self.samples: list[Tensor] = []  # of the first output
         self.overwritten: Buffers | None = None
 
     def __call__(self, *micro_batch: Tensor) -> Any:
@@ -121,13 +136,40 @@ class _Repeatable:
         # repeat would run that one.
         with torch._dynamo.config.patch(automatic_dynamic_shapes=False):
             if self.overwritten is not None:
-                with _standing_in(_copies(live | self.overwritten), live):
-                    return self.module(*micro_batch)
+                with (
+                    _standing_in(_copies(live | self.overwritten), live),
+                    self.generators.rewound(self.random_state),
+                ):
+                    output = self.module(*micro_batch)
+                self._check_repeat(output)
+                return output
             before, versions = _copies(live), _versions(live)
             output = self.module(*micro_batch)
         moved = versions.items() - _versions(_buffers(self.owner)).items()
         self.overwritten = {place: before[place] for place, _ in moved}
+        if micro_batch[0].is_cpu or _checks.get(self.owner, 0) < _GPU_CHECKS:
+            _checks[self.owner] = _checks.get(self.owner, 0) + 1
+            self.samples = _samples(output)
         return output
+
+    def _check_repeat(self, output: Any) -> None:
+        for first, second in zip(
+            self.samples, _samples(output) if self.samples else (), strict=True
+        ):
+            if first.shape != second.shape or (first - second).norm() > _TOLERANCE * first.norm():
+                raise BadValue(
+                    f"{type(self.owner).__name__} gave another result in micro_batched's second "
+                    "pass, so its gradient would be wrong. Draw random numbers from a global "
+                    "generator or from one that is a module's attribute, and keep other state "
+                    "in buffers"
+                )
+
+
+def _samples(output: Any) -> list[Tensor]:
+    """The first values of each row."""
+    tensors = [leaf.detach() for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    rows = [tensor.reshape(len(tensor), -1) for tensor in tensors if tensor.ndim and tensor.numel()]
+    return [some[:, :256].to(torch.float32, copy=True) for some in rows if some.is_floating_point()]
 
 
 def _buffers(owner: nn.Module) -> Buffers:

@@ -3,6 +3,7 @@
 A step changes the plain dict in place. It spells its keys out, as they were in that format.
 """
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,9 +48,16 @@ def _complete_schedulers(checkpoint: Checkpoint) -> None:
             state |= {"first_epoch": 0, "found": {}, "plateaus": {}} | state
 
 
+def _move_random_state(checkpoint: Checkpoint) -> None:
+    """Format 2 kept torch's CPU generator alone, and only for one process."""
+    if old := checkpoint.pop("layerwise_random", None):
+        rank = {"seed": int(old["seed"]), "random": {"torch": old["state"].tolist()}}
+        checkpoint["layerwise_resume"] = {"ranks": [json.dumps(rank)]}
+
+
 MIGRATIONS: Migrations = {
     2: [_mark_added_groups, _allow_inner_optimizers],
-    3: [_complete_schedulers],
+    3: [_complete_schedulers, _move_random_state],
 }
 
 

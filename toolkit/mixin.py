@@ -16,8 +16,8 @@ from toolkit.checkpoint.serialization import from_plain, is_plain_form
 from toolkit.errors import BadType, BadValue
 from toolkit.migrate import MIGRATIONS, Checkpoint, migrate
 from toolkit.optimization import Optimization
-from toolkit.optimization.helper import finish_helpers
-from toolkit.optimization.integrations.lightning_cli import warn_if_out_of_reach
+from toolkit.optimization.helper import finish_helpers, trainer_of
+from toolkit.optimization.integrations.lightning_cli import check_within_reach
 from toolkit.optimization.integrations.lr_finder import WATCHED
 from toolkit.optimization.schedule.clocks import value_at
 from toolkit.optimization.schedule.curves import as_schedule
@@ -88,8 +88,8 @@ class OptimizerMixin:
                 "several Optimizations need self.automatic_optimization = False. For several "
                 "optimizers that step together, use Rule(..., optimizer=...) in one"
             )
-        warn_if_out_of_reach(self)
-        finish_helpers(self.trainer)
+        finish_helpers(trainer_of(self))
+        check_within_reach(self)
         configs = [one.configure(self) for one in each]
         _warn_of_untrained(self, configs)
         return configs[0] if isinstance(given, Optimization) else configs
@@ -145,9 +145,9 @@ class OptimizerMixin:
     def _load_untrusted(
         cls, checkpoint: Checkpoint, name: str, load: Callable[..., Any], given: dict[str, Any]
     ) -> Any:
-        """Checks the stored Optimizations. A subclass may know more about its other settings."""
+        """Checks what the stored settings name. A subclass may know more about them."""
         used = {k: v for k, v in stored_arguments(checkpoint).items() if k not in given}
-        serialization.check_optimizations(used, name)
+        serialization.check_arguments(cls, used, name)
         return load(**given)
 
 

@@ -71,6 +71,12 @@ class Request:
     def packaged_configs(self) -> list[str]:
         return [name for name, _ in self.configs if name]
 
+    @property
+    def packaged_epochs(self) -> int:
+        """The length that the packaged configs were designed for, or 0."""
+        packaged: Settings = reduce(merge, (config for name, config in self.configs if name), {})
+        return packaged.get("trainer", {}).get("max_epochs") or 0
+
     def objects_in(self, section: str) -> dict[str, Any]:
         prefix = f"{section}."
         return {k.removeprefix(prefix): v for k, v in self.objects.items() if k.startswith(prefix)}

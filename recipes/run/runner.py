@@ -24,6 +24,7 @@ from recipes.run.trainer import build_trainer, requeue_signal, saves_checkpoints
 from recipes.support.paths import CHECKPOINT
 from recipes.support.yaml_text import HEADER, parse_config
 from toolkit.errors import BadValue
+from toolkit.optimization.schedule.planner import CUT_SHORT
 from toolkit.support.lightning_arguments import as_parsed_arguments
 from toolkit.support.lightning_internals import skip_prepare_data
 
@@ -101,6 +102,8 @@ class Runner:
         # A logger's settings may hold a password.
         trainer = {k: v for k, v in self.settings["trainer"].items() if k != "logger"}
         model.run_settings = self.settings | {"trainer": trainer}
+        if (trainer.get("max_epochs") or 0) < self.request.packaged_epochs:
+            vars(model)[CUT_SHORT] = True  # a trial, which may end within the config's warm-up
         return model
 
     def run(self) -> None:

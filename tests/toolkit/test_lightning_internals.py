@@ -37,7 +37,7 @@ def test_no_other_module_reaches_inside():
     )
     sources = [path for name in ("toolkit", "recipes") for path in (ROOT / name).rglob("*.py")]
     found = [path.name for path in sources if inside.search(path.read_text(encoding="utf-8"))]
-    assert found == ["lightning_internals.py"]
+    assert sorted(found) == ["lightning_internals.py", "lightning_loop.py"]
 
 
 def test_lightnings_classes_are_known_by_name_and_only_they():

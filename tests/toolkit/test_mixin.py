@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
@@ -214,9 +215,40 @@ def test_the_batch_size_may_be_a_batch_samplers():
     assert record.first == [16]
 
 
-def test_a_warmup_longer_than_the_run_is_warned_of():
-    with pytest.warns(UserWarning, match=r"warm-up \(5 steps\) is longer than the run \(4 steps\)"):
-        fit(Optimization(partial(SGD, lr=1), WarmupConstant(warmup_steps=5)), max_epochs=1)
+def test_a_warmup_longer_than_the_run_is_an_error_unless_that_is_cut_short():
+    optimization = Optimization(partial(SGD, lr=1), WarmupConstant(warmup_steps=5))
+    with pytest.raises(ValueError, match=r"warm-up \(5 steps\) is longer than the run \(4 steps\)"):
+        fit(optimization, max_epochs=1)
+    for cut in ({"max_steps": 2}, {"limit_train_batches": 0.5}, {"overfit_batches": 2}):
+        with pytest.warns(UserWarning, match="never reach its peak"):
+            assert fit(optimization, max_epochs=1, **cut)[1].first == [0.2, 0.4]
+
+
+@pytest.mark.parametrize("claims", [None, 80])
+def test_the_schedule_follows_a_stream_that_ends_early(claims):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(dataset())
+
+        if claims:
+            __len__ = lambda _: claims  # noqa: E731
+
+    def run(**resume):
+        optimization = Optimization(partial(SGD, lr=1), WarmupLinear())
+        settings = {"max_epochs": 4, "limit_train_batches": 100, "callbacks": [SaveAt(10)]}
+        return fit(optimization, DataLoader(Stream(), 8), **settings, **resume)[1].first
+
+    assert run()[4:] == pytest.approx([1 - step / 16 for step in range(4, 16)])
+    assert run(ckpt_path="10.ckpt") == pytest.approx([1 - step / 16 for step in range(8, 16)])
+
+
+def test_under_fabric_the_error_shows_the_way():
+    model = Regressor(Optimization(sgd))
+    for _ in range(2):
+        for configure in (model.configure_optimizers, partial(model.optimization.configure, model)):
+            with pytest.raises(ValueError, match=r"Under Fabric.*param_groups"):
+                configure()
+        Fabric(accelerator="cpu", devices=1).setup(model)
 
 
 def test_a_trained_module_can_be_scripted_copied_and_pickled():

@@ -211,7 +211,7 @@ def test_a_scale_is_in_the_groups_lr_and_needs_one():
 
 def test_parameters_get_no_attribute():
     model = nn.Embedding(3, 2)
-    assert param_groups(model)[0]["embeddings"] == ["weight"] and vars(model.weight) == {}
+    assert param_groups(model)[0]["roles"] == {"weight": "embedding"} and vars(model.weight) == {}
 
 
 @pytest.mark.slow

@@ -3,23 +3,24 @@
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from toolkit.callbacks.buffers import BufferBackup
 from toolkit.callbacks.polling import poll
 from toolkit.errors import BadValue, NonFiniteStep
 from toolkit.rules.names import parameter_names
+from toolkit.support.devices import local_shard
 from toolkit.support.lightning_internals import also_for_pytorch_lightning
+from toolkit.support.ranks import from_all_ranks
 
 
 class NonFiniteGuard(Callback):
     """Checks the loss and gradients before each step, and acts on all ranks together.
 
-    BatchNorm's running statistics, which the bad forward pass has spoilt, are put back. Under a
+    Buffers that the bad forward pass has moved, such as BatchNorm's, are put back. Under a
     GradScaler, bad gradients from a finite loss are its ordinary overflow, and are left to it as
     long as the scale is above 1.
 
@@ -35,21 +36,14 @@ class NonFiniteGuard(Callback):
         self.action, self.max_skips = action, max_skips
         self._skips: dict[int, int] = {}  # in a row, for each optimizer
         self._losses: list[Tensor] = []
-        self._statistics: list[Tensor] = []
-        self._backups: list[Tensor] = []
+        self._buffers = BufferBackup(nn.Module())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._losses = []
-        self._statistics = [
-            buffer
-            for name, buffer in pl_module.named_buffers()
-            if name.rpartition(".")[2].startswith("running_")
-        ]
-        self._backups = [buffer.clone() for buffer in self._statistics]
+        self._losses, self._buffers = [], BufferBackup(pl_module)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        if self._backups and not self._losses:  # the first batch of a step
-            torch._foreach_copy_(self._backups, self._statistics)
+        if not self._losses:  # the first batch of a step
+            self._buffers.save()
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         self._losses.append(loss.detach())
@@ -69,8 +63,7 @@ class NonFiniteGuard(Callback):
             self._skips[id(optimizer)] = 0
             return
 
-        if self._backups:
-            torch._foreach_copy_(self._statistics, self._backups)
+        self._buffers.restore()
         skips = self._skips[id(optimizer)] = self._skips.get(id(optimizer), 0) + 1
         causes = ["the loss"] if bad_loss else []
         if bad_grads:
@@ -84,9 +77,7 @@ class NonFiniteGuard(Callback):
 
 
 def _local(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DTensor):
-        return tensor.to_local()
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else local_shard(tensor)
 
 
 def _any_bad(tensors: list[Tensor], device: torch.device) -> Tensor:
@@ -106,7 +97,5 @@ def _first_bad(trainer: Trainer, module: LightningModule, among: set[Tensor]) ->
         for index, (param, names) in enumerate(parameter_names(module).items())
         if param in among and param.grad is not None and not _local(param.grad).isfinite().all()
     ]
-    ranks = [bad] * trainer.world_size
-    if trainer.world_size > 1:
-        dist.all_gather_object(ranks, bad)
+    ranks = from_all_ranks(trainer, bad)
     return min((entry for rank in ranks for entry in rank), default=(0, "a parameter"))[1]

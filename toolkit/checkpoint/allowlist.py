@@ -16,11 +16,17 @@ from typing import Any, NamedTuple, NoReturn, get_args
 
 import yaml
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.errors import BadValue
 
 _MAX_VALUES, _MAX_DEPTH = 100_000, 30
 _ALWAYS_IMPORTABLE = ("toolkit.optim", "toolkit.callbacks", "torch.distributed.optim", "timm.optim")
+_MODEL_CODE = (
+    *("torch.nn.", "torch._C._nn", "torchvision.models", "torchvision.transforms"),
+    *("timm.layers", "timm.models", "transformers.models", "toolkit.schedules", "toolkit.rules"),
+)
 _LEAVES_THE_FOLDER = re.compile(r"^[/\\~]|^\w:[/\\]|://|\.\.|^\w+::")
 _NAMES_A_PLACE = re.compile(r"(?<!save_)(?<!sub_)dir$|(path|folder|file)$")
 
@@ -58,6 +64,11 @@ def check_allowed(
     _Checker(allowlist, source, advice).check(settings, "", NOTHING, 0)
 
 
+def check_imported(value: Any, key: str, source: str, advice: str) -> None:
+    """For a user's own setting, which may hold any text: only the code that it names is checked."""
+    _CodeChecker({}, source, advice).check(value, key, NOTHING, 0)
+
+
 class _Checker:
     def __init__(self, allowlist: Mapping[str, Allowed], source: str, advice: str) -> None:
         self.allowlist, self.source, self.advice = allowlist, source, advice
@@ -91,7 +102,7 @@ class _Checker:
             # These reach other settings.
             if "." in name or name == "__path__" or (name == "config" and not key):
                 self.reject(key or name, name)
-            if not (own and isinstance(item, str) and _takes_text(owner, name)):
+            if not (own and isinstance(item, str) and takes_text(owner, name)):
                 inner = self.allowlist.get(name, _LAYERS if own else NOTHING)
                 self.check(item, name, inner, depth + 1)
 
@@ -110,11 +121,63 @@ class _Checker:
             self.reject(key, text)
         if _is_importable(text) or (text.isidentifier() and allowed.classes(text)):
             self.named_class(text, key, allowed)
+        self.check_as_yaml(text, key, allowed, depth)
+
+    def check_as_yaml(self, text: str, key: str, allowed: Allowed, depth: int) -> None:
         parsed = None
         with suppress(yaml.YAMLError, ValueError, RecursionError):
             parsed = yaml.safe_load(text)
         if isinstance(parsed, dict | list | str) and parsed != text:
             self.check(parsed, key, allowed, depth + 1)
+
+
+class _CodeChecker(_Checker):
+    """Allows parts of a model or of its training that are imported already."""
+
+    def check_mapping(self, value: dict[Any, Any], key: str, allowed: Allowed, depth: int) -> None:
+        owner = None
+        if isinstance(name := value.get("class_path"), str) and "." in name:
+            owner = self.named_class(name, key, allowed)
+        for inner, item in _arguments(value):
+            if not (isinstance(item, str) and takes_text(owner, inner)):
+                self.check(item, key, allowed, depth + 1)
+
+    def named_class(self, name: Any, key: str, allowed: Allowed) -> Any:
+        found = _imported(name)
+        if found is None:
+            self.reject(key, name, ", which is not imported")
+        if callable(found) and not _is_part_of_a_model(found):
+            self.reject(key, name)
+        return found
+
+    def check_text(self, text: str, key: str, allowed: Allowed, depth: int) -> None:
+        if _is_importable(text) and _leads_to_code(text):
+            self.named_class(text, key, allowed)
+        self.check_as_yaml(text, key, allowed, depth)
+
+
+def _imported(name: str) -> Any:
+    """What a dotted name stands for. A method's name has its class between it and its module."""
+    parent, _, last = name.rpartition(".")
+    holder = sys.modules.get(parent) or (parent and _imported(parent))
+    return getattr(holder, last, None) if holder else None
+
+
+def _leads_to_code(text: str) -> bool:
+    """Unlike `data.csv` beside a folder `data`, or `train.txt` beside the running `train.py`."""
+    top, *rest = text.split(".")
+    if len(rest) > 1:
+        return True
+    if top in sys.modules:
+        return _imported(text) is not None
+    return getattr(find_spec(top), "origin", None) is not None
+
+
+def _is_part_of_a_model(found: Any) -> bool:
+    if isinstance(found, type) and issubclass(found, (nn.Module, Optimizer, LRScheduler)):
+        return True
+    module = getattr(found, "__module__", None) or "builtins"
+    return module.startswith(_MODEL_CODE) or (module != "builtins" and is_own(found))
 
 
 def _arguments(spec: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
@@ -146,8 +209,10 @@ def is_own(kind: type) -> bool:
     return not installed and package not in {"toolkit", "recipes", *sys.stdlib_module_names}
 
 
-def _takes_text(kind: Any, name: str) -> bool:
+def takes_text(kind: Any, name: str) -> bool:
     """Whether the class itself declares the argument as text, which the parser leaves alone."""
-    declared = getattr(vars(kind).get("__init__"), "__annotations__", {}).get(name)
+    declared = getattr(vars(kind).get("__init__") if kind else None, "__annotations__", {}).get(
+        name
+    )
     members = set(get_args(declared) or [declared]) - {type(None)}
     return members <= {str, Path, "str", "str | None"}

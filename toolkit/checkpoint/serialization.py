@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from toolkit.checkpoint.allowlist import Allowed, check_allowed
+from toolkit.checkpoint.allowlist import Allowed, check_allowed, check_imported, takes_text
 from toolkit.errors import BadValue
 from toolkit.optimization import Optimization
 from toolkit.rules import Rule
 from toolkit.schedules import Schedule
-from toolkit.support.lightning_arguments import goes_through_a_parser
+from toolkit.support.lightning_arguments import goes_through_a_parser, without_parser_marks
 from toolkit.support.omegaconf import type_of, unpacked
 
 _BUILT = (Optimization, Rule, Schedule)
@@ -38,11 +38,15 @@ ALLOWLIST = {
 ADVICE = "import a class of your own first, or pass that setting to load_from_checkpoint"
 
 
-def check_optimizations(arguments: Mapping[str, Any], name: str) -> None:
+def check_arguments(kind: type, arguments: Mapping[str, Any], name: str) -> None:
     """Those that a LightningCLI stored. The plain form imports nothing, and needs no check."""
     if goes_through_a_parser(arguments):
         ours = {key: value for key, value in arguments.items() if _is_an_optimization(key, value)}
         check_allowed(ours, ALLOWLIST, name, ADVICE)
+        others = without_parser_marks(dict(arguments))
+        for key in others.keys() - ours.keys():
+            if not takes_text(kind, key):
+                check_imported(others[key], key, name, ADVICE)
 
 
 def _is_an_optimization(key: Any, value: Any) -> bool:

@@ -1,24 +1,25 @@
 """Muon (Jordan et al. 2024), scaled as in Liu et al. 2025, arXiv:2502.16982."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from toolkit.errors import BadValue
-from toolkit.optim.engine import checks, foreach, orthogonal, sharding
+from toolkit.errors import BadType, BadValue
+from toolkit.optim.engine import checks, foreach, matrix_step
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
 from toolkit.optim.engine.batch import Batch, StateLayout, split_group
-from toolkit.optim.engine.orthogonal import Precision
+from toolkit.optim.engine.orthogonal import Iteration, Precision, iteration_dtype
 from toolkit.optim.engine.traits import Original, Traits
 
 _MATRIX = StateLayout(("momentum_buffer",), {})
+_STACK = StateLayout(("momentum_buffer",), {"stack": True})
 _ADAMW = StateLayout(("exp_avg", "exp_avg_sq"), {"step": 0})
-_ADAMW_RMS = 0.2  # of a typical AdamW step, which a matrix's is scaled to
 _TORCHS = Original(
     ("ns_coefficients", "adjust_lr_fn"),
     renamed={"ns_steps": "steps", "eps": "norm_eps"},
@@ -32,8 +33,12 @@ class Muon(MultiTensorOptimizer):
     m ← μm + (1−μ)g      w ← w(1 − γλ) − 0.2γ√max(rows, columns) · orthogonalised((1−μ)g + μm)
 
     A tensor is read as a matrix with a row for each index of its first dimension. AdamW takes
-    tensors of at most one dimension, groups whose `adapt` is false, and the tables that a group
-    names as its `embeddings`, which those of `param_groups` and the mixin do.
+    tensors of at most one dimension, and groups whose `adapt` is false. The groups of
+    `param_groups` and the mixin also say which tensors are embeddings or an output head, for
+    AdamW, and which are stacks of experts, with a matrix for each.
+
+    A group may set `blocks`, to split each matrix into that many along its outputs, and `stack`,
+    to say itself whether its tensors of three dimensions are stacks.
 
     Args:
         params: Parameters or groups.
@@ -48,6 +53,8 @@ class Muon(MultiTensorOptimizer):
             instructions, else float32; float64 weights keep their own.
         kahan: For half-precision weights, carry what rounding loses over to the next step.
         backend: Muon's time is matrix products, so it has no "fused" kernel.
+        process_group: Ranks with equal gradients, as under DDP, which then share the products. All
+            of them must step together. The mixin sets it.
     """
 
     def __init__(
@@ -64,31 +71,50 @@ class Muon(MultiTensorOptimizer):
         precision: Precision = "auto",
         kahan: bool = True,
         backend: Backend = "auto",
+        process_group: Any = None,
     ) -> None:
         defaults: checks.Group = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         defaults |= {"nesterov": nesterov, "steps": steps, "betas": betas, "eps": eps}
-        self._tables: set[Tensor] = set()
+        if process_group is not None and not hasattr(process_group, "rank"):
+            raise BadType(
+                "process_group must be one that this rank is in, such as "
+                f"torch.distributed.group.WORLD; got {process_group!r}"
+            )
+        self.process_group = process_group
+        self._roles: dict[Tensor, str] = {}
         super().__init__(params, defaults | {"precision": precision, "kahan": kahan}, backend)
 
     @property
     def traits(self) -> Traits:
-        return Traits(adapts=True, whole_tensors=True, fixed=("adapt",), originals=(_TORCHS,))
+        return Traits(
+            adapts=True,
+            whole_tensors=True,
+            fixed=("adapt",),
+            group_options=("blocks", "stack"),
+            originals=(_TORCHS,),
+        )
 
     def add_param_group(self, param_group: checks.Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups[-1]
-        if not (tables := group.get("embeddings")):
-            return
-        params, names = group["params"], group["param_names"]
-        if len(params) != len(names) and not set(names) <= set(tables):  # as under ZeRO
-            raise BadValue(
-                f"a group holds only some of the parameters that it names, so {tables[0]} cannot "
-                "be found: give embeddings their own group, with Rule(nn.Embedding, adapt=False)"
-            )
-        self._tables.update(p for p, name in zip(params, names, strict=False) if name in tables)
+        try:
+            self._roles |= _roles_in(group)
+            for param in group["params"]:
+                self._check_blocks(param, group)
+        except BadValue:
+            self.param_groups.pop()
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_tables": self._tables}
+        # A process group cannot be copied.
+        return super().__getstate__() | {"_roles": self._roles, "process_group": None}
+
+    def _expect_state(self, param: Tensor, keys: Collection[str]) -> None:
+        """A stored run keeps the step that each tensor had, whatever its role is found to be."""
+        if "stack" in keys:
+            self._roles[param] = "stack"
+        elif "momentum_buffer" in keys and self._roles.get(param) != "transposed":
+            self._roles.pop(param, None)
 
     def _check(self, group: checks.Group) -> None:
         checks.check_common(group)
@@ -98,6 +124,10 @@ class Muon(MultiTensorOptimizer):
             raise BadValue(f"steps must be a whole number from 1 to 100, got {steps!r}")
         if (precision := group["precision"]) not in get_args(Precision):
             raise BadValue(f"precision must be one of {get_args(Precision)}, got {precision!r}")
+        if (blocks := group.get("blocks")) is not None and (type(blocks) is not int or blocks < 1):
+            raise BadValue(f"blocks must be a whole number of at least 1, got {blocks!r}")
+        if not isinstance(group.get("stack"), bool | None):
+            raise BadValue(f"stack must be True or False, got {group['stack']!r}")
         # Other Muons' switches, which arrive in hand-written groups and foreign state dicts.
         if "use_muon" in group or "use_fallback" in group:
             raise BadValue("a group chooses between Muon's step and AdamW's by `adapt`")
@@ -105,52 +135,97 @@ class Muon(MultiTensorOptimizer):
             if group.get(name, ours) != ours:
                 raise BadValue(f"{name}={group[name]!r} is not supported: here it is {ours!r}")
 
+    def _check_blocks(self, param: Tensor, group: checks.Group) -> None:
+        if (blocks := group.get("blocks")) and self._layout(param, group) is not _ADAMW:
+            outputs = param.shape[self._output_dim(param, group)]
+            if outputs % blocks:
+                name = checks.describe(param, group)
+                raise BadValue(f"the {outputs} outputs of {name} do not make {blocks} equal blocks")
+
     def _layout(self, param: Tensor, group: checks.Group) -> StateLayout:
-        adapted = group.get("adapt", True) and param not in self._tables
-        return _MATRIX if adapted and param.ndim > 1 and param.numel() else _ADAMW
+        role, is_matrix = self._roles.get(param), param.ndim > 1 and param.numel()
+        if not (is_matrix and group.get("adapt", True)) or role in ("embedding", "head"):
+            return _ADAMW
+        return _STACK if role == "stack" else _MATRIX
+
+    def _is_stack(self, param: Tensor, group: checks.Group) -> bool:
+        stated = group.get("stack")
+        return param.ndim == 3 and (self._roles.get(param) == "stack" if stated is None else stated)
+
+    def _output_dim(self, param: Tensor, group: checks.Group) -> int:
+        return 1 if self._is_stack(param, group) or self._roles.get(param) == "transposed" else 0
 
     def _batches(self, group: checks.Group) -> Iterator[Batch]:
-        matrices: list[Tensor] = []
-        others: list[Tensor] = []
+        by_layout: dict[int, list[Tensor]] = {}
         for param in group["params"]:
             layout = self._layout(param, group)
             if (state := self.state.get(param)) and layout.buffers[0] not in state:
                 name = checks.describe(param, group)
                 raise BadValue(f"{name} cannot change between Muon's step and AdamW's in a run")
-            (matrices if layout is _MATRIX else others).append(param)
-        yield from split_group(group, matrices)
-        yield from split_group(group, others)
+            self._check_blocks(param, group)
+            by_layout.setdefault(id(layout), []).append(param)
+        for params in by_layout.values():
+            yield from split_group(group, params)
 
     def _foreach(self, batch: Batch) -> None:
-        group, grads = batch.group, foreach.widened(batch, batch.grads)
-        is_matrix = self._layout(batch.params[0], group) is _MATRIX
+        if self._layout(batch.params[0], batch.group) is not _ADAMW:
+            batch.is_deferred = True  # so that matrices of all groups share products and exchange
+            return
         with foreach.master_weights(batch) as weights:
-            if group["weight_decay"]:
-                torch._foreach_mul_(weights, 1 - float(group["lr"]) * group["weight_decay"])
-            (_step_matrices_ if is_matrix else _step_adamw_)(batch, weights, grads)
+            _decay_(weights, batch.group)
+            _step_adamw_(batch, weights, foreach.widened(batch, batch.grads))
 
+    def _step_deferred(self, batches: list[Batch]) -> None:
+        weights: list[matrix_step.Weight] = []
+        with ExitStack() as in_float32:
+            for batch in batches:
+                values = in_float32.enter_context(foreach.master_weights(batch))
+                _decay_(values, batch.group)
+                weights += self._move_momenta(batch, values)
+            matrix_step.step_(weights, self.process_group)
 
-def _step_matrices_(batch: Batch, weights: list[Tensor], grads: list[Tensor]) -> None:
-    group, (momenta,) = batch.group, batch.buffers
-    torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-    weight = group["momentum"] if group["nesterov"] else 1.0
-    dtype = orthogonal.iteration_dtype(group["precision"], momenta[0])
-    for places in orthogonal.stacks(batch.params):
-        params, w, g, m = (
-            [side[place] for place in places] for side in (batch.params, weights, grads, momenta)
+    def _move_momenta(self, batch: Batch, values: list[Tensor]) -> list[matrix_step.Weight]:
+        group, grads, (momenta,) = batch.group, foreach.widened(batch, batch.grads), batch.buffers
+        torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
+        iteration = Iteration(
+            momentum_weight=group["momentum"] if group["nesterov"] else 1.0,
+            steps=group["steps"],
+            dtype=iteration_dtype(group["precision"], momenta[0]),
         )
-        if batch.shards is None:
-            stack, updates = orthogonal.empty_stack(m)
-            torch._foreach_copy_(updates, g)
-            torch._foreach_lerp_(updates, m, weight)
-            orthogonal.orthogonalise_(stack, group["steps"], dtype)
-        else:
-            whole = list(map(sharding.joined, torch._foreach_lerp(g, m, weight), params))
-            stack = torch.stack([tensor.flatten(1) for tensor in whole])
-            orthogonal.orthogonalise_(stack, group["steps"], dtype)
-            updates = list(map(sharding.own_shard, stack, params))
-        scale = _ADAMW_RMS * math.sqrt(max(stack.shape[1:]))
-        torch._foreach_add_(w, updates, alpha=-float(group["lr"]) * scale)
+        weights = []
+        for param, *tensors in zip(batch.params, values, grads, momenta, strict=True):
+            split = partial(
+                _matrices,
+                is_stack=self._is_stack(param, group),
+                blocks=group.get("blocks") or 1,
+                dim=self._output_dim(param, group),
+            )
+            settings = (batch.shards or (), split, iteration, float(group["lr"]))
+            weights.append(matrix_step.Weight._make((param, *tensors, *settings)))
+        return weights
+
+
+def _roles_in(group: checks.Group) -> dict[Tensor, str]:
+    if not (roles := group.get("roles")):
+        return {}
+    params, names = group["params"], group["param_names"]
+    if len(params) != len(names) and len({roles.get(name) for name in names}) > 1:  # as under ZeRO
+        first = next(iter(roles))
+        raise BadValue(
+            f"a group holds only some of the parameters that it names, so {first} cannot be "
+            f"found: give each {roles[first]} its own group, as Rule({first!r}, name=...) does"
+        )
+    return {p: roles[name] for p, name in zip(params, names, strict=False) if name in roles}
+
+
+def _matrices(tensor: Tensor, is_stack: bool, blocks: int, dim: int) -> Sequence[Tensor]:
+    parts = tensor.chunk(blocks, dim) if blocks > 1 else (tensor,)
+    return [matrix for part in parts for matrix in part.unbind()] if is_stack else parts
+
+
+def _decay_(weights: list[Tensor], group: checks.Group) -> None:
+    if group["weight_decay"]:
+        torch._foreach_mul_(weights, 1 - float(group["lr"]) * group["weight_decay"])
 
 
 def _step_adamw_(batch: Batch, weights: list[Tensor], grads: list[Tensor]) -> None:

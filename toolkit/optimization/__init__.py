@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from toolkit.errors import BadType, BadValue
 from toolkit.optim import LARSWrapper
 from toolkit.optimization.build.assembly import Assembly
-from toolkit.optimization.helper import Helper, active_helpers, finish_helpers, install
-from toolkit.optimization.integrations.data_order import DataOrder
-from toolkit.optimization.integrations.ddp import LateGradientSync
+from toolkit.optimization.helper import Helper, active_helpers, finish_helpers, install, trainer_of
+from toolkit.optimization.integrations.ddp import LateGradientSync, SharedMuon
 from toolkit.optimization.integrations.finetuning import AddedGroups
 from toolkit.optimization.integrations.lr_finder import FoundLr
 from toolkit.optimization.integrations.schedule_free import ModeSwitch, with_modes
 from toolkit.optimization.overrides import OptimizerOverrides
+from toolkit.optimization.resume.exact import ExactResume
 from toolkit.optimization.resume.optimizer_state import Resume
 from toolkit.optimization.resume.plain_checkpoint import PlainCheckpoint
 from toolkit.optimization.schedule.planner import Planner
@@ -91,7 +91,7 @@ class Optimization:
 
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
         """What `configure_optimizers` should return, or one item of its list."""
-        trainer = module.trainer
+        trainer = trainer_of(module)
         in_use = (
             one.scheduler.optimizer in trainer.optimizers
             for one in active_helpers(trainer, Planner)
@@ -117,8 +117,10 @@ class Optimization:
         if schedule_free := with_modes(assembly.optimizer):
             helpers.append(ModeSwitch(schedule_free))
         if not earlier:
-            helpers.append(DataOrder(trainer))
-            if isinstance(trainer.model, DistributedDataParallel):
+            helpers.append(ExactResume(trainer))
+        if isinstance(trainer.model, DistributedDataParallel):
+            helpers.append(SharedMuon(trainer, assembly.parts))
+            if not earlier:
                 helpers.append(LateGradientSync(trainer.model))
         install(trainer, helpers)
         if not hasattr(module, "scheduled"):  # the mixin has a better form for this

@@ -2,9 +2,10 @@
 
 from typing import Any, TypeVar
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from toolkit.support.lightning_internals import callbacks_of
+from toolkit.errors import BadValue
+from toolkit.support.lightning_internals import attached_trainer, callbacks_of, is_lightnings
 
 
 class Helper(Callback):
@@ -20,6 +21,17 @@ class Helper(Callback):
 
 
 Kind = TypeVar("Kind", bound=Helper)
+
+
+def trainer_of(module: LightningModule) -> Trainer:
+    trainer = attached_trainer(module)
+    if trainer is None or not is_lightnings(trainer, "Trainer"):
+        raise BadValue(
+            "an Optimization needs Lightning's Trainer, which gives the run's length and batch. "
+            "Under Fabric or in your own loop, give the optimizer param_groups(model, rules), "
+            "and schedule it by LambdaLR(optimizer, lambda step: schedule(step, total_steps))"
+        )
+    return trainer
 
 
 def active_helpers(trainer: Trainer, kind: type[Kind]) -> list[Kind]:

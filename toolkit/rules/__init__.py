@@ -10,15 +10,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.errors import BadType, BadValue
-from toolkit.rules.exclusion import embedding_tables, excluded_parameters
+from toolkit.rules.exclusion import excluded_parameters
 from toolkit.rules.grouping import Settings, apply_lr_scale, gather
 from toolkit.rules.matching import Match, Names, check_match, matching
 from toolkit.rules.names import parameter_names
+from toolkit.rules.roles import roles
 from toolkit.schedules import Schedule
 from toolkit.support.omegaconf import open_to_omegaconf, unpacked
 
 AnySchedule = Schedule | Callable[[Optimizer], LRScheduler] | Callable[..., float]
-_NO_OPTIONS = {"params", "param_names", "name", "lr_scale", "embeddings"}
+_NO_OPTIONS = {"params", "param_names", "name", "lr_scale", "roles"}
 
 
 @open_to_omegaconf
@@ -118,6 +119,10 @@ def decide(
         changes = {field.name: getattr(rule, field.name) for field in fields(Rule)[1:]}
         for param in matching(rule.match, module, names, "the rule for"):
             settings[param] = settings[param].after(changes)
-    for table in embedding_tables(module) & settings.keys():
-        settings[table] = replace(settings[table], is_embedding=True)
+    for param, role in roles(module).items():
+        # A rule's `adapt` overrides the choice of AdamW.
+        if param in settings and not (
+            role in ("embedding", "head") and settings[param].adapt_is_asked
+        ):
+            settings[param] = replace(settings[param], role=role)
     return settings

@@ -39,11 +39,6 @@ def excluded_parameters(module: nn.Module) -> set[Tensor]:
     return excluded
 
 
-def embedding_tables(module: nn.Module) -> set[nn.Parameter]:
-    tables = (part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag))
-    return {param for table in tables for param in table.parameters(recurse=False)}
-
-
 def _is_excluded(owner: nn.Module, owner_name: str, name: str, param: Tensor) -> bool:
     if _BIAS.search(name) or isinstance(owner, _NORMS):
         return True

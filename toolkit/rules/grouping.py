@@ -25,7 +25,7 @@ class Settings:
     optimizer: Any = None
     name: str | None = None
     adapt_is_asked: bool = False  # by a rule, and so not to be dropped
-    is_embedding: bool = False
+    role: str | None = None
 
     def after(self, changes: Mapping[str, Any]) -> "Settings":
         given = {key: value for key, value in changes.items() if value is not None}
@@ -77,10 +77,10 @@ def gather(settings: Mapping[nn.Parameter, Settings], names: Names) -> list[Grou
         group: Group = groups.setdefault(name, {"name": name, "params": params})
         group |= {"param_names": [names[param][0] for param in params], "adapt": chosen.adapt}
         group |= chosen.options
-        # By name, for Muon. They have no group of their own, as saved optimizers have none.
-        tables = [p for p in params if settings[p].is_embedding and not settings[p].adapt_is_asked]
-        if tables:
-            group["embeddings"] = [names[table][0] for table in tables]
+        # For Muon. They have no groups of their own, which other optimizers do not need.
+        roles = {names[p][0]: settings[p].role for p in params if settings[p].role}
+        if roles and chosen.adapt:
+            group["roles"] = roles
         if chosen.weight_decay is not None:
             group["weight_decay"] = chosen.weight_decay
         if chosen.lr_scale != 1:

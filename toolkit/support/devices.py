@@ -14,6 +14,11 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
 
 
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor. Any other tensor is returned as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 @contextmanager
 def moved_to(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Afterwards the model is back where it was."""

@@ -1,11 +1,12 @@
 """How Lightning and its CLI store a module's arguments, which they do not document."""
 
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 
 
 def stored_arguments(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,9 +25,42 @@ def goes_through_a_parser(arguments: Mapping[str, Any]) -> bool:
     return "_instantiator" in arguments
 
 
-def parsed_words(parser: Any) -> list[str] | None:
-    """A subcommand's arguments, unless the CLI was given a dict."""
-    return getattr(parser, "args", None)
+class CommandLine(NamedTuple):
+    """Of a LightningCLI's subcommand."""
+
+    parser: Any
+    config: Any
+    parse_again: Callable[[], Any]  # what it was given, on top of that config
+
+
+def running_cli(trainer: Trainer) -> CommandLine | None:
+    """The one whose constructor is running this Trainer, which keeps no reference to it."""
+    for frame, _ in traceback.walk_stack(None):
+        cli = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        is_its_own = frame.f_globals.get("__name__", "").endswith(("pytorch.cli", "lightning.cli"))
+        if is_its_own and getattr(cli, "trainer", None) is trainer:
+            return _command_line_of(cli, frame.f_locals["args"])
+    return None
+
+
+def _command_line_of(cli: Any, given: Any) -> CommandLine:
+    parser, config = cli._parser(cli.subcommand), cli.config[cli.subcommand]
+    if given is None or isinstance(given, list | tuple):
+        return _from_words(parser, config)
+    return CommandLine(
+        parser, config, lambda: cli.parser.parse_object(given, cli.config.clone())[cli.subcommand]
+    )
+
+
+def savers_cli(saver: Any) -> CommandLine | None:
+    """From its SaveConfigCallback, unless the CLI was given a dict."""
+    return _from_words(saver.parser, saver.config) if hasattr(saver.parser, "args") else None
+
+
+def _from_words(parser: Any, config: Any) -> CommandLine:
+    return CommandLine(
+        parser, config, lambda: parser.parse_args(parser.args, namespace=config.clone())
+    )
 
 
 def dumped(parser: Any, config: Any, key: str) -> Any:

@@ -1,7 +1,7 @@
 """What Lightning does not document about a run. Read this first when Lightning's cap is raised.
 
-`lightning_arguments` has the rest. tests/toolkit/test_lightning_internals.py checks the assumptions
-of both against the installed version.
+`lightning_loop` and `lightning_arguments` have the rest. tests/toolkit/test_lightning_internals.py
+and test_exact_resume.py check their assumptions against the installed version.
 """
 
 from __future__ import annotations
@@ -137,36 +137,22 @@ def swept_lr(trainer: Trainer) -> float | None:
     return None
 
 
-def has_plain_loaders(trainer: Trainer) -> bool:
-    """Whether all that train are DataLoaders which keep no place of their own."""
-    from torch.utils.data import DataLoader
-
-    combined = trainer.fit_loop._combined_loader
-    return combined is not None and all(
-        isinstance(loader, DataLoader) and not hasattr(loader, "state_dict")
-        for loader in combined.flattened
-    )
+def averages_weights(trainer: Trainer) -> bool:
+    """Under post-local SGD, each rank steps on gradients of its own."""
+    return getattr(trainer.strategy, "_model_averaging_period", None) is not None
 
 
-def set_sampler_epochs(trainer: Trainer) -> bool:
-    """As Lightning does once the epoch starts. Returns whether any sampler takes one."""
-    loaders = vars(trainer.fit_loop)["_combined_loader"].flattened
-    holders = [holder for loader in loaders for holder in (loader, loader.batch_sampler)]
-    samplers = [getattr(holder, "sampler", None) for holder in holders]
-    taking: list[Any] = [sampler for sampler in samplers if hasattr(sampler, "set_epoch")]
-    for sampler in taking:
-        sampler.set_epoch(vars(trainer.fit_loop.epoch_progress.current)["processed"])
-    return bool(taking)
+def before_loading(trainer: Trainer, action: Callable[[Any], None]) -> None:
+    """Tell `action` the path of the checkpoint that a sharding strategy loads after its setup."""
+    strategy = trainer.strategy
+    load = strategy.load_checkpoint
 
+    def tell_and_load(path: Any, *args: Any, **kwargs: Any) -> Checkpoint:
+        vars(strategy).pop("load_checkpoint", None)
+        action(path)
+        return load(path, *args, **kwargs)
 
-def restart_loaders(trainer: Trainer) -> None:
-    iter(vars(trainer.fit_loop)["_data_fetcher"])
-
-
-def will_restart_loaders(trainer: Trainer) -> bool:
-    """Asked in `on_train_epoch_start`. In the first epoch after a resume, Lightning does not."""
-    loop = trainer.fit_loop
-    return trainer.current_epoch > 0 and not loop.is_resuming and not loop.epoch_loop.restarting
+    vars(strategy)["load_checkpoint"] = tell_and_load
 
 
 def as_the_module_sees(trainer: Trainer, module: LightningModule, batch: Any) -> Any:

@@ -1,7 +1,7 @@
 """The step that every optimizer here shares."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from inspect import isgeneratorfunction
 from typing import Any, ClassVar
 
@@ -75,6 +75,12 @@ class MultiTensorOptimizer(Optimizer):
         """The update rule."""
         raise NotImplementedError
 
+    def _step_deferred(self, batches: list[Batch]) -> None:
+        """Update together the batches that `_foreach` has marked as deferred."""
+
+    def _expect_state(self, param: Tensor, keys: Collection[str]) -> None:
+        """Called before a state with these keys is loaded, which `_layout` may then follow."""
+
     def _kernel(self, group: Group) -> str | None:
         """The module, in each package under kernels/, that fuses the rule."""
         return None
@@ -141,6 +147,7 @@ class MultiTensorOptimizer(Optimizer):
                 operands = Operands(update.first_addresses, [s for b in alike for s in b.states])
                 runs.append((update.run(operands, self._scalars), shards))
         run_across_shards(runs)
+        self._step_deferred([batch for batch in batches if batch.is_deferred])
 
         for batch in batches:
             batch.commit(gradients=self._writes_gradients)
@@ -170,6 +177,7 @@ class MultiTensorOptimizer(Optimizer):
             for group in saved["param_groups"]:
                 self._check(group)
             for param, group, state in loading.saved_states(saved, self.param_groups):
+                self._expect_state(param, state.keys())
                 states[param] = loading.read_state(state, param, group, *self._layout(param, group))
             return {**saved, "state": {}}
 

@@ -77,6 +77,7 @@ class Batch:
         self.compensation: list[Tensor] | None = None
         self.scalars: Sequence[Any] = ()
         self.ratios: Tensor | None = None
+        self.is_deferred = False
 
     @property
     def is_in_place(self) -> bool:

@@ -1,8 +1,9 @@
 """Muon's Newton-Schulz iteration, on stacks of matrices."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch.nn.functional import hardshrink
 
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 
-_A, _B, _C = 3.4445, -4.775, 2.0315
+# Each iteration maps a singular value s to as + bs³ + cs⁵.
+COEFFICIENTS = [(3.4445, -4.775, 2.0315)]  # the last of them serve all further iterations
 _MIN_NORM = 1e-7
 # A dead unit's momentum fades into denormal numbers, which slow a CPU's products many times over.
 _NEGLIGIBLE = 1e-11
@@ -18,8 +20,46 @@ _NEGLIGIBLE = 1e-11
 # computed afresh.
 _GRAM_STEPS = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 5, torch.float64: 5}
 # Elements in one stack, which must keep all the threads or the whole GPU busy.
-_CPU_STACK, _GPU_STACK = 1 << 23, 1 << 26
-_BAND = 128  # rows; thinner products lose more speed than their triangle saves
+_CPU_STACK, _GPU_STACK = 1 << 22, 1 << 26
+_BAND = 96  # columns; thinner products lose more speed than their triangle saves
+_MIN_BANDED = 256  # rows
+
+
+class Iteration(NamedTuple):
+    """A group's settings for it."""
+
+    momentum_weight: float  # of m in the mix of g and m that is orthogonalised
+    steps: int
+    dtype: torch.dtype
+
+
+class Matrix(NamedTuple):
+    """One to orthogonalise. Its tensors are read as flattened after their first dimension."""
+
+    grad: Tensor
+    momentum: Tensor
+    iteration: Iteration
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.momentum.shape[0], math.prod(self.momentum.shape[1:])
+
+    @property
+    def cost(self) -> int:
+        """The multiplications that it takes."""
+        (short, long), (_, steps, dtype) = sorted(self.shape), self.iteration
+        grams = math.ceil(steps / _steps_per_gram(short, long, dtype))
+        return short**2 * (2 * grams * long + (4 * steps - 3 * grams) * short)
+
+    def view(self, elements: Tensor) -> Tensor:
+        """Contiguous elements in its shape and, for a convolution, in its order.
+
+        The order of the columns does not matter, so channels-last weights need no rearranging.
+        """
+        like = self.momentum
+        if like.ndim > 2 and like.stride(0) == self.shape[1]:
+            return elements.as_strided(like.shape, like.stride())
+        return elements.view(like.shape)
 
 
 def iteration_dtype(precision: Precision, like: Tensor) -> torch.dtype:
@@ -34,93 +74,92 @@ def iteration_dtype(precision: Precision, like: Tensor) -> torch.dtype:
     return torch.bfloat16 if like.is_cpu and native else torch.float32
 
 
-def matrix_shape(tensor: Tensor) -> tuple[int, int]:
-    return tensor.shape[0], tensor.numel() // tensor.shape[0]
-
-
-def stacks(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+def stacks(matrices: Sequence[Matrix]) -> Iterator[list[int]]:
     """The places of those that go through the iteration together."""
-    alike: dict[tuple[int, int], list[int]] = {}
-    for place, tensor in enumerate(tensors):
-        alike.setdefault(matrix_shape(tensor), []).append(place)
-    limit = _CPU_STACK if tensors[0].is_cpu else _GPU_STACK
-    for (rows, columns), places in alike.items():
-        count = max(limit // (rows * columns), 1)
-        yield from (places[start : start + count] for start in range(0, len(places), count))
+    alike: dict[tuple[object, ...], list[int]] = {}
+    for place, matrix in enumerate(matrices):
+        kind = (matrix.shape, matrix.iteration, matrix.momentum.dtype, matrix.momentum.device)
+        alike.setdefault(kind, []).append(place)
+    for places in alike.values():
+        like = matrices[places[0]].momentum
+        most = max((_CPU_STACK if like.is_cpu else _GPU_STACK) // like.numel(), 1)
+        # A CPU gives each thread whole matrices of a stack, so an odd one would leave some idle.
+        threads = torch.get_num_threads() if like.is_cpu else 1
+        while places:
+            count = min(len(places), most)
+            count -= count % threads if count > threads else 0
+            yield places[:count]
+            places = places[count:]
 
 
-def empty_stack(like: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """A stack, and a view of each matrix with the shape and, if it can, the strides of its tensor.
-
-    The order of the columns does not matter, so channels-last weights need no rearranging.
-    """
-    rows, columns = matrix_shape(like[0])
-    stack = like[0].new_empty(len(like), rows, columns)
-    return stack, [
-        stack.as_strided(tensor.shape, tensor.stride(), place * rows * columns)
-        if tensor.stride(0) == columns
-        else stack[place].view(tensor.shape)
-        for place, tensor in enumerate(like)
-    ]
-
-
-def orthogonalise_(stack: Tensor, steps: int, dtype: torch.dtype) -> None:
-    """Move the singular values of each matrix close to 1."""
-    x = _normalise_(stack)
+def orthogonalised(matrices: Sequence[Matrix]) -> Tensor:
+    """Those of one stack, with their singular values close to 1, in the iteration's dtype."""
+    first = matrices[0]
+    momentum_weight, steps, dtype = first.iteration
+    x = first.momentum.new_empty(len(matrices), *first.shape)
+    mixes = list(map(Matrix.view, matrices, x))
+    torch._foreach_copy_(mixes, [matrix.grad for matrix in matrices])
+    torch._foreach_lerp_(mixes, [matrix.momentum for matrix in matrices], momentum_weight)
+    _normalise_(x)
     if x.is_cpu and dtype is torch.float32:  # 16-bit products treat denormal numbers as zero
-        x = hardshrink(x, _NEGLIGIBLE)
+        hardshrink(x, _NEGLIGIBLE, out=x)
     x = x.to(dtype)
-    short, long = sorted(x.shape[1:])
-    # From this ratio on, products of small matrices save more than they cost.
-    together = _GRAM_STEPS[dtype] if long > 1.5 * short else 1
+    coefficients = (COEFFICIENTS + COEFFICIENTS[-1:] * steps)[:steps]
+    together = _steps_per_gram(min(first.shape), max(first.shape), dtype)
     with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
         for done in range(0, steps, together):
-            x = _iterate(x, min(together, steps - done))
-    stack.copy_(x)
+            x = _iterate(x, coefficients[done : done + together])
+    return x
 
 
-def _normalise_(stack: Tensor) -> Tensor:
+def _steps_per_gram(short: int, long: int, dtype: torch.dtype) -> int:
+    # From this ratio on, products of small matrices save more than they cost.
+    return _GRAM_STEPS[dtype] if long > 1.5 * short else 1
+
+
+def _normalise_(stack: Tensor) -> None:
     """Give each matrix a norm of 1. Summing in float64 would cost a copy of the stack."""
     peaks = torch.maximum(stack.amax((1, 2), keepdim=True), -stack.amin((1, 2), keepdim=True))
     stack.div_(peaks.clamp_(min=1))  # so that no square overflows
     rows = torch.linalg.vector_norm(stack, dim=2, keepdim=True)  # one long sum would drift
-    return stack.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=_MIN_NORM))
+    stack.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=_MIN_NORM))
 
 
-def _iterate(x: Tensor, steps: int) -> Tensor:
-    """`steps` times X ← ZX, with Z = aI + bA + cA² and A = XXᵀ; for a tall X, from the right.
+def _iterate(x: Tensor, coefficients: Sequence[tuple[float, float, float]]) -> Tensor:
+    """X ← ZX for each of them, with Z = aI + bA + cA² and A = XXᵀ; for a tall X, from the right.
 
     Since the next A is ZAZ, the Zs can be multiplied up without touching X.
     """
     tall = x.shape[1] > x.shape[2]
     gram = _symmetric_product(x.mT, x) if tall else _symmetric_product(x, x.mT)
     product = None
-    for left in reversed(range(steps)):
-        factor = _symmetric_product(gram, gram, polynomial=True)
-        factor.diagonal(dim1=1, dim2=2).add_(_A)
-        # This one is symmetric too, but mirroring its rounding would triple the error.
-        product = factor if product is None else factor @ product
-        if left:
+    for done, (a, b, c) in enumerate(coefficients, start=1):
+        factor = _symmetric_product(gram, gram, (b, c))
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else _symmetric_product(factor, product)
+        if done < len(coefficients):
             gram = _symmetric_product(_symmetric_product(factor, gram), factor)
     assert product is not None
     return x @ product.mT if tall else product @ x
 
 
-def _symmetric_product(left: Tensor, right: Tensor, polynomial: bool = False) -> Tensor:
-    """LR, or with `polynomial` bL + cLR. A CPU computes one triangle of it, in bands of rows."""
+def _symmetric_product(
+    left: Tensor, right: Tensor, weights: tuple[float, float] | None = None
+) -> Tensor:
+    """LR, or with `weights` bL + cLR. A CPU computes one triangle of it, in bands of columns."""
 
     def block(rows: slice, columns: slice) -> Tensor:
         sides = left[:, rows], right[:, :, columns]
-        if polynomial:
-            return torch.baddbmm(left[:, rows, columns], *sides, beta=_B, alpha=_C)
+        if weights:
+            return torch.baddbmm(left[:, rows, columns], *sides, beta=weights[0], alpha=weights[1])
         return torch.bmm(*sides)
 
     side = left.shape[1]
-    if not left.is_cpu or left.itemsize < 4 or side < 2 * _BAND:
+    if not left.is_cpu or left.itemsize < 4 or side < _MIN_BANDED:
         return block(slice(None), slice(None))
     result = left.new_empty(len(left), side, side)
     for start in range(0, side, _BAND):
-        rows, end = slice(start, start + _BAND), start + _BAND
-        result[:, rows, start:] = band = block(rows, slice(start, None))
-        result[:, end:, rows] = band[:, :, _BAND:].mT
+        columns, end = slice(start, start + _BAND), start + _BAND
+        result[:, start:, columns] = band = block(slice(start, None), columns)
+        result[:, columns, end:] = band[:, _BAND:].mT
     return result

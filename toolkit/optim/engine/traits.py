@@ -30,6 +30,7 @@ class Traits:
         adapts: It scales each tensor's step, where the group's `adapt` key is true.
         whole_tensors: It needs sums over whole tensors, which FSDP1 and DeepSpeed cannot give.
         fixed: Settings that decide what the state holds, so that a resume may not change them.
+        group_options: Settings that a group may have, and the constructor has not.
         settings: Those that it keeps outside the groups. A resume reports changes to them.
         exclusion: Whether the user has told it to exclude biases and norms by itself, or not to.
         originals: The first whose marks a plain checkpoint has is taken to have written it.
@@ -38,6 +39,7 @@ class Traits:
     adapts: bool = False
     whole_tensors: bool = False
     fixed: tuple[str, ...] = ()
+    group_options: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     exclusion: bool | None = None
     originals: tuple[Original, ...] = ()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit.errors import BadType, BadValue
+from toolkit.optim import MultiTensorOptimizer
 from toolkit.optimization.build import foreign
 from toolkit.optimization.build.combined import Combined
 from toolkit.optimization.build.inspection import (
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from toolkit.optimization import Optimization
 
 CONFIGURED = "configured"  # in each group: it tells a changed setting from a value that has moved
-IDENTITY = ("params", "param_names", "name", "embeddings", CONFIGURED)
+IDENTITY = ("params", "param_names", "name", "roles", CONFIGURED)
 
 
 class Assembly:
@@ -78,6 +79,7 @@ class Assembly:
     def finalize_group(self, group: Group, part: Optimizer) -> None:
         """Finish a group that `part` has taken, and note how it is configured."""
         group.update({key: unpacked(value) for key, value in group.items()})
+        group.pop("roles", None)  # Muon has read them, and a sharded checkpoint may lack the key
         apply_lr_scale(group)
         if (lr := group.get("lr")) is not None:
             group["lr"] = lr.clone() if isinstance(lr, Tensor) else float(lr)
@@ -96,9 +98,11 @@ class Assembly:
         settings = decide(self.module, names, rules, self.optimization.exclude_bias_and_norm)
         for param, chosen in settings.items():
             factory = chosen.optimizer or self.optimization.optimizer
-            # ZeRO shards a group without its names, so there the tables get a group of their own.
-            if chosen.is_embedding and is_zero(getattr(factory, "func", factory)):
-                settings[param] = chosen.after({"name": "embeddings"})
+            # ZeRO shards a group without its names, so there each role gets a group of its own.
+            if chosen.role and is_zero(getattr(factory, "func", factory)):
+                settings[param] = chosen.after(
+                    {"name": f"{chosen.name}_{chosen.role}" if chosen.name else chosen.role}
+                )
         return settings
 
     def _build(self, groups: list[Group]) -> Optimizer:
@@ -140,9 +144,12 @@ class Assembly:
             )
         if settings.weight_decay and "weight_decay" not in known and not traits(part).adapts:
             raise BadValue(f"a rule sets a weight decay, but {name} has none")
-        if settings.options:
+        inner = wrapper_chain(part)[-1]
+        if settings.options and not isinstance(
+            inner, MultiTensorOptimizer
+        ):  # ours check each group
             try:
-                foreign.replica(wrapper_chain(part)[-1], group, (2, 2))
+                foreign.replica(inner, group, (2, 2))
             except ValueError as error:
                 raise BadValue(f"{name} rejects a rule's options: {error}") from error
 

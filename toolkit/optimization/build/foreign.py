@@ -58,7 +58,7 @@ def group_options(optimizer: Optimizer) -> set[str]:
     """The settings that may differ between its groups."""
     known = set(getattr(optimizer, "defaults", ()))
     if hasattr(optimizer, "traits"):
-        return known
+        return known | set(optimizer.traits.group_options)
     return known - _FOR_ALL_GROUPS | _ONLY_IN_GROUPS.get(type(optimizer).__module__, set())
 
 

@@ -1,11 +1,17 @@
-"""Keep weights that are unfrozen in mid-run in step across DDP ranks."""
+"""Under DDP, keep late gradients in step, and let the ranks share Muon's products."""
+
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from toolkit.optim import Muon
+from toolkit.optimization.build.inspection import is_zero, wrapper_chain
 from toolkit.optimization.helper import Helper
+from toolkit.support.lightning_internals import averages_weights
 
 
 class LateGradientSync(Helper):
@@ -27,3 +33,25 @@ class LateGradientSync(Helper):
                 pending.append(dist.all_reduce(param.grad, group=group, async_op=True))
         for work in pending:
             work.wait()
+
+
+class SharedMuon(Helper):
+    """Gives each Muon DDP's process group, where all ranks have the same weights and gradients."""
+
+    def __init__(self, trainer: Trainer, parts: list[Optimizer]) -> None:
+        model: Any = trainer.model
+        # ZeRO has given each rank other parameters already.
+        chains = [chain for chain in map(wrapper_chain, parts) if not any(map(is_zero, chain))]
+        are_equal = not (model.parameters_to_ignore or averages_weights(trainer))
+        self.muons = [
+            inner
+            for *_, inner in chains
+            if are_equal and isinstance(inner, Muon) and inner.process_group is None
+        ]
+        for muon in self.muons:
+            muon.process_group = model.process_group
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        super().teardown()
+        for muon in self.muons:
+            muon.process_group = None

@@ -3,41 +3,48 @@
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch import LightningModule, Trainer
 
+from toolkit.errors import BadValue
 from toolkit.support import lightning_arguments
 from toolkit.support import lightning_internals as internals
 
 
 def reapply_cli_overrides(module: LightningModule) -> None:
     """For the Optimization. This must come before the CLI saves its config."""
-    if not _is_stored(module):
+    if not _is_stored(module) or (cli := _command_line(module.trainer)) is None:
         return
-    if savers := internals.lightnings_callbacks(module.trainer, "SaveConfigCallback"):
-        saver = savers[0]
-        parser, config = saver.parser, saver.config
-        if not config.get("ckpt_path") or saver.already_saved:
-            return
-        if (words := lightning_arguments.parsed_words(parser)) is None:
-            return _warn()
-        wanted = parser.parse_args(words, namespace=config.clone())
-        key = "model.init_args" if "model.class_path" in config else "model"
-        key += ".optimization"
-        old, new = (lightning_arguments.dumped(parser, side, key) for side in (config, wanted))
-        if old != new:
-            config[key] = wanted[key]
-            built = lightning_arguments.built_argument(type(module), "optimization", new)
-            module.optimization = _changed(module.optimization, built, old, new)
-            lightning_arguments.set_hyperparameter(module, "optimization", new)
+    parser, config, parse_again = cli
+    if not config.get("ckpt_path") or module.trainer.global_step:  # or it has trained already
+        return
+    wanted = parse_again()
+    key = "model.init_args" if "model.class_path" in config else "model"
+    key += ".optimization"
+    old, new = (lightning_arguments.dumped(parser, side, key) for side in (config, wanted))
+    if old != new:
+        config[key] = wanted[key]
+        built = lightning_arguments.built_argument(type(module), "optimization", new)
+        module.optimization = _changed(module.optimization, built, old, new)
+        lightning_arguments.set_hyperparameter(module, "optimization", new)
 
 
-def warn_if_out_of_reach(module: LightningModule) -> None:
-    """Without that callback, nothing leads from a Trainer to the command line."""
+def check_within_reach(module: LightningModule) -> None:
     trainer = module.trainer
-    unseen = not internals.lightnings_callbacks(trainer, "SaveConfigCallback")
-    if unseen and trainer.ckpt_path and _is_stored(module):
-        _warn()
+    is_spawned = internals.spawns_all_ranks(trainer.strategy.launcher)
+    if is_spawned and trainer.ckpt_path and _is_stored(module) and not _command_line(trainer):
+        raise BadValue(
+            "a LightningCLI takes `optimization` from the checkpoint, whatever it is told, and a "
+            "spawned process cannot see the command line to put that right. Keep the CLI's "
+            "save_config_callback, use the strategy ddp, or call "
+            "save_hyperparameters(ignore='optimization')"
+        )
+
+
+def _command_line(trainer: Trainer) -> lightning_arguments.CommandLine | None:
+    """A spawned process has only what the CLI's callback has brought along."""
+    savers = internals.lightnings_callbacks(trainer, "SaveConfigCallback")
+    running = lightning_arguments.running_cli(trainer)
+    return running or (lightning_arguments.savers_cli(savers[0]) if savers else None)
 
 
 def _is_stored(module: LightningModule) -> bool:
@@ -56,11 +63,3 @@ def _changed(present: Any, built: Any, old: Any, new: Any) -> Any:
     old, new = (side.get("init_args", side) for side in (old, new))
     names = [field.name for field in fields(built) if old.get(field.name) != new.get(field.name)]
     return replace(present, **{name: getattr(built, name) for name in names})
-
-
-def _warn() -> None:
-    rank_zero_warn(
-        "if a LightningCLI resumes this run with --ckpt_path, it has taken `optimization` from the "
-        "checkpoint, whatever it was told. To change it, call "
-        "save_hyperparameters(ignore='optimization') or keep the CLI's save_config_callback"
-    )

@@ -1,23 +1,26 @@
 """Load an optimizer from a checkpoint so that the user's present settings win."""
 
+from collections import defaultdict
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from toolkit.errors import BadValue
 from toolkit.migrate import FORMAT, FORMAT_KEY, MIGRATIONS, Checkpoint, migrate
+from toolkit.optim import MultiTensorOptimizer
 from toolkit.optim.engine.loading import StateDict, regroup
 from toolkit.optimization.build.assembly import CONFIGURED, IDENTITY
 from toolkit.optimization.build.combined import ADDED
-from toolkit.optimization.build.inspection import traits
+from toolkit.optimization.build.inspection import all_optimizers, traits
 from toolkit.optimization.helper import Helper
 from toolkit.optimization.integrations.finetuning import AddedGroups
 from toolkit.optimization.resume.changed_settings import Changes
 from toolkit.optimization.resume.plain_checkpoint import PlainCheckpoint
 from toolkit.rules.grouping import Group
-from toolkit.support.lightning_internals import loaded_checkpoint
+from toolkit.support.lightning_internals import before_loading, is_lightnings, loaded_checkpoint
 
 
 class Resume(Helper):
@@ -29,6 +32,10 @@ class Resume(Helper):
         self._load = self.optimizer.load_state_dict
         if checkpoint := loaded_checkpoint(added.trainer):
             self.on_load_checkpoint(added.trainer, self.assembly.module, checkpoint)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if is_lightnings(trainer.strategy, "ModelParallelStrategy"):
+            before_loading(trainer, self._announce_sharded_state)
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: Checkpoint) -> None:
         migrate(checkpoint, str(trainer.ckpt_path), MIGRATIONS)
@@ -55,6 +62,22 @@ class Resume(Helper):
                 group["lr"] = float(group["lr"])
         self._load(regroup(saved, groups))
         changes.log()
+
+    def _announce_sharded_state(self, path: Any) -> None:
+        """Such a checkpoint is read into the state that a trial step makes, so that must fit it."""
+        if not Path(path, ".metadata").is_file():
+            return
+        from torch.distributed.checkpoint import FileSystemReader
+
+        prefix = f"optimizer_{self.added.trainer.optimizers.index(self.optimizer)}.state."
+        keys = defaultdict(set)
+        for entry in FileSystemReader(path).read_metadata().state_dict_metadata:
+            name, _, key = entry.removeprefix(prefix).rpartition(".")
+            keys[name].add(key)
+        for inner in all_optimizers(self.optimizer):
+            if isinstance(inner, MultiTensorOptimizer):
+                for param, names in self.assembly.names.items():
+                    inner._expect_state(param, keys[names[0]])
 
     def _check_count(self) -> None:
         trainer = self.added.trainer

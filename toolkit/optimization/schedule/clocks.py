@@ -33,6 +33,12 @@ class Clock:
         # A Trainer that has trained something else does not start at 0.
         self._shift, self._first_epoch = -trainer.global_step, trainer.current_epoch
         self._follow_epochs = False
+        self.real_batches: int | None = None  # of the last epoch, if its data ran out early
+
+    @property
+    def batches(self) -> float:
+        """In an epoch. A stream may end before `limit_train_batches`, or before its `len`."""
+        return min(self.real_batches or math.inf, self.trainer.num_training_batches)
 
     @property
     def step(self) -> int:
@@ -52,11 +58,12 @@ class Clock:
 
     def state_dict(self) -> State:
         lengths = {"total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
+        lengths["real_batches"] = self.real_batches
         return {"last_epoch": self.step, "first_epoch": self._first_epoch, **lengths}
 
     def load_state_dict(self, state: State) -> None:
         self._set_step(state["last_epoch"])
-        self._first_epoch = state["first_epoch"]
+        self._first_epoch, self.real_batches = state["first_epoch"], state.get("real_batches")
         self.total_steps, self.steps_per_epoch = state["total_steps"], state["steps_per_epoch"]
         self._follow_epochs = False
 
@@ -65,6 +72,11 @@ class Clock:
         unknown = {"total_steps": None, "steps_per_epoch": None}
         self.load_state_dict({"last_epoch": step, "first_epoch": 0} | unknown)
         self._follow_epochs = True
+
+    def follow_epochs(self) -> None:
+        """Take the position from the next batch's place in its epoch, if epochs end the run."""
+        self._follow_epochs = True
+        self.measure()
 
     def measure(self) -> None:
         """Call this when training starts, and whenever the loader or the accumulation changes."""
@@ -101,8 +113,7 @@ class Clock:
         self._shift = step - self.trainer.global_step
 
     def _trainers_epoch(self) -> int | None:
-        batches = self.trainer.num_training_batches
-        accumulation = self.trainer.accumulate_grad_batches
+        batches, accumulation = self.batches, self.trainer.accumulate_grad_batches
         return None if math.isinf(batches) else math.ceil(batches / accumulation)
 
     def _epochs(self, per_epoch: int | None) -> int | None:

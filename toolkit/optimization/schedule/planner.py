@@ -14,9 +14,15 @@ from toolkit.optimization.schedule.clocks import State
 from toolkit.optimization.schedule.scheduler import GroupScheduler
 from toolkit.optimization.schedule.table import summary
 from toolkit.schedules import WarmupConstant
-from toolkit.support.lightning_internals import attached_trainer, loaded_checkpoint
+from toolkit.support.lightning_internals import (
+    attached_trainer,
+    loaded_checkpoint,
+    next_batch_index,
+)
+from toolkit.support.lightning_loop import was_cut_short
 
 POSITIONS = "layerwise_positions"  # on a module and in a checkpoint: where training has got to
+CUT_SHORT = "layerwise_cut_short"  # on a module: its run has fewer epochs than it was designed for
 
 
 def saved_positions(module: Any) -> dict[int, State]:
@@ -59,7 +65,7 @@ class Planner(Helper):
         self.scheduler.is_planned = True
         self.clock.measure()
         self._plan(trainer)
-        self._check_warmups()
+        self._check_warmups(trainer)
         if trainer.is_global_zero:
             rich.print(summary(self.scheduler))
 
@@ -70,10 +76,13 @@ class Planner(Helper):
             if plateaus.members or self.optimization.interval == "epoch":
                 self.scheduler.apply()
 
-    def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.scheduler.plateaus.note_ending()
+        if not was_cut_short(trainer) and math.isfinite(trainer.num_training_batches):
+            self.clock.real_batches = None if trainer.is_last_batch else next_batch_index(trainer)
 
-    on_validation_end = on_train_epoch_end
+    def on_validation_end(self, *_: Any, **__: Any) -> None:
+        self.scheduler.plateaus.note_ending()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -96,17 +105,17 @@ class Planner(Helper):
 
     def _present_shape(self, trainer: Trainer) -> tuple[Any, ...]:
         accumulation = trainer.accumulate_grad_batches
-        return trainer.num_training_batches, accumulation, self.scheduler.requested_lr
+        return self.clock.batches, accumulation, self.scheduler.requested_lr
 
     def _plan(self, trainer: Trainer) -> None:
         scheduler, clock, before = self.scheduler, self.clock, self.scheduler.run
         self._shape = batches, accumulation, _ = self._present_shape(trainer)
-        batch_size, replicas = self._batch_size(trainer), _replicas(trainer)
-        global_batch = batch_size and batch_size * replicas * accumulation
+        batch_size, processes = self._batch_size(trainer), replicas(trainer)
+        global_batch = batch_size and batch_size * processes * accumulation
         scale = self._lr_scale(global_batch)
         scheduler.run = {
             "batch size": batch_size,
-            "processes": replicas,
+            "processes": processes,
             "accumulation": accumulation,
             "global batch": global_batch,
             "lr scaling factor": scale,
@@ -145,21 +154,30 @@ class Planner(Helper):
             )
         return self.optimization.lr_factor(global_batch)
 
-    def _check_warmups(self) -> None:
+    def _check_warmups(self, trainer: Trainer) -> None:
         total, groups = self.clock.total_steps, self.scheduler.optimizer.param_groups
         if total is None or not self.clock.is_exact:
             return
         schedules = map(self.scheduler.schedule_of, groups)
         warming = [schedule for schedule in schedules if isinstance(schedule, WarmupConstant)]
         warmup = max((one.warmup_length(self.clock.steps_per_epoch) for one in warming), default=0)
-        if warmup > total:
-            rank_zero_warn(
-                f"the warm-up ({warmup} steps) is longer than the run ({total} steps): "
-                "the lr will rise throughout and never reach its peak"
+        if warmup <= total:
+            return
+        problem = f"the warm-up ({warmup} steps) is longer than the run ({total} steps)"
+        if not self.clock.step and not self._is_cut_short(trainer):
+            raise BadValue(
+                f"{problem}, so the lr would never reach its peak. Shorten the warm-up, or raise "
+                "max_epochs. For a trial, stop the run with max_steps"
             )
+        rank_zero_warn(f"{problem}: the lr will rise throughout and never reach its peak")
+
+    def _is_cut_short(self, trainer: Trainer) -> bool:
+        limit = trainer.limit_train_batches  # which overfit_batches and fast_dev_run set too
+        has_few_batches = isinstance(limit, int) or limit < 1
+        return has_few_batches or trainer.max_steps >= 0 or CUT_SHORT in vars(self.module)
 
 
-def _replicas(trainer: Trainer) -> int:
+def replicas(trainer: Trainer) -> int:
     """Processes with different data: tensor-parallel ones share theirs."""
     sampling = trainer.distributed_sampler_kwargs or {}
     return sampling.get("num_replicas", trainer.world_size)

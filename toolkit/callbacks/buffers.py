@@ -1,0 +1,86 @@
+"""Copies of a module's buffers, to undo what a forward pass has done to them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from toolkit.support.devices import local_shard
+
+_SMALL = 1 << 16  # elements; such a buffer is copied every time
+
+Place = tuple[nn.Module, str]
+
+
+class BufferBackup:
+    """A large buffer, such as a mask, is copied again only if it has been seen to move."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._layers = list(module.modules())
+        self._copies: dict[Place, Tensor] = {}
+        self._still: dict[Place, tuple[int, int]] = {}  # the large ones that have not moved
+        self._saves = 0
+
+    def save(self) -> None:
+        self._saves += 1
+        # A write through `.data` shows only in the values, so they are compared ever more rarely.
+        compares = self._saves.bit_count() == 1
+        pairs = []
+        for place, buffer in self._buffers():
+            copy = self._copies.get(place)
+            if copy is None or not _fits(copy, buffer):
+                self._copies[place] = local_shard(buffer).detach().clone()
+                if buffer.numel() > _SMALL:
+                    self._still[place] = _stamp(buffer)
+            elif self._has_moved(place, buffer) or (
+                compares and not copy.equal(local_shard(buffer))
+            ):
+                self._still.pop(place, None)
+                pairs.append((copy, local_shard(buffer)))
+        _copy_all(pairs)
+
+    def restore(self) -> None:
+        _copy_all(
+            [
+                (local_shard(buffer), copy)
+                for place, buffer in self._buffers()
+                if (copy := self._copies.get(place)) is not None and _fits(copy, buffer)
+                if self._has_moved(place, buffer) or not local_shard(buffer).isfinite().all()
+            ]
+        )
+
+    def _has_moved(self, place: Place, buffer: Tensor) -> bool:
+        return place not in self._still or self._still[place] != _stamp(buffer)
+
+    def _buffers(self) -> Iterator[tuple[Place, Tensor]]:
+        """Afresh each time, as a module may replace one."""
+        for layer in self._layers:
+            for name, buffer in layer._buffers.items():
+                if buffer is not None and _can_be_restored(buffer):
+                    yield (layer, name), buffer
+
+
+def _can_be_restored(buffer: Tensor) -> bool:
+    """An expanded tensor cannot be written to, so it has not moved either."""
+    if is_lazy(buffer) or buffer.is_inference() or buffer.layout is not torch.strided:
+        return False
+    return buffer.is_contiguous() or 0 not in buffer.stride()
+
+
+def _stamp(buffer: Tensor) -> tuple[int, int]:
+    return local_shard(buffer).data_ptr(), buffer._version
+
+
+def _fits(copy: Tensor, buffer: Tensor) -> bool:
+    return (copy.shape, copy.dtype) == (local_shard(buffer).shape, buffer.dtype)
+
+
+@torch.no_grad()
+def _copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    by_dtype = defaultdict(list)  # a mixed list would take a launch for each tensor
+    for target, source in pairs:
+        by_dtype[target.dtype].append((target, source))
+    for alike in by_dtype.values():
+        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
