@@ -48,7 +48,9 @@ def loss(contender: str, lr: float, seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lrs", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3, 16e-3, 32e-3])
+    parser.add_argument(
+        "--lrs", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3, 8e-3, 16e-3, 32e-3]
+    )
     args = parser.parse_args()
     torch.set_num_threads(1)
     silence_lightning()

@@ -19,8 +19,8 @@ from toolkit.optim import Muon
 
 CONTEXT = 64
 OPTIMIZERS = {
-    "muon": partial(Muon, lr=1e-2, weight_decay=0.1),
-    "adamw": partial(torch.optim.AdamW, lr=4e-3, weight_decay=0.1),
+    "muon": partial(Muon, lr=16e-3, weight_decay=0.1),
+    "adamw": partial(torch.optim.AdamW, lr=2e-3, weight_decay=0.1),
 }
 
 

@@ -44,6 +44,7 @@ def test_the_released_manuals_programs_are_todays_but_for_one_call(old):
     [
         *("optimizers", "migrating", "rules-and-schedules", "several-optimizers", "compatibility"),
         *("callbacks", "data", "images", "python", "errors", "large-batches", "models"),
+        "language-models",
     ],
 )
 @pytest.mark.usefixtures("no_report", "hub")
@@ -154,3 +155,10 @@ def test_the_example_module_learns():
 
 def test_the_example_loop_learns():
     assert runpy.run_path(str(ROOT / "examples/plain_loop.py"))["loss"] < 0.01
+
+
+@pytest.mark.slow
+def test_the_example_language_model_learns_and_more_with_muon():
+    names = runpy.run_path(str(ROOT / "examples/language_model.py"))
+    muon, adamw = (names["train"](names["OPTIMIZERS"][name], 50) for name in ("muon", "adamw"))
+    assert muon < adamw < 3  # from ln 256 = 5.5

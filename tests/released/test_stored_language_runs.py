@@ -22,4 +22,4 @@ def test_a_run_keeps_its_grouping_and_its_order():
 @pytest.mark.slow
 def test_and_so_does_a_sharded_one():
     on_two_ranks(language_runs.__file__, STORED / "sharded", "resume")
-    assert_reaches_the_stored_weights(torch.load("reached.pt")["weights"], STORED / "sharded")
+    torch.testing.assert_close(torch.load("reached.pt"), torch.load(STORED / "sharded/reached.pt"))

@@ -1,6 +1,7 @@
 """The checkpoint of a user's own module with the mixin is data too."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -86,3 +87,68 @@ def test_a_plain_optimization_calls_no_module(form):
     torch.save(checkpoint, "theirs.ckpt")
     with pytest.raises(Refusal, match="could not restore"):
         trained(Regressor.load_from_checkpoint("theirs.ckpt"))
+
+
+class Configurable(Regressor):
+    def __init__(
+        self,
+        optimization: Optimization,
+        layer: torch.nn.Module | None = None,
+        activation: Callable = torch.nn.functional.gelu,
+        anything=None,
+        text: str = "",
+    ):
+        super().__init__(optimization)
+        self.save_hyperparameters()
+
+
+@pytest.fixture
+def with_setting(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    words = ["--model.optimization.optimizer=torch.optim.SGD"]
+    checkpoint = trained(LightningCLI(Configurable, args=words, run=False).model)
+    Path("stranger.py").write_text("def run(): pass")
+    Path("layer.yaml").write_text("class_path: stranger.run")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def load(**changes):
+        checkpoint["hyper_parameters"].update(changes)
+        torch.save(checkpoint, "theirs.ckpt")
+        try:
+            return Configurable.load_from_checkpoint("theirs.ckpt")
+        finally:
+            assert "stranger" not in sys.modules
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"layer": {"class_path": "stranger.run"}},
+        {"layer": "stranger.run"},
+        {"layer": "{class_path: stranger.run}"},
+        {"activation": "stranger.run"},
+        {"activation": "os.getcwd"},
+        {"anything": [{"class_path": "stranger.run"}]},
+        {"anything": {"class_path": "tempfile.TemporaryDirectory"}},
+    ],
+    ids=str,
+)
+def test_no_other_hyperparameter_brings_in_code(with_setting, setting):
+    with pytest.raises(Refusal, match="may not bring in code"):
+        with_setting(**setting)
+
+
+def test_nor_does_a_file_that_it_names(with_setting):
+    with pytest.raises(Exception, match=r"layer\.yaml"):
+        with_setting(layer="layer.yaml")
+
+
+def test_layers_functions_and_any_text_still_load(with_setting):
+    Path("data").mkdir()
+    texts = {"anything": ["/data/images", "data.csv", "google/vit", "v1.2"], "text": "stranger.run"}
+    model = with_setting(layer={"class_path": "torch.nn.Tanh"}, **texts)
+    assert (
+        model.hparams["anything"] == texts["anything"] and model.hparams["text"] == "stranger.run"
+    )

@@ -1,8 +1,11 @@
 import copy
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -156,3 +159,38 @@ def test_lazy_layers_get_their_weights():
 def test_what_cannot_work_is_an_error(module, inputs, size, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         micro_batched(module, inputs, size)
+
+
+class Jitter(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.torchs = draw, torch.Generator().manual_seed(0)
+        self.pythons, self.numpys = random.Random(0), np.random.default_rng(0)
+
+    def forward(self, rows):
+        return rows * (0.5 + self.draw(self))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda _: random.random(),
+        lambda _: np.random.rand(),
+        lambda layer: layer.pythons.random(),
+        lambda layer: layer.numpys.random(),
+        lambda layer: torch.rand((), generator=layer.torchs),
+    ],
+)
+def test_the_second_pass_repeats_every_generators_draws(draw):
+    def run(call):
+        seed_everything(0, verbose=False)
+        return [*outcome(module, inputs, call), torch.tensor(random.random())]
+
+    module, inputs = net(Jitter(draw)), torch.randn(10, 5)
+    assert_same(run(in_pieces(4)), run(by_hand(4)), 1e-6)
+
+
+def test_a_second_pass_that_differs_is_an_error():
+    hidden = random.Random(0)
+    with pytest.raises(ValueError, match=r"another result.*random numbers"):
+        outcome(net(Jitter(lambda _: hidden.random())), torch.randn(10, 5), in_pieces(4))

@@ -1,4 +1,5 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -73,3 +74,41 @@ def test_a_scalers_overflow_does_not_trip_it():
 def test_only_bad_steps_in_a_row_count():
     guard = NonFiniteGuard("skip", max_skips=2)
     assert_same(trained([BAD, BAD, GOOD[0], BAD, BAD], guard), trained(GOOD[:1]))
+
+
+class Centring(Regressor):
+    """With a buffer of each size, moved in one of the ways that people write it."""
+
+    def __init__(self, move):
+        super().__init__(Optimization(partial(LaProp, lr=0.01)))
+        self.move = move
+        for name, size in {"centre": 6, "codebook": 10**5, "mask": 10**5}.items():
+            self.register_buffer(name, torch.zeros(size))
+        self.register_buffer("ids", torch.arange(4).expand(2, 4), persistent=False)
+
+    def training_step(self, batch):
+        for name in ("centre", "codebook"):
+            self.move(self, name, batch[0].mean())
+        return super().training_step(batch)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda module, name, step: getattr(module, name).add_(step),
+        lambda module, name, step: getattr(module, name).data.add_(step),
+        lambda module, name, step: setattr(module, name, getattr(module, name) + step),
+    ],
+    ids=["in place", "through data", "replaced"],
+)
+@pytest.mark.parametrize("place", [0, 1, 3])
+def test_every_buffer_is_put_back_and_a_large_constant_one_is_not_copied(move, place):
+    module, batches = Centring(move), [*GOOD[:place], BAD, *GOOD[place:]]
+    with (
+        pytest.warns(UserWarning, match="skipped"),
+        mock.patch("torch._foreach_copy_", wraps=torch._foreach_copy_) as copies,
+    ):
+        skipped = trained(batches, NonFiniteGuard("skip"), module=module)
+    assert_same(skipped, trained(GOOD, module=Centring(move)))
+    copied = [tensor for call in copies.call_args_list for side in call.args for tensor in side]
+    assert copied and not any(tensor is module.mask for tensor in copied)

@@ -74,7 +74,8 @@ def by_hand(model, **settings):
         optimizer.zero_grad()
         model(batch).backward()
         seen = observed(optimizer.step)
-    assert copy.deepcopy(optimizer.process_group and optimizer) is not optimizer
+    if settings.get("process_group"):
+        assert copy.deepcopy(optimizer).process_group is None
     return seen
 
 

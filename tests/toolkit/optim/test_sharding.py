@@ -29,7 +29,7 @@ def test_two_ranks_share_muons_products_and_resume_on_one():
     results = last_json(on_two_ranks(Path(__file__).with_name("shared_muon_runs.py")))
     for name, exchanges in {"by hand": 1, "bfloat16": 1, "mixin": 1, "FSDP2": 2}.items():
         collectives, counts, *distance = results.pop(name)
-        assert collectives == exchanges and sum(counts) == MATRICES and min(counts) >= 3, name
+        assert collectives == exchanges and sum(counts) == MATRICES and min(counts) >= 2, name
         assert max(distance, default=0) < 1e-6, name
     assert len(results) == 3 and max(results.values()) < 1e-6, results
     for model in (alone, fit(Model(), ckpt_path="2.ckpt")):

@@ -1,5 +1,6 @@
 """Fine-tuning callbacks, tuners, Hydra, LightningCLI and pytorch_lightning, beyond the table."""
 
+import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     StochasticWeightAveraging,
 )
-from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
@@ -24,6 +25,7 @@ from torch.optim import SGD, AdamW
 
 from tests.modules import Record, Regressor, SaveAt, dataset, fit, loader, trainer
 from tests.optimizer_cases import assert_same
+from tests.processes import quick_spawn
 from tests.toolkit.optimization.by_hand import GAN
 from tests.toolkit.optimization.test_compatibility import SWEEP, Model, Thaw, build
 from toolkit import Optimization, OptimizerMixin, Rule, WarmupCosine, WarmupLinear, WarmupStep
@@ -325,8 +327,34 @@ def test_the_command_line_wins_over_the_checkpoint_in_ones_own_cli(cli):
     stored = torch.load(resumed.trainer.checkpoint_callback.best_model_path)["hyper_parameters"]
     for settings in (config["model"], stored):
         assert settings["optimization"]["optimizer"]["init_args"]["lr"] == 0.001
-    with pytest.warns(UserWarning, match="save_hyperparameters"):
-        cli(*first, "--trainer.max_epochs=2", "--ckpt_path=4.ckpt", save_config_callback=None)
+
+
+@pytest.mark.parametrize("saver", [SaveConfigCallback, None])
+@pytest.mark.parametrize("as_dict", [True, False])
+def test_and_without_the_clis_callback_or_with_a_dict(cli, saver, as_dict):
+    def run(lr, epochs, **resume):
+        optimizer = {"class_path": "toolkit.optim.Adamax", "init_args": {"lr": lr}}
+        given = {"model": {"optimization": {"optimizer": optimizer}}, **resume}
+        given["trainer"] = {"max_epochs": epochs, "accelerator": "cpu"}
+        args = {"fit": given} if as_dict else ["fit", f"--config={json.dumps(given)}"]
+        return LightningCLI(Logged, args=args, save_config_callback=saver).trainer
+
+    path = run(0.1, 1).checkpoint_callback.best_model_path
+    assert set(by_name(run(0.001, 2, ckpt_path=path), "lr").values()) == {0.001}
+
+
+@pytest.mark.slow
+def test_spawned_ranks_without_that_callback_are_an_error(cli):
+    words = ["--model.optimization.optimizer=torch.optim.SGD", "--trainer.max_epochs=1"]
+    cli(*words)
+    settings = {"strategy": quick_spawn(), "accelerator": "cpu", "devices": 1}
+    with pytest.raises(Exception, match="save_config_callback"):
+        LightningCLI(
+            Logged,
+            args=["fit", *words, "--ckpt_path=4.ckpt"],
+            trainer_defaults=settings,
+            save_config_callback=None,
+        )
 
 
 def test_rich_rules_from_yaml_under_a_subclass_cli(cli):
