@@ -28,6 +28,7 @@ reference: .venv/.base
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.optimizer_step
 	$(BIN)/python -m benchmarks.muon_step --float32-only
+	$(BIN)/python -m benchmarks.muon_ranks
 	$(BIN)/python -m benchmarks.augmentation
 	$(BIN)/python -m benchmarks.sources
 	$(BIN)/python -m benchmarks.monitor_cost

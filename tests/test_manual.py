@@ -100,7 +100,7 @@ def test_the_reference_is_up_to_date_and_whole():
 
 def test_the_mixin_in_the_readme():
     data = TensorDataset(torch.randn(4, 3, 32, 32), torch.arange(4))
-    runner = trainer(max_epochs=1, callbacks=[record := Record()])
+    runner = trainer(max_epochs=100, max_steps=2, callbacks=[record := Record()])
     runner.fit(run_examples("README.md")["Model"](), DataLoader(data, 2))
     peak = 0.3 * 2 / 256
     assert record.first == pytest.approx([peak / 20, 2 * peak / 20])

@@ -1,7 +1,8 @@
 """A small language model with Muon, an untied head and a stack of experts, on shuffled data.
 
 `python tests/released/language_runs.py FOLDER` stores a run for the installed version. On two
-ranks it stores one under FSDP2, or with `resume` after the folder goes on from it.
+ranks it stores one under FSDP2, in one file if the folder's name is `gathered`. With `resume` after
+the folder it goes on from it.
 """
 
 import os
@@ -49,7 +50,8 @@ def run(epochs, ckpt_path=None, save_to=None):
     seed_everything(0, verbose=False)
     data, settings = DataLoader(torch.randint(11, (16, 5)), 4, shuffle=True), {}
     if is_sharded := "WORLD_SIZE" in os.environ:
-        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        in_shards = Path(sys.argv[1]).name != "gathered"
+        strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=in_shards)
         settings = {"strategy": strategy, "devices": 2}
     model = (Sharded if is_sharded else Model)(save_to)
     trainer(max_epochs=epochs, **settings).fit(model, data, ckpt_path=ckpt_path)

@@ -209,6 +209,24 @@ def test_what_an_epochs_start_does_to_stored_state_is_done_once():
     assert lrs()[10:] == lrs(ckpt_path="10.ckpt")
 
 
+@pytest.mark.parametrize("epoch", [0, 1])
+@pytest.mark.parametrize("change", ["adds a group", "configures anew"])
+def test_a_hook_that_changes_the_optimizer_does_so_once(change, epoch):
+    class Changing(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch != epoch:
+                return
+            if change == "configures anew":
+                trainer.strategy.setup_optimizers(trainer)
+            else:
+                group = {"params": list(module.net[2].parameters()), "lr": 0.003}
+                module.optimizers().add_param_group(group)
+
+    unbroken = Run()(Changing(), SaveEach(EACH_BATCH))
+    assert distance(unbroken, Run()()) > 0 or (change, epoch) == ("configures anew", 0)
+    assert distance(Run()(Changing(), ckpt_path="8.ckpt"), unbroken) == 0
+
+
 def test_an_epoch_that_has_only_its_end_left_finds_the_last_metrics():
     class Logging(Regressor):
         def training_step(self, batch):

@@ -141,11 +141,11 @@ def test_a_model_built_by_a_users_cli_loads():
     assert record.first == [0.25]
 
 
-def test_another_batch_size_within_an_epoch_goes_on_from_lightnings_batch():
+def test_another_batch_size_within_an_epoch_goes_on_at_the_same_sample():
     optimization = Optimization(partial(SGD, lr=1), WarmupLinear())
     fit(optimization, max_epochs=3, callbacks=[SaveAt(6)])  # two batches into the second epoch
     _, record = fit(optimization, loader(4), "6.ckpt", max_epochs=3)
-    assert record.first == pytest.approx([1 - step / 24 for step in range(8 + 2, 24)])
+    assert record.first == pytest.approx([1 - step / 24 for step in range(8 + 4, 24)])
 
 
 def test_a_wrappers_and_a_torch_schedulers_changes_are_logged(changes):

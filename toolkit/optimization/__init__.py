@@ -116,7 +116,7 @@ class Optimization:
         helpers: list[Helper] = [overrides, added, FoundLr(scheduler), planner, plain, resume]
         if schedule_free := with_modes(assembly.optimizer):
             helpers.append(ModeSwitch(schedule_free))
-        if not earlier:
+        if not active_helpers(trainer, ExactResume):
             helpers.append(ExactResume(trainer))
         if isinstance(trainer.model, DistributedDataParallel):
             helpers.append(SharedMuon(trainer, assembly.parts))

@@ -12,6 +12,7 @@ class Helper(Callback):
     """Serves one fit. It stays afterwards, for a checkpoint that is saved then."""
 
     finished = False
+    outlasts_optimizers = False  # if they are configured anew within the fit
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.finished = True
@@ -42,7 +43,8 @@ def active_helpers(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
 def finish_helpers(trainer: Trainer) -> None:
     """The optimizers are about to be configured anew."""
     for helper in active_helpers(trainer, Helper):
-        helper.teardown()
+        if not helper.outlasts_optimizers:
+            helper.teardown()
 
 
 def install(trainer: Trainer, helpers: list[Helper]) -> None:

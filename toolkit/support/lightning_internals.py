@@ -142,15 +142,15 @@ def averages_weights(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_model_averaging_period", None) is not None
 
 
-def before_loading(trainer: Trainer, action: Callable[[Any], None]) -> None:
-    """Tell `action` the path of the checkpoint that a sharding strategy loads after its setup."""
+def before_loading(trainer: Trainer, action: Callable[[Any, bool | None], None]) -> None:
+    """Tell `action` of the checkpoint that a sharding strategy loads after its setup."""
     strategy = trainer.strategy
     load = strategy.load_checkpoint
 
-    def tell_and_load(path: Any, *args: Any, **kwargs: Any) -> Checkpoint:
+    def tell_and_load(path: Any, weights_only: bool | None = None) -> Checkpoint:
         vars(strategy).pop("load_checkpoint", None)
-        action(path)
-        return load(path, *args, **kwargs)
+        action(path, weights_only)
+        return load(path, weights_only=weights_only)
 
     vars(strategy)["load_checkpoint"] = tell_and_load
 

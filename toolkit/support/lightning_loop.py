@@ -126,13 +126,12 @@ def go_on_after(trainer: Trainer, position: Position) -> None:
 
 def run_epoch_start_hooks(trainer: Trainer, callbacks: Iterable[Callback]) -> None:
     """Those callbacks', and then the module's."""
-    registered = vars(trainer)["callbacks"]
-    vars(trainer)["callbacks"] = list(callbacks)
-    try:
-        call._call_callback_hooks(trainer, "on_train_epoch_start")
-    finally:
-        vars(trainer)["callbacks"] = registered
-    call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+    module, hook = trainer.lightning_module, "on_train_epoch_start"
+    outer, module._current_fx_name = module._current_fx_name, hook  # which `self.log` asks for
+    for callback in callbacks:
+        callback.on_train_epoch_start(trainer, module)
+    module._current_fx_name = outer
+    call._call_lightning_module_hook(trainer, hook)
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:

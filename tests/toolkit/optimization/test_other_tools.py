@@ -25,7 +25,6 @@ from torch.optim import SGD, AdamW
 
 from tests.modules import Record, Regressor, SaveAt, dataset, fit, loader, trainer
 from tests.optimizer_cases import assert_same
-from tests.processes import quick_spawn
 from tests.toolkit.optimization.by_hand import GAN
 from tests.toolkit.optimization.test_compatibility import SWEEP, Model, Thaw, build
 from toolkit import Optimization, OptimizerMixin, Rule, WarmupCosine, WarmupLinear, WarmupStep
@@ -347,7 +346,7 @@ def test_and_without_the_clis_callback_or_with_a_dict(cli, saver, as_dict):
 def test_spawned_ranks_without_that_callback_are_an_error(cli):
     words = ["--model.optimization.optimizer=torch.optim.SGD", "--trainer.max_epochs=1"]
     cli(*words)
-    settings = {"strategy": quick_spawn(), "accelerator": "cpu", "devices": 1}
+    settings = {"strategy": "ddp_spawn", "accelerator": "cpu", "devices": 1}
     with pytest.raises(Exception, match="save_config_callback"):
         LightningCLI(
             Logged,

@@ -1,1 +1,1 @@
-"""Loading an optimizer's state under changed settings, or from a plain run."""
+"""Going on from a checkpoint: the place in the data, and the optimizer's state."""

@@ -1,51 +1,71 @@
 """Run `on_train_epoch_start` again for an epoch that is resumed in its middle."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import ExitStack, contextmanager
 
-import torch
 from lightning.pytorch import Trainer
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from toolkit.optimization.helper import Helper
 from toolkit.support.devices import local_shard
-from toolkit.support.lightning_internals import callbacks_of
+from toolkit.support.lightning_internals import callbacks_of, wrapped_optimizers
 from toolkit.support.lightning_loop import run_epoch_start_hooks
 
 
 def repeat_epoch_start(trainer: Trainer) -> None:
     """For what the hooks set up in this process. What the checkpoint holds must not move twice.
 
-    So weights and the optimizers' settings are put back, and a callback with a state is left out.
+    So weights and optimizers stay as they were loaded, and a callback with a state is left out.
     """
     callbacks = [
         c for c in callbacks_of(trainer) if not isinstance(c, Helper) and not c.state_dict()
     ]
-    with _keeping_the_stored_state(trainer):
+    with ExitStack() as stack:
+        stack.enter_context(_keeping_the_weights(trainer.lightning_module))
+        stack.enter_context(_without(trainer.strategy, "setup_optimizers"))
+        for optimizer in trainer.optimizers:
+            stack.enter_context(_keeping_the_settings(optimizer))
+        for optimizer in (*trainer.optimizers, *wrapped_optimizers(trainer)):
+            stack.enter_context(_without(optimizer, "add_param_group"))
         run_epoch_start_hooks(trainer, callbacks)
 
 
 @contextmanager
-def _keeping_the_stored_state(trainer: Trainer) -> Iterator[None]:
-    module = trainer.lightning_module
-    stored = module.state_dict(keep_vars=True).keys()  # not buffers that are left unsaved
-    copies = {
-        name: local_shard(tensor.detach()).to("cpu", copy=True)
-        for name, tensor in _tensors(module)
-        if name in stored and not is_lazy(tensor)
-    }
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    settings = [
-        {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups
-    ]
+def _keeping_the_weights(module: nn.Module) -> Iterator[None]:
+    copies = {name: tensor.to("cpu", copy=True) for name, tensor in _stored_tensors(module)}
     yield
-    for name, tensor in _tensors(module):
+    for name, tensor in _stored_tensors(module):
         if name in copies:
-            local_shard(tensor.detach()).copy_(copies[name])
-    for group, kept in zip(groups, settings, strict=True):
+            tensor.copy_(copies[name])
+
+
+def _stored_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Not from `state_dict`, which would gather a sharded model."""
+    for prefix, layer in module.named_modules():
+        own = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+        for name, tensor in own:
+            if name not in layer._non_persistent_buffers_set and not is_lazy(tensor):
+                yield f"{prefix}.{name}", local_shard(tensor.detach())
+
+
+@contextmanager
+def _keeping_the_settings(optimizer: Optimizer) -> Iterator[None]:
+    settings = [(group, dict(group)) for group in optimizer.param_groups]
+    yield
+    for group, kept in settings:
         group.update(kept)
 
 
-def _tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    return chain(module.named_parameters(), module.named_buffers())
+@contextmanager
+def _without(holder: object, method: str) -> Iterator[None]:
+    """Calls to it do nothing."""
+    own = vars(holder).get(method)
+    vars(holder)[method] = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        del vars(holder)[method]
+        if own is not None:
+            vars(holder)[method] = own

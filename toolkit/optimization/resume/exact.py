@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 
 from toolkit.migrate import Checkpoint
 from toolkit.optimization.helper import Helper, active_helpers
@@ -15,6 +16,7 @@ from toolkit.optimization.resume.loader import Progress, plain_progress
 from toolkit.optimization.resume.training_data import TrainingData
 from toolkit.optimization.schedule.planner import Planner
 from toolkit.support import lightning_loop as loop
+from toolkit.support.devices import local_shard
 from toolkit.support.lightning_internals import loaded_checkpoint
 from toolkit.support.lightning_loop import Position
 from toolkit.support.random_state import Generators, RandomState, as_text
@@ -36,6 +38,8 @@ class _Mark:
 
 class ExactResume(Helper):
     """A checkpoint holds the last mark, so one from within an accumulation repeats its batches."""
+
+    outlasts_optimizers = True
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.data = trainer, TrainingData(trainer)
@@ -136,10 +140,11 @@ class ExactResume(Helper):
         text = as_text(own | {"loaders": list(map(plain_progress, mark.loaders))})
         # After an exception, the other ranks may not come.
         is_alone = self.finished and self.trainer.world_size > 1
+        metrics = self.trainer.callback_metrics if mark.position.has_begun else {}
         return {
             "position": mark.position._asdict(),
             "ranks": [] if is_alone else from_all_ranks(self.trainer, text),
-            "metrics": {k: float(v) for k, v in self.trainer.callback_metrics.items()},
+            "metrics": {k: local_shard(v) for k, v in metrics.items() if isinstance(v, Tensor)},
         }
 
     def _own_saved(self) -> dict[str, Any]:
@@ -173,7 +178,7 @@ class ExactResume(Helper):
             self.data.start_over()
         # For hooks that monitor one, if they come before the next batch.
         for name, value in self._saved.get("metrics", {}).items():
-            trainer.callback_metrics.setdefault(name, torch.tensor(value))
+            trainer.callback_metrics.setdefault(name, value)
         self._set_mark(position)
         loop.go_on_after(trainer, position)
 

@@ -1,6 +1,5 @@
 """Load an optimizer from a checkpoint so that the user's present settings win."""
 
-from collections import defaultdict
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,15 @@ from torch import Tensor
 
 from toolkit.errors import BadValue
 from toolkit.migrate import FORMAT, FORMAT_KEY, MIGRATIONS, Checkpoint, migrate
-from toolkit.optim import MultiTensorOptimizer
 from toolkit.optim.engine.loading import StateDict, regroup
 from toolkit.optimization.build.assembly import CONFIGURED, IDENTITY
 from toolkit.optimization.build.combined import ADDED
-from toolkit.optimization.build.inspection import all_optimizers, traits
+from toolkit.optimization.build.inspection import traits
 from toolkit.optimization.helper import Helper
 from toolkit.optimization.integrations.finetuning import AddedGroups
 from toolkit.optimization.resume.changed_settings import Changes
 from toolkit.optimization.resume.plain_checkpoint import PlainCheckpoint
+from toolkit.optimization.resume.sharded_state import announce_state
 from toolkit.rules.grouping import Group
 from toolkit.support.lightning_internals import before_loading, is_lightnings, loaded_checkpoint
 
@@ -35,7 +34,7 @@ class Resume(Helper):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_lightnings(trainer.strategy, "ModelParallelStrategy"):
-            before_loading(trainer, self._announce_sharded_state)
+            before_loading(trainer, self._before_sharded_loading)
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: Checkpoint) -> None:
         migrate(checkpoint, str(trainer.ckpt_path), MIGRATIONS)
@@ -63,21 +62,9 @@ class Resume(Helper):
         self._load(regroup(saved, groups))
         changes.log()
 
-    def _announce_sharded_state(self, path: Any) -> None:
-        """Such a checkpoint is read into the state that a trial step makes, so that must fit it."""
-        if not Path(path, ".metadata").is_file():
-            return
-        from torch.distributed.checkpoint import FileSystemReader
-
-        prefix = f"optimizer_{self.added.trainer.optimizers.index(self.optimizer)}.state."
-        keys = defaultdict(set)
-        for entry in FileSystemReader(path).read_metadata().state_dict_metadata:
-            name, _, key = entry.removeprefix(prefix).rpartition(".")
-            keys[name].add(key)
-        for inner in all_optimizers(self.optimizer):
-            if isinstance(inner, MultiTensorOptimizer):
-                for param, names in self.assembly.names.items():
-                    inner._expect_state(param, keys[names[0]])
+    def _before_sharded_loading(self, path: str | Path, weights_only: bool | None) -> None:
+        if not self.finished:
+            announce_state(self.assembly, Path(path), weights_only)
 
     def _check_count(self) -> None:
         trainer = self.added.trainer

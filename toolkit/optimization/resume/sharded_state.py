@@ -1,0 +1,44 @@
+"""Under FSDP2, a checkpoint is read into the state that a trial step makes, so that must fit it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from toolkit.optim import MultiTensorOptimizer
+from toolkit.optimization.build.assembly import Assembly
+from toolkit.optimization.build.inspection import all_optimizers
+
+StateKeys = Mapping[str, Collection[str]]  # by the parameter's name
+
+
+def announce_state(assembly: Assembly, path: Path, weights_only: bool | None) -> None:
+    """Tell each of our optimizers which keys the checkpoint has for each parameter."""
+    index = assembly.module.trainer.optimizers.index(assembly.optimizer)
+    if path.is_file():
+        saved = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+        keys = _by_name(saved["optimizer_states"][index]["state"], assembly.module)
+    else:
+        keys = _keys_in_shards(path, f"optimizer_{index}.state.")
+    for optimizer in all_optimizers(assembly.optimizer):
+        if isinstance(optimizer, MultiTensorOptimizer):
+            for param, names in assembly.names.items():
+                optimizer._expect_state(param, keys.get(names[0], ()))
+
+
+def _by_name(state: Mapping[int | str, Collection[str]], module: nn.Module) -> StateKeys:
+    """Lightning numbers them there in the module's order, and not in the optimizer's."""
+    names = [name for name, _ in module.named_parameters()]
+    return {names[key] if isinstance(key, int) else key: keys for key, keys in state.items()}
+
+
+def _keys_in_shards(folder: Path, prefix: str) -> StateKeys:
+    from torch.distributed.checkpoint import FileSystemReader
+
+    keys = defaultdict(set)
+    for entry in FileSystemReader(folder).read_metadata().state_dict_metadata:
+        name, _, key = entry.removeprefix(prefix).rpartition(".")
+        keys[name].add(key)
+    return keys
