@@ -72,13 +72,21 @@ def test_the_error_of_each_precision(device, shape, spectrum, precision, bound):
     assert reference.norm(update - exact) < bound * reference.norm(exact)
 
 
-@pytest.mark.parametrize("shape", [(300, 700), (600, 256), (400, 400)])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("shape", [(500, 900), (1000, 512), (530, 530)])
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-3), (torch.float64, 1e-10)])
-def test_matrices_large_enough_to_be_multiplied_in_bands(shape, dtype, bound):
+def test_matrices_large_enough_to_be_multiplied_in_bands(count, shape, dtype, bound):
     gradient = with_spectrum(shape, torch.logspace(0, -6, min(shape))).to(dtype)
     exact = reference.orthogonalised(gradient.double().numpy())
     precision = "auto" if dtype is torch.float64 else "float32"
-    update = update_of(partial(Muon, precision=precision), gradient)
+
+    def muon(params, **settings):
+        twins = [torch.zeros(shape, dtype=dtype) for _ in range(count - 1)]
+        for twin in twins:
+            twin.grad = gradient.flip(0)
+        return Muon([*twins, *params], precision=precision, **settings)
+
+    update = update_of(muon, gradient)
     assert reference.norm(update - exact) < bound * reference.norm(exact)
 
 

@@ -21,8 +21,8 @@ _NEGLIGIBLE = 1e-11
 _GRAM_STEPS = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 5, torch.float64: 5}
 # Elements in one stack, which must keep all the threads or the whole GPU busy.
 _CPU_STACK, _GPU_STACK = 1 << 22, 1 << 26
-_BAND = 96  # columns; thinner products lose more speed than their triangle saves
-_MIN_BANDED = 256  # rows
+_BAND = 96  # rows; thinner products lose more speed than their triangle saves
+_MIN_BANDED = 10**8  # multiplications for each thread
 
 
 class Iteration(NamedTuple):
@@ -146,20 +146,21 @@ def _iterate(x: Tensor, coefficients: Sequence[tuple[float, float, float]]) -> T
 def _symmetric_product(
     left: Tensor, right: Tensor, weights: tuple[float, float] | None = None
 ) -> Tensor:
-    """LR, or with `weights` bL + cLR. A CPU computes one triangle of it, in bands of columns."""
-
-    def block(rows: slice, columns: slice) -> Tensor:
-        sides = left[:, rows], right[:, :, columns]
-        if weights:
-            return torch.baddbmm(left[:, rows, columns], *sides, beta=weights[0], alpha=weights[1])
-        return torch.bmm(*sides)
-
+    """LR, or with `weights` bL + cLR. A CPU computes one triangle of it, in bands of rows."""
+    b, c = weights or (0, 1)
     side = left.shape[1]
-    if not left.is_cpu or left.itemsize < 4 or side < _MIN_BANDED:
-        return block(slice(None), slice(None))
+    is_large = side > 2 * _BAND and left.numel() * side >= _MIN_BANDED * torch.get_num_threads()
+    if not (left.is_cpu and left.itemsize >= 4 and is_large):
+        return torch.baddbmm(left, left, right, beta=b, alpha=c) if weights else left @ right
     result = left.new_empty(len(left), side, side)
     for start in range(0, side, _BAND):
-        columns, end = slice(start, start + _BAND), start + _BAND
-        result[:, start:, columns] = band = block(slice(start, None), columns)
-        result[:, columns, end:] = band[:, _BAND:].mT
+        end = start + _BAND
+        rows, band = left[:, start:end], result[:, start:end, start:]
+        added = rows[:, :, start:] if weights else band  # which is not read if b is 0
+        terms = added, rows, right[:, :, start:]
+        if len(left) == 1:
+            torch.baddbmm(*terms, beta=b, alpha=c, out=band)
+        else:  # only a contiguous result lets each thread take whole matrices
+            band.copy_(torch.baddbmm(*terms, beta=b, alpha=c))
+        result[:, end:, start:end] = band[:, :, _BAND:].mT
     return result
