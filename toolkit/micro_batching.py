@@ -153,9 +153,8 @@ class _Repeatable:
         return output
 
     def _check_repeat(self, output: Any) -> None:
-        for first, second in zip(
-            self.samples, _samples(output) if self.samples else (), strict=True
-        ):
+        repeated = _samples(output) if self.samples else []
+        for first, second in zip(self.samples, repeated, strict=True):
             if first.shape != second.shape or (first - second).norm() > _TOLERANCE * first.norm():
                 raise BadValue(
                     f"{type(self.owner).__name__} gave another result in micro_batched's second "

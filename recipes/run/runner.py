@@ -24,9 +24,9 @@ from recipes.run.trainer import build_trainer, requeue_signal, saves_checkpoints
 from recipes.support.paths import CHECKPOINT
 from recipes.support.yaml_text import HEADER, parse_config
 from toolkit.errors import BadValue
-from toolkit.optimization.schedule.planner import CUT_SHORT
 from toolkit.support.lightning_arguments import as_parsed_arguments
 from toolkit.support.lightning_internals import skip_prepare_data
+from toolkit.support.trial import mark_as_trial
 
 
 class Runner:
@@ -103,7 +103,7 @@ class Runner:
         trainer = {k: v for k, v in self.settings["trainer"].items() if k != "logger"}
         model.run_settings = self.settings | {"trainer": trainer}
         if (trainer.get("max_epochs") or 0) < self.request.packaged_epochs:
-            vars(model)[CUT_SHORT] = True  # a trial, which may end within the config's warm-up
+            mark_as_trial(model)
         return model
 
     def run(self) -> None:

@@ -1,6 +1,7 @@
 """A resumed fit against the unbroken one, with a user's own loaders and hooks."""
 
 import logging
+import pickle
 import random
 from functools import partial
 from pathlib import Path
@@ -49,6 +50,11 @@ class EagerBatches:
 
     def __iter__(self):
         return iter(torch.tensor(random.sample(range(SAMPLES), SAMPLES)).split(4))
+
+
+class Plain(Model):
+    def configure_optimizers(self):
+        return sgd(self.parameters())
 
 
 def generator():
@@ -293,10 +299,6 @@ def test_a_checkpoint_without_our_record_skips_only_a_fixed_order(shuffle, rest)
 
 @pytest.mark.parametrize("name", ["workers", "persistent workers", "two loaders, one cycling"])
 def test_an_unbroken_run_draws_what_plain_lightning_does(name):
-    class Plain(Model):
-        def configure_optimizers(self):
-            return sgd(self.parameters())
-
     models = []
     for kind in (Plain, Model):
         seed_everything(0, verbose=False)
@@ -313,6 +315,18 @@ def test_the_user_sees_their_own_loaders_and_can_use_them_again():
     for _ in range(2):
         fit(Optimization(sgd), combined, callbacks=[note], max_steps=1)
     assert seen == [own, own] and combined.flattened == [own]
+
+
+def test_the_trainer_can_be_pickled_after_a_fit():
+    assert pickle.loads(pickle.dumps(Run()().trainer)).global_step == 12
+
+
+def test_a_resumed_trainer_then_fits_a_module_without_an_optimization():
+    Run()(SaveEach(EACH_BATCH))
+    runner = Run()(ckpt_path="2.ckpt").trainer
+    runner.fit_loop.max_epochs = 3
+    runner.fit(plain := Plain(), shuffled(), DataLoader(torch.zeros(4, 6), 4))
+    assert sorted(plain.trained) == list(range(SAMPLES))
 
 
 def test_loaders_that_were_set_up_early_resume_too():

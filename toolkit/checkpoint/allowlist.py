@@ -211,8 +211,7 @@ def is_own(kind: type) -> bool:
 
 def takes_text(kind: Any, name: str) -> bool:
     """Whether the class itself declares the argument as text, which the parser leaves alone."""
-    declared = getattr(vars(kind).get("__init__") if kind else None, "__annotations__", {}).get(
-        name
-    )
+    constructor = vars(kind).get("__init__") if kind else None
+    declared = getattr(constructor, "__annotations__", {}).get(name)
     members = set(get_args(declared) or [declared]) - {type(None)}
     return members <= {str, Path, "str", "str | None"}

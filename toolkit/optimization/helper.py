@@ -5,7 +5,12 @@ from typing import Any, TypeVar
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from toolkit.errors import BadValue
-from toolkit.support.lightning_internals import attached_trainer, callbacks_of, is_lightnings
+from toolkit.support.lightning_internals import (
+    attached_trainer,
+    callbacks_of,
+    is_lightnings,
+    remove_callback,
+)
 
 
 class Helper(Callback):
@@ -13,6 +18,10 @@ class Helper(Callback):
 
     finished = False
     outlasts_optimizers = False  # if they are configured anew within the fit
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.finished and stage == "fit":  # the next module may have no Optimization
+            remove_callback(trainer, self)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.finished = True

@@ -27,6 +27,11 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return vars(trainer)["callbacks"]
 
 
+def remove_callback(trainer: Trainer, callback: Callback) -> None:
+    """Into a new list, as a hook may be going through the present one."""
+    vars(trainer)["callbacks"] = [other for other in callbacks_of(trainer) if other is not callback]
+
+
 def is_lightnings(value: Any, *names: str) -> bool:
     """`isinstance` by a class's name, since `pytorch_lightning` has its own copy of each."""
     return any(is_lightnings_class(kind, *names) for kind in type(value).__mro__)

@@ -2,16 +2,15 @@
 
 import json
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 RandomState = dict[str, Any]  # by the generator's name
-_Access = tuple[Callable[[], Any], Callable[[Any], None]]
+_GLOBAL: dict[str, Any] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -24,26 +23,22 @@ class Generators:
     """
 
     def __init__(self, holders: Iterable[object] = (), device: torch.device | None = None) -> None:
-        found: dict[str, Any] = {"torch": torch.default_generator, "python": random}
-        found["numpy"] = np.random
+        self._own: dict[str, Any] = {}
         for holder in holders:
             for name, value in getattr(holder, "__dict__", {}).items():
                 if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom):
-                    found[f"{len(found)} {name} {type(value).__name__}"] = value
-        self._access = {name: _access(generator) for name, generator in found.items()}
+                    self._own[f"{len(self._own)} {name} {type(value).__name__}"] = value
         if device is not None and device.type in ("cuda", "mps", "xpu"):
-            gpus = torch.get_device_module(device)
-            self._access[device.type] = _torch_access(
-                partial(gpus.get_rng_state, device), partial(gpus.set_rng_state, device=device)
-            )
+            self._own[device.type] = device
 
     def state(self) -> RandomState:
-        return {name: get() for name, (get, _) in self._access.items()}
+        return {name: _get(generator) for name, generator in (_GLOBAL | self._own).items()}
 
     def restore(self, state: RandomState) -> None:
         """Those that it has no entry for stay as they are."""
-        for name in state.keys() & self._access.keys():
-            self._access[name][1](state[name])
+        for name, generator in (_GLOBAL | self._own).items():
+            if name in state:
+                _set(generator, state[name])
 
     @contextmanager
     def rewound(self, state: RandomState) -> Iterator[None]:
@@ -61,16 +56,32 @@ def as_text(value: Any) -> str:
     return json.dumps(value, default=lambda array: array.tolist(), separators=(",", ":"))
 
 
-def _access(generator: Any) -> _Access:
+def _get(generator: Any) -> Any:
+    if isinstance(generator, torch.device):
+        return torch.get_device_module(generator).get_rng_state(generator).numpy()
     if isinstance(generator, torch.Generator):
-        return _torch_access(generator.get_state, generator.set_state)
+        return generator.get_state().numpy()
     if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
-    if hasattr(generator, "get_state"):
-        return partial(generator.get_state, legacy=False), generator.set_state
-    return generator.getstate, lambda s: generator.setstate((s[0], tuple(s[1]), s[2]))
+        return generator.bit_generator.state
+    if hasattr(generator, "get_state"):  # NumPy's older kind
+        return generator.get_state(legacy=False)
+    return generator.getstate()
 
 
-def _torch_access(get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], Any]) -> _Access:
-    return lambda: get().numpy(), lambda s: put(torch.tensor(s, dtype=torch.uint8, device="cpu"))
+def _set(generator: Any, state: Any) -> None:
+    """`state` may have been through JSON."""
+    if isinstance(generator, torch.device):
+        torch.get_device_module(generator).set_rng_state(_as_bytes(state), generator)
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(_as_bytes(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        version, numbers, next_gauss = state
+        generator.setstate((version, tuple(numbers), next_gauss))
+
+
+def _as_bytes(state: Any) -> torch.Tensor:
+    return torch.tensor(state, dtype=torch.uint8, device="cpu")

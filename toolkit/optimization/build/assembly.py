@@ -145,9 +145,8 @@ class Assembly:
         if settings.weight_decay and "weight_decay" not in known and not traits(part).adapts:
             raise BadValue(f"a rule sets a weight decay, but {name} has none")
         inner = wrapper_chain(part)[-1]
-        if settings.options and not isinstance(
-            inner, MultiTensorOptimizer
-        ):  # ours check each group
+        checks_its_groups = isinstance(inner, MultiTensorOptimizer)
+        if settings.options and not checks_its_groups:
             try:
                 foreign.replica(inner, group, (2, 2))
             except ValueError as error:

@@ -20,9 +20,9 @@ from toolkit.support.lightning_internals import (
     next_batch_index,
 )
 from toolkit.support.lightning_loop import was_cut_short
+from toolkit.support.trial import is_trial
 
 POSITIONS = "layerwise_positions"  # on a module and in a checkpoint: where training has got to
-CUT_SHORT = "layerwise_cut_short"  # on a module: its run has fewer epochs than it was designed for
 
 
 def saved_positions(module: Any) -> dict[int, State]:
@@ -164,17 +164,12 @@ class Planner(Helper):
         if warmup <= total:
             return
         problem = f"the warm-up ({warmup} steps) is longer than the run ({total} steps)"
-        if not self.clock.step and not self._is_cut_short(trainer):
+        if not self.clock.step and not is_trial(trainer):
             raise BadValue(
                 f"{problem}, so the lr would never reach its peak. Shorten the warm-up, or raise "
                 "max_epochs. For a trial, stop the run with max_steps"
             )
         rank_zero_warn(f"{problem}: the lr will rise throughout and never reach its peak")
-
-    def _is_cut_short(self, trainer: Trainer) -> bool:
-        limit = trainer.limit_train_batches  # which overfit_batches and fast_dev_run set too
-        has_few_batches = isinstance(limit, int) or limit < 1
-        return has_few_batches or trainer.max_steps >= 0 or CUT_SHORT in vars(self.module)
 
 
 def replicas(trainer: Trainer) -> int:
