@@ -14,7 +14,7 @@ from recipes.data import ImageData
 from recipes.methods import mocov3, simclr
 from recipes.methods.base import info_nce as contrast
 from recipes.run.report import read_metrics
-from tests.images import folder_of, run, tiny
+from tests.images import folder_of, run, tiny, write_splits
 from tests.modules import trainer
 from tests.optimizer_cases import assert_same
 from tests.recipes.method_cases import METHODS, build
@@ -161,3 +161,12 @@ def test_the_report_shows_the_noise_scale_or_what_it_needs(images):
     assert (
         "set accumulate_grad_batches" in (folder_of(run(tiny(images))) / "report.html").read_text()
     )
+
+
+def test_muon_gives_a_supervised_classifier_adamws_step():
+    optimizer = '--model.optimization.optimizer={"class_path": "Muon"}'
+    more = ("--model.backbone=resnet_mini", "--model.pretrained=null", "--data.image_size=16")
+    runner = run(tiny(write_splits("d"), optimizer, *more, config="finetune"))
+    state = runner.trainer.optimizers[0].state
+    assert "exp_avg" in state[runner.model.classifier.weight]
+    assert any("momentum_buffer" in state[p] for p in runner.model.backbone.parameters())
