@@ -57,7 +57,7 @@ def finish_helpers(trainer: Trainer) -> None:
 
 
 def install(trainer: Trainer, helpers: list[Helper]) -> None:
-    """First, so that other callbacks see the final lr; and in place of an earlier fit's."""
+    """First, so that other callbacks see the final lr; and in place of those that are finished."""
     callbacks = callbacks_of(trainer)
     others = [callback for callback in callbacks if not isinstance(callback, Helper)]
     callbacks[:] = [*active_helpers(trainer, Helper), *helpers, *others]

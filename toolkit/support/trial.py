@@ -1,4 +1,4 @@
-"""Tell a run that its user has cut short on purpose, and that may so end within its warm-up."""
+"""A trial is a run that its user has cut short on purpose. It may end within its warm-up."""
 
 from lightning.pytorch import LightningModule, Trainer
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -24,11 +25,11 @@ def repeat_epoch_start(trainer: Trainer) -> None:
     ]
     with ExitStack() as stack:
         stack.enter_context(_keeping_the_weights(trainer.lightning_module))
-        stack.enter_context(_without(trainer.strategy, "setup_optimizers"))
+        stack.enter_context(patch.object(trainer.strategy, "setup_optimizers", _do_nothing))
         for optimizer in trainer.optimizers:
             stack.enter_context(_keeping_the_settings(optimizer))
         for optimizer in (*trainer.optimizers, *wrapped_optimizers(trainer)):
-            stack.enter_context(_without(optimizer, "add_param_group"))
+            stack.enter_context(patch.object(optimizer, "add_param_group", _do_nothing))
         run_epoch_start_hooks(trainer, callbacks)
 
 
@@ -58,14 +59,5 @@ def _keeping_the_settings(optimizer: Optimizer) -> Iterator[None]:
         group.update(kept)
 
 
-@contextmanager
-def _without(holder: object, method: str) -> Iterator[None]:
-    """Calls to it do nothing."""
-    own = vars(holder).get(method)
-    vars(holder)[method] = lambda *_, **__: None
-    try:
-        yield
-    finally:
-        del vars(holder)[method]
-        if own is not None:
-            vars(holder)[method] = own
+def _do_nothing(*_: object, **__: object) -> None:
+    pass

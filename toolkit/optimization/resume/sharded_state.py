@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from toolkit.optim import MultiTensorOptimizer
+from toolkit.optim import Muon
 from toolkit.optimization.build.assembly import Assembly
 from toolkit.optimization.build.inspection import all_optimizers
 
@@ -15,17 +15,19 @@ StateKeys = Mapping[str, Collection[str]]  # by the parameter's name
 
 
 def announce_state(assembly: Assembly, path: Path, weights_only: bool | None) -> None:
-    """Tell each of our optimizers which keys the checkpoint has for each parameter."""
+    """Tell each Muon which keys the checkpoint has for each parameter."""
+    muons = [one for one in all_optimizers(assembly.optimizer) if isinstance(one, Muon)]
+    if not muons:
+        return
     index = assembly.module.trainer.optimizers.index(assembly.optimizer)
     if path.is_file():
         saved = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
         keys = _by_name(saved["optimizer_states"][index]["state"], assembly.module)
     else:
         keys = _keys_in_shards(path, f"optimizer_{index}.state.")
-    for optimizer in all_optimizers(assembly.optimizer):
-        if isinstance(optimizer, MultiTensorOptimizer):
-            for param, names in assembly.names.items():
-                optimizer._expect_state(param, keys.get(names[0], ()))
+    for muon in muons:
+        for param, names in assembly.names.items():
+            muon._expect_state(param, keys.get(names[0], ()))
 
 
 def _by_name(state: Mapping[int | str, Collection[str]], module: nn.Module) -> StateKeys:
