@@ -1,8 +1,8 @@
 """A small language model with Muon, an untied head and a stack of experts, on shuffled data.
 
 `python tests/released/language_runs.py FOLDER` stores a run for the installed version. On two
-ranks it stores one under FSDP2, in one file if the folder's name is `gathered`. With `resume` after
-the folder it goes on from it.
+ranks the folder's name says how: `sharded` or `gathered` under FSDP2, or `zero`. With `resume`
+after the folder it goes on from it.
 """
 
 import os
@@ -15,6 +15,7 @@ from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from tests.modules import trainer
@@ -49,11 +50,15 @@ class Sharded(Model):
 def run(epochs, ckpt_path=None, save_to=None):
     seed_everything(0, verbose=False)
     data, settings = DataLoader(torch.randint(11, (16, 5)), 4, shuffle=True), {}
-    if is_sharded := "WORLD_SIZE" in os.environ:
-        in_shards = Path(sys.argv[1]).name != "gathered"
-        strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=in_shards)
+    kind = Path(sys.argv[1]).name if "WORLD_SIZE" in os.environ else "whole"
+    if is_sharded := kind in ("sharded", "gathered"):
+        strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=kind == "sharded")
         settings = {"strategy": strategy, "devices": 2}
     model = (Sharded if is_sharded else Model)(save_to)
+    if kind == "zero":
+        settings = {"strategy": "ddp", "devices": 2}
+        zero = partial(ZeroRedundancyOptimizer, optimizer_class=Muon, lr=0.02, precision="float32")
+        model.optimization = Optimization(zero)
     trainer(max_epochs=epochs, **settings).fit(model, data, ckpt_path=ckpt_path)
     whole = {k: v.full_tensor() if is_sharded else v for k, v in model.state_dict().items()}
     return {"weights": whole}

@@ -20,7 +20,7 @@ def test_a_run_keeps_its_grouping_and_its_order():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sharded", "gathered"])
-def test_and_so_does_one_under_fsdp2(kind):
+@pytest.mark.parametrize("kind", ["sharded", "gathered", "zero"])
+def test_and_so_does_one_on_two_ranks(kind):
     on_two_ranks(language_runs.__file__, STORED / kind, "resume")
     torch.testing.assert_close(torch.load("reached.pt"), torch.load(STORED / kind / "reached.pt"))

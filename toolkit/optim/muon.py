@@ -158,8 +158,10 @@ class Muon(MultiTensorOptimizer):
     def _batches(self, group: checks.Group) -> Iterator[Batch]:
         by_layout: dict[int, list[Tensor]] = {}
         for param in group["params"]:
+            if state := self.state.get(param):  # which ZeRO loads without `load_state_dict`
+                self._expect_state(param, state)
             layout = self._layout(param, group)
-            if (state := self.state.get(param)) and layout.buffers[0] not in state:
+            if state and layout.buffers[0] not in state:
                 name = checks.describe(param, group)
                 raise BadValue(f"{name} cannot change between Muon's step and AdamW's in a run")
             self._check_blocks(param, group)
