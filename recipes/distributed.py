@@ -1,10 +1,10 @@
 """What the methods need across processes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
+Result = TypeVar("Result")
 _alone = False  # a plain global, which torch.compile can trace
 
 
@@ -67,6 +68,15 @@ def barrier_without_timeout(trainer: Trainer | None) -> Iterator[None]:
     yield
     meet()
     dist.destroy_process_group(group)
+
+
+def on_rank_zero(trainer: Trainer | None, work: Callable[[], Result]) -> Result:
+    """Every rank gets what rank zero makes, however long that takes."""
+    if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
+        return work()
+    with barrier_without_timeout(trainer):
+        result: Any = work() if trainer.is_global_zero else None
+    return trainer.strategy.broadcast(result)
 
 
 class _Gather(torch.autograd.Function):

@@ -45,10 +45,38 @@ def _complete_encoder(checkpoint: Checkpoint) -> None:
     _add_input_settings(record)
     record.setdefault("supervised", record["method"] in ("Supervised", "LinearEvaluation"))
     record.setdefault("freeze_batch_norm", None)
-    for state in checkpoint.values():  # the data module's, under the name of its class
-        if isinstance(state, dict) and "seed_everything" in state:
-            record["holdout_is_known"] &= not state.pop("legacy_holdout", False)
-            state |= {"images": None, "skips_unlabelled": False} | state
+    for state in _data_states(checkpoint):
+        record["holdout_is_known"] &= not state.pop("legacy_holdout", False)
+        state |= {"images": None, "skips_unlabelled": False} | state
+
+
+def _data_states(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """The data module's, which is under the name of its class."""
+    return [
+        one for one in checkpoint.values() if isinstance(one, dict) and "seed_everything" in one
+    ]
+
+
+def _add_trained_on(checkpoint: Checkpoint) -> None:
+    """It has no sketches, so any image of its classes counts, unless its run had held that out."""
+    record, fingerprint = checkpoint["encoder"], None
+    run = checkpoint.get("callbacks", {}).get("RunFolder")
+    for state in _data_states(checkpoint):
+        fingerprint = state["images"]
+        data = parse_config(run["config"], "its config").get("data", {}) if run else {}
+        state["holdout"] = data.get("holdout")
+    unlisted = [[record["classes"], fingerprint]] if record["classes"] else []
+    tunes = record["supervised"] and record["method"] != "LinearEvaluation"
+    record["trained_on"] = {
+        "backbone": {"sketches": None, "unlisted": unlisted if tunes else []},
+        "classifier": {"sketches": None, "unlisted": unlisted},
+    }
+
+
+def _add_trained_on_to_export(config: dict[str, Any]) -> None:
+    """With a classifier, it does not say whether its backbone was trained on labels too."""
+    part = {"images": 0, "unlisted_classes": config.get("classes", [])}
+    config["trained_on"] = {"sha256": None, "backbone": part, "classifier": part}
 
 
 def _keep_old_defaults(arguments: Settings) -> None:
@@ -91,7 +119,7 @@ def _complete_best(checkpoint: Checkpoint) -> None:
 
 MIGRATIONS: Migrations = {
     2: [*toolkit.MIGRATIONS[2], _add_batch_seed, _add_working_dir],
-    3: [*toolkit.MIGRATIONS[3], _complete_encoder, _complete_run, _complete_best],
+    3: [*toolkit.MIGRATIONS[3], _complete_encoder, _add_trained_on, _complete_run, _complete_best],
 }
 
 
@@ -101,7 +129,10 @@ def migrate_checkpoint(checkpoint: Checkpoint, name: str) -> None:
 
 def migrate_export(config: dict[str, Any], name: str) -> None:
     """Its `config.json`. Format 1 had no checksum."""
-    steps: Migrations = {2: [lambda old: old.update(sha256=None)], 3: [_add_input_settings]}
+    steps: Migrations = {
+        2: [lambda old: old.update(sha256=None)],
+        3: [_add_input_settings, _add_trained_on_to_export],
+    }
     toolkit.migrate(config, name, steps, key="format")
 
 

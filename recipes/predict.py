@@ -1,8 +1,5 @@
 """`layerwise predict`: a class for each image, in a CSV."""
 
-import codecs
-import csv
-import re
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,12 +11,11 @@ from torch.utils.data import Dataset
 
 from recipes.encoder import Classifier
 from recipes.inference.output import Results, compute_rows, open_inputs
-from recipes.support.data_options import options_without_section
+from recipes.support.csv_text import write_csv
+from recipes.support.data_options import option, options_without_section
+from recipes.support.limits import check_settings
 from recipes.support.outputs import claim_file
 from toolkit.errors import BadValue
-
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 @options_without_section
@@ -28,6 +24,7 @@ def predict(
     images: str | Path | Dataset,
     output: str | Path,
     *,
+    top_k: int = 1,
     backbone: nn.Module | str | None = None,
     **options: Any,
 ) -> None:
@@ -40,6 +37,8 @@ def predict(
             pretrained classifier.
         images: A folder, a CSV, shards or a Dataset.
         output: The file to write, which may not exist yet.
+        top_k: Give this many classes for each image, the likeliest first. The further columns are
+            `class_2`, `probability_2` and so on.
     """
     with claim_file(output) as target:
         extractor, found = open_inputs(model, images, backbone, options)
@@ -48,30 +47,32 @@ def predict(
                 f"{model} has no linear classifier. Fit one to some labelled images with "
                 f"`layerwise evaluate {model} DATA --save DIR`, and predict with DIR"
             )
+        most = len(classifier.classes)
+        check_settings((option("top_k"), top_k, 1 <= top_k <= most, f"1 to its {most:,} classes"))
         if classifier.is_probe:
             print("Using the run's online probe. `layerwise evaluate --save` fits a better one.")
-        best, weights = partial(_best_class, classifier), (classifier.weight, classifier.bias)
-        results = compute_rows(target, extractor, found, "Predicting", best, weights)
+        best = partial(_likeliest, classifier, top_k)
+        settings = classifier.weight, classifier.bias, torch.tensor([top_k])
+        results = compute_rows(target, extractor, found, "Predicting", best, settings)
         with target.writing() as file:
-            _write_table(file, results, classifier.classes)
+            _write_table(file, results, classifier.classes, top_k)
     print(results.summary("predictions", target))
 
 
-def _best_class(classifier: Classifier, features: Tensor) -> Tensor:
-    probability, number = classifier(features).softmax(dim=1).max(dim=1)
-    return torch.stack([number.float(), probability], dim=1)
+def _likeliest(classifier: Classifier, count: int, features: Tensor) -> Tensor:
+    """For each image: a class's number, its probability, the next class's number, and so on."""
+    probabilities, numbers = classifier(features).softmax(dim=1).topk(count)
+    return torch.stack([numbers.float(), probabilities], dim=2).flatten(1)
 
 
-def _write_table(file: BinaryIO, results: Results, classes: list[str]) -> None:
-    text = codecs.getwriter("utf-8")(file, "backslashreplace")
-    csv.writer(text).writerow(["path", "class", "probability"])
-    # Quoted, so that a spreadsheet that splits at semicolons leaves the names whole too.
-    table, classes = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC), list(map(as_text, classes))
+def _write_table(file: BinaryIO, results: Results, classes: list[str], count: int) -> None:
+    header = ["path", "class", "probability"]
+    for rank in range(2, count + 1):
+        header += [f"class_{rank}", f"probability_{rank}"]
+
+    def cells(name: str, row: list[Any]) -> list[Any]:
+        row[::2] = [classes[int(number)] for number in row[::2]]
+        return [name, *row]
+
     rows = chain.from_iterable(chunk.tolist() for chunk in results.chunks())
-    for name, (number, probability) in zip(results.names(), rows, strict=True):
-        table.writerow([as_text(name), classes[int(number)], round(probability, 6)])
-
-
-def as_text(name: str) -> str:
-    """With an apostrophe in front, if a spreadsheet would run it as a formula."""
-    return f"'{name}" if _FORMULA.match(name) and not _NUMBER.fullmatch(name) else name
+    write_csv(file, header, map(cells, results.names(), rows))

@@ -19,10 +19,10 @@ from recipes.process.signals import supervised
 from recipes.support import paths
 from recipes.support.catalogue import print_configs
 from recipes.support.data_options import DataOptions, options_with_dashes, options_without_section
-from recipes.support.outputs import claim_export, claim_file
+from recipes.support.outputs import claim_export, claim_file, claim_report
 
 _OUTPUTS: dict[str, Any] = {"output": claim_file, "json": claim_file}
-_OUTPUTS |= {"folder": claim_export, "save": claim_export}
+_OUTPUTS |= {"folder": claim_export, "save": claim_export, "report": claim_report}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 _MODEL = "a checkpoint, an export, a weights file, a timm name or a Hugging Face model"
 _IMAGES = "a folder, a table, parquet files or tar shards"
 _BACKBONE = "for a weights file, its backbone's name; or the class path of your own"
+_BALANCED = "weigh rare classes up, so that each class counts the same (false)"
 
 
 def boolean(text: str) -> bool:
@@ -20,13 +21,16 @@ DATA_OPTIONS: dict[str, tuple[str, Any, str]] = {
     "image_column": ("NAME", str, "the table's column with the images or their paths"),
     "label_column": ("NAME", str, "that with the labels"),
     "split_column": ("NAME", str, "that with train, val and test; or none"),
+    "group_column": ("NAME", str, "that with each image's patient or part, which no split divides"),
     "labelled": ("true|false", boolean, "whether the subfolders, or the labels, are classes"),
     "negative_labels": ("unlabelled|classes", str, "what a label such as -1 means"),
     "val_root": ("DATA", str, "separate validation images"),
     "holdout": ("FRACTION", float, "of each class to score on, without those (0.1)"),
+    "near_copies": ("true|false", boolean, "whether to group them, as well as equal images (true)"),
     "download_dir": ("DIR", str, "where the named data sets are kept (data)"),
-    "image_size": ("N", int, "the input's side; this and the next five are by default the model's"),
+    "image_size": ("N", int, "the input's side; this and the next six are by default the model's"),
     "eval_crop": ("FRACTION", float, "the central part of the shorter side to look at"),
+    "crop_mode": ("center|squash|border", str, "how an image becomes square"),
     "channels": ("N", int, "how many the model takes"),
     "intensity": ("[LOW,HIGH]", json.loads, "the values that become 0 and 1"),
     "mean": ("X", json.loads, "subtracted after that: one number, or a list"),
@@ -52,6 +56,8 @@ def parser() -> argparse.ArgumentParser:
     add("data", metavar="DATA", help=f"labelled images: {_IMAGES}, or a named set")
     add("--save", metavar="DIR", help="export the best model, with its fitted classifier")
     add("--json", metavar="FILE", help="write all the figures, those of each class too")
+    add("--report", metavar="DIR", help="write a page that shows the mistakes, and its tables")
+    add("--balanced", nargs="?", const=True, type=boolean, metavar="true|false", help=_BALANCED)
     add("--k", metavar="N", type=int, help="the number of neighbours (20)")
     add("--temperature", metavar="T", type=float, help="that of their votes (0.07)")
     _add_reading(evaluate)
@@ -64,6 +70,8 @@ def parser() -> argparse.ArgumentParser:
         one.add_argument(model, metavar="MODEL", help=_MODEL)
         one.add_argument("images", metavar="IMAGES", help=_IMAGES)
         one.add_argument("output", metavar="OUTPUT", help=output)
+        if name == "predict":
+            one.add_argument("--top_k", metavar="N", type=int, help="classes for each image (1)")
         _add_reading(one)
 
     add = command("export", help="write a model for timm, transformers or ONNX").add_argument

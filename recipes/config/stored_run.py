@@ -32,7 +32,7 @@ from toolkit.support.lightning_internals import epochs_done
 STATE_KEY = "RunFolder"  # among the checkpoint's callbacks
 _DATA_PATHS = ("root", "val_root", "download_dir", "labels", "cache_dir")
 _ADVICE = "if you trust them, give the run's config.yaml with --config"
-_COLUMNS = ("image_column", "label_column", "split_column")
+_COLUMNS = ("image_column", "label_column", "split_column", "group_column")
 
 _LIGHTNING = ("lightning.",)
 _PLUGINS = (CheckpointIO, ClusterEnvironment, LayerSync, Precision)

@@ -22,11 +22,13 @@ from recipes.data.formats.reading import as_unreadable
 from recipes.support.inputs import Inputs
 from recipes.support.out_of_memory import oom_hint
 from recipes.support.paths import file_stamp
+from recipes.support.trained_on import Sketches
 from toolkit.errors import BadValue
 
-UNLABELLED = -1
+UNLABELLED, NO_GROUP = -1, 0
 STREAM_THEM = "Set data.storage to stream"
 _AT_ONCE = 50_000  # names: enough to be quick, and few enough to take little memory
+_FOR_EACH_IMAGE = ("labels", "numbers", "pixels", "shapes", "groups", "copies", "sketches")
 Indices = NDArray[np.int64]
 
 
@@ -134,6 +136,9 @@ class Images:
     cache: DecodedImages | None = None
     shapes: Tensor | None = None  # each one's own height and width, if `pixels` has stretched it
     keeps_depth: bool = False  # without a range, give a file of more than 8 bits as floats
+    groups: Indices | None = None  # a key for each one's patient or part, or NO_GROUP
+    copies: Indices | None = None  # a key that near-copies share, or NO_GROUP
+    sketches: Sketches | None = None  # by which a model knows them again
 
     @classmethod
     def of(cls, source: Source, labels: Any) -> Self:
@@ -214,10 +219,8 @@ class Images:
         return self if len(rows) == len(self) else self.take(rows)
 
     def take(self, indices: Indices) -> Self:
-        pixels = None if self.pixels is None else self.pixels[indices]
-        shapes = None if self.shapes is None else self.shapes[indices]
-        labels, numbers = self.labels[indices], self.numbers[indices]
-        return replace(self, labels=labels, numbers=numbers, pixels=pixels, shapes=shapes)
+        own = {name: getattr(self, name) for name in _FOR_EACH_IMAGE}
+        return replace(self, **{name: v[indices] for name, v in own.items() if v is not None})
 
 
 def checksums(texts: Iterable[str]) -> NDArray[np.uint32]:

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from recipes.augment import Augment
 from recipes.data.cache import DEFAULT_CACHE_GB, key_of
-from recipes.data.fingerprint import changes_since, fingerprint
 from recipes.data.images import Images, Indices, evenly
 from recipes.data.loaders.evaluation import PADDING, PlainImages
 from recipes.data.loaders.seeding import BatchSeed
@@ -22,16 +21,18 @@ from recipes.data.loaders.storage import Sizes, Storage
 from recipes.data.loaders.training import TrainingBatches, check_batch_values, checked_views
 from recipes.data.loaders.worker_count import worker_count
 from recipes.data.loaders.workers import worker_loader
-from recipes.data.preprocess.resolve import for_new_run
+from recipes.data.preprocess.resolve import describe_crop, for_new_run
 from recipes.data.preprocess.sample import Sample
 from recipes.data.sources import open_source
-from recipes.data.sources.part import Part
-from recipes.data.splits import Splits, split
+from recipes.data.splits.fingerprint import StoredSplit, changes_since, fingerprint
+from recipes.data.splits.sides import Splits
+from recipes.data.splitter import Splitter
 from recipes.support.data_options import DataOptions, option
 from recipes.support.inputs import USUAL_SIDE, Inputs
 from recipes.support.limits import check_settings
 from recipes.support.out_of_memory import add_oom_hint
 from recipes.support.paths import describe, is_named
+from recipes.support.trained_on import NOTHING
 from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import datamodule_of
 
@@ -78,6 +79,10 @@ class ImageData(LightningDataModule):
             words such as train and val.
         negative_labels: Whether a label such as -1 marks an image as "unlabelled", or is one of
             the "classes".
+        group_column: The column with each image's patient, part or the like. No split divides one.
+        near_copies: Look for near-copies, and group them. Equal images are grouped in any case.
+        crop_mode: How an image becomes square: "center" cuts its middle out, "squash" stretches it
+            and "border" pads it. By default the pretrained model's, or else "center".
     """
 
     def __init__(
@@ -108,6 +113,9 @@ class ImageData(LightningDataModule):
         shrink_batch: bool = False,
         split_column: str | None = None,
         negative_labels: Literal["unlabelled", "classes"] | None = None,
+        group_column: str | None = None,
+        near_copies: bool = True,
+        crop_mode: Literal["center", "squash", "border"] | None = None,
     ) -> None:
         super().__init__()
         if batch_size is not None and global_batch_size is not None:
@@ -138,20 +146,23 @@ class ImageData(LightningDataModule):
         self._loaded_for: object = None
         self._seed = BatchSeed()
         self._skips_unlabelled = False
+        self._stored_split: StoredSplit | None = None
 
     @property
     def views(self) -> list[Augment]:
         return [replace(view, size=view.size or self.image_size) for view in self._views]
 
     @cached_property
-    def _parts(self) -> dict[str, Part]:
+    def _splitter(self) -> Splitter:
         trainer = self.trainer
         shows = trainer is None or (trainer.progress_bar_callback and trainer.is_global_zero)
-        return open_source(self.root, self.options, bool(shows), self.storage.cache())
+        cache, where = self.storage.cache(), describe(self.options.labels or self.root)
+        parts = open_source(self.root, self.options, bool(shows), cache)
+        return Splitter(parts, where, self.options, cache if self.storage.cache_dir else None)
 
     def prepare_data(self) -> None:
         if is_named(self.root):
-            _ = self._parts  # which downloads it
+            _ = self._splitter  # which downloads it
 
     def setup(self, stage: str) -> None:
         trainer, parts = self.trainer, self._parts_of_a_step
@@ -183,17 +194,23 @@ class ImageData(LightningDataModule):
         options, self._stage = self.options, stage
         if hasattr(model, "resolve_inputs"):
             self.image_size = options.image_size or model.image_size
-            self.eval_crop = options.eval_crop or model.eval_crop
-        holdout = options.holdout if getattr(model, "holdout_is_known", True) else 0
-        where, known = describe(options.labels or self.root), getattr(model, "known_classes", ())
-        self.found = split(self._parts, where, options.labelled, holdout, known)
+            self.eval_crop = options.eval_crop_for(model.eval_crop, model.inputs)
+        self._trained_on = getattr(model, "trained_on", NOTHING)
+        self.found = found = self._splitter.split(
+            self._trained_on,
+            getattr(model, "known_classes", ()),
+            self._stored_split,
+            getattr(model, "holdout_is_known", True),
+            self.trainer,
+        )
         self._sample = Sample.of(self.found.train, 2 * self._sizes.side)
         if hasattr(model, "resolve_inputs"):
             self._resolved = model.resolve_inputs(options, self._sample, stage)
         else:
             self._resolved = for_new_run(options, self._sample, None)
         self.inputs = self._resolved.inputs
-        if (wanted := (self.inputs, self._sizes, holdout, self.found.classes)) != self._loaded_for:
+        sides = key_of([found.train.numbers, self._scored_labels])
+        if (wanted := (self.inputs, self._sizes, sides, found.classes)) != self._loaded_for:
             self._loaded, self._loaded_for = None, wanted
         for cached in ("test_images", "_fingerprint", "checksum"):
             vars(self).pop(cached, None)
@@ -202,11 +219,15 @@ class ImageData(LightningDataModule):
     def _fingerprint(self) -> torch.Tensor:
         return fingerprint(self.found)
 
+    @property
+    def _scored_labels(self) -> bytes:
+        return self.found.val.labels.numpy().tobytes() if self.found.val else b""
+
     @cached_property
     def checksum(self) -> int:
         """Of the images' names, classes and splits, and of some of their pixels."""
         pixels = (picture.values.tobytes() for picture in self._sample.pictures)
-        return key_of([self._fingerprint.numpy().tobytes(), *pixels])
+        return key_of([self._fingerprint.numpy().tobytes(), self._scored_labels, *pixels])
 
     @property
     def _sizes(self) -> Sizes:
@@ -252,9 +273,10 @@ class ImageData(LightningDataModule):
         if kept < found:
             images += f"; {found - kept:,} left out as unreadable"
         images += self.storage.advice(splits, self._sizes, self._sample)
+        crop = describe_crop(self._sample, self.eval_crop, self.inputs)
         return {
             "Images": images,
-            "Input": f"{self.image_size} pixels, {self._resolved.description}",
+            "Input": f"{self.image_size} pixels, {self._resolved.description}; {crop}",
         }
 
     @property
@@ -265,12 +287,14 @@ class ImageData(LightningDataModule):
     @cached_property
     def test_images(self) -> Images:
         """The split named test, or else the validation images, or else all."""
-        part = self.found.test
-        test = part and part.labelled_as(self.found.classes, "test").read_with(self.inputs)
+        test, note = None, ""
+        if self.found.test:
+            splits = self._splitter.with_test_images(self.found, self._trained_on, self.trainer)
+            test, note = splits.val and splits.val.read_with(self.inputs), splits.note
         images = test or self.splits.val
         which = "test" if test else "validation" if images else "training"
         images = images or self.splits.train
-        rank_zero_info(f"{self.name}: using the {len(images):,} {which} images")
+        rank_zero_info(f"{self.name}: using the {len(images):,} {which} images{note}")
         return images
 
     def teardown(self, stage: str) -> None:
@@ -280,14 +304,21 @@ class ImageData(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"images": self._fingerprint, "skips_unlabelled": self._skips_unlabelled}
-        return self._seed.state_dict() | own
+        return self._seed.state_dict() | own | {"holdout": self.options.holdout}
+
+    def keep_split(self, state_dict: dict[str, Any]) -> None:
+        """That of the run which stored this state, from the next `resolve` on."""
+        if state_dict["images"] is not None:
+            self._stored_split = StoredSplit(state_dict["images"], state_dict["holdout"])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seed.load_state_dict(state_dict)
         self._skips_unlabelled = bool(state_dict["skips_unlabelled"])  # its epochs stay as long
-        stored = state_dict["images"] if self.trainer and self._stage == "fit" else None
-        if stored is not None and (change := changes_since(stored, self._fingerprint, self.found)):
-            rank_zero_info(change)
+        if self.trainer and self._stage == "fit" and state_dict["images"] is not None:
+            self.keep_split(state_dict)
+            self.resolve(self.trainer.lightning_module, "fit")
+            if change := changes_since(state_dict["images"], self.found):
+                rank_zero_info(change)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")

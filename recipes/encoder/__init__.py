@@ -21,6 +21,7 @@ from recipes.encoder.stored import (
 from recipes.encoder.vit import with_positions_for
 from recipes.support.inputs import USUAL_SIDE, Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
+from recipes.support.trained_on import NOTHING, TrainedOn
 from toolkit.errors import BadValue
 
 __all__ = ["KEY", "Classifier", "Encoder", "Inputs"]
@@ -37,6 +38,7 @@ class Encoder:
         model: From a batch of normalised images to a row of features for each.
         inputs: How a file's values become that input.
         classifier: From those features to logits, if the model came with one.
+        trained_on: The images whose labels the backbone has learnt.
     """
 
     architecture: Architecture
@@ -45,6 +47,7 @@ class Encoder:
     model: nn.Module
     inputs: Inputs = field(default_factory=Inputs)
     classifier: Classifier | None = None
+    trained_on: TrainedOn = NOTHING
 
     @classmethod
     def load(
@@ -86,11 +89,11 @@ class Encoder:
         check_fit(model, weights, stored.name)
         model.load_state_dict(weights)
         settings = stored.eval_crop, model.eval(), stored.inputs, stored.classifier
-        return cls(architecture, size, *settings)
+        return cls(architecture, size, *settings, stored.trained_on)
 
     def as_stored(self, name: str) -> StoredEncoder:
-        sizes, weights = (self.image_size, self.eval_crop), self.model.state_dict()
-        return StoredEncoder(name, self.architecture, *sizes, weights, self.inputs, self.classifier)
+        settings = self.architecture, self.image_size, self.eval_crop, self.model.state_dict()
+        return StoredEncoder(name, *settings, self.inputs, self.classifier, self.trained_on)
 
 
 def read_with_backbone(path: str | Path, backbone: nn.Module | str | None) -> StoredEncoder:

@@ -7,6 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from recipes.support.trained_on import NOTHING, TrainedOn
+
 PROBE_EPS = 1e-6  # of the BatchNorm before a method's linear layer
 
 
@@ -19,12 +21,14 @@ class Classifier:
         weight: Classes x features.
         bias: One for each class.
         is_probe: Whether it only watched a run that trained without labels.
+        trained_on: The images whose labels it has learnt.
     """
 
     classes: list[str]
     weight: Tensor
     bias: Tensor
     is_probe: bool = False
+    trained_on: TrainedOn = NOTHING
 
     def __post_init__(self) -> None:
         count = len(self.classes)
@@ -49,8 +53,9 @@ class Classifier:
             return None
         if not all(values.isfinite().all() for values in own.values()):
             return None
-        is_probe = not about["supervised"]
-        return cls(list(map(str, about["classes"])), own["weight"], own["bias"], is_probe)
+        classes, is_probe = list(map(str, about["classes"])), not about["supervised"]
+        trained_on = TrainedOn.from_stored(about["trained_on"]["classifier"])
+        return cls(classes, own["weight"], own["bias"], is_probe, trained_on)
 
     @classmethod
     def of_layer(

@@ -16,7 +16,7 @@ from recipes.encoder import pretrained
 from recipes.encoder.backbones import PRESETS, Architecture, find_stock
 from recipes.encoder.stored import KEY, StoredEncoder, reading
 from recipes.encoder.weights_file import from_weights
-from recipes.support.paths import EXPORT_CONFIG, EXPORT_WEIGHTS, check_model_file
+from recipes.support.paths import EXPORT_CONFIG, EXPORT_TRAINED_ON, EXPORT_WEIGHTS, check_model_file
 from toolkit.checkpoint.load import load_checkpoint
 from toolkit.errors import BadValue, MissingFile
 
@@ -85,8 +85,9 @@ def _from_the_hub(name: str) -> StoredEncoder:
             f"there is no checkpoint or folder {name}, and the Hugging Face Hub gives no model of "
             f"that name ({str(error).strip().splitlines()[0][:160]})"
         ) from error
+    files = [EXPORT_CONFIG, EXPORT_WEIGHTS, EXPORT_TRAINED_ON]
     return _of_another_library(config, name, "hf-hub") or StoredEncoder.from_export(
-        Path(snapshot_download(name, allow_patterns=[EXPORT_CONFIG, EXPORT_WEIGHTS]))
+        Path(snapshot_download(name, allow_patterns=files))
     )
 
 

@@ -16,8 +16,9 @@ from recipes.encoder.classifier import Classifier
 from recipes.migrate import migrate_checkpoint, migrate_export
 from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
-from recipes.support.paths import EXPORT_CONFIG, EXPORT_WEIGHTS
+from recipes.support.paths import EXPORT_CONFIG, EXPORT_TRAINED_ON, EXPORT_WEIGHTS
 from recipes.support.placeholders import is_placeholder
+from recipes.support.trained_on import NOTHING, TrainedOn
 from toolkit.checkpoint.allowlist import Allowed, check_allowed
 from toolkit.errors import BadValue, MismatchedWeights, MissingFile, Refusal
 
@@ -40,6 +41,7 @@ class StoredEncoder:
     weights: Weights
     inputs: Inputs
     classifier: Classifier | None = None
+    trained_on: TrainedOn = NOTHING
     teacher: Weights = field(default_factory=dict)  # a method's EMA of `weights`
 
     def __post_init__(self) -> None:
@@ -61,6 +63,7 @@ class StoredEncoder:
                 _below(_PREFIX, everything),
                 Inputs.from_stored(about, name),
                 Classifier.of_method(everything, about),
+                TrainedOn.from_stored(about["trained_on"]["backbone"]),
                 _below(_TEACHER, everything),
             )
 
@@ -74,16 +77,14 @@ class StoredEncoder:
         with reading(name := str(folder)):
             config = json.loads((folder / EXPORT_CONFIG).read_bytes())
             migrate_export(config, name)
-            content = (folder / EXPORT_WEIGHTS).read_bytes()
-            if config["sha256"] not in (None, hashlib.sha256(content).hexdigest()):
-                raise BadValue(
-                    f"{folder / EXPORT_WEIGHTS} is damaged or changed: it fails its checksum"
-                )
+            content = _verified(folder / EXPORT_WEIGHTS, config["sha256"])
             weights, classifier = safetensors.torch.load(content), None
+            trained_on = _trained_on(folder, config)
             if head := config.get("classifier"):
                 check_weights(weights, name)
                 layer = (weights.pop(f"{head}.{part}") for part in ("weight", "bias"))
-                classifier = Classifier(list(map(str, config["classes"])), next(layer), next(layer))
+                classes, own = list(map(str, config["classes"])), trained_on["classifier"]
+                classifier = Classifier(classes, next(layer), next(layer), trained_on=own)
             return cls(
                 name,
                 stored_architecture(config, name),
@@ -92,7 +93,29 @@ class StoredEncoder:
                 weights,
                 Inputs.from_stored(config, name),
                 classifier,
+                trained_on["backbone"],
             )
+
+
+def _verified(file: Path, sha256: str | None) -> bytes:
+    content = file.read_bytes()
+    if sha256 not in (None, hashlib.sha256(content).hexdigest()):
+        raise BadValue(f"{file} is damaged or changed: it fails its checksum")
+    return content
+
+
+def _trained_on(folder: Path, config: dict[str, Any]) -> dict[str, TrainedOn]:
+    """An export's backbone's and its classifier's. Their sketches may have been taken away."""
+    about, file = config["trained_on"], folder / EXPORT_TRAINED_ON
+    sketches = safetensors.torch.load(_verified(file, about["sha256"])) if file.is_file() else {}
+    found = {}
+    for part in ("backbone", "classifier"):
+        classes = about[part]["unlisted_classes"]
+        if about[part]["images"] and part not in sketches:
+            classes = [*classes, *config.get("classes", ())]
+        unlisted = [(classes, None)] if classes else []
+        found[part] = TrainedOn.from_stored({"sketches": sketches.get(part), "unlisted": unlisted})
+    return found
 
 
 def _below(prefix: str, weights: Weights) -> Weights:

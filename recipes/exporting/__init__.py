@@ -12,16 +12,17 @@ from torch import nn
 from recipes.encoder import hugging_face
 from recipes.encoder.stored import StoredEncoder
 from recipes.exporting.for_timm import timms_config
-from recipes.support.outputs import NewExport
-from recipes.support.paths import EXPORT_CONFIG, EXPORT_ONNX, EXPORT_WEIGHTS
+from recipes.support.outputs import NewFolder
+from recipes.support.paths import EXPORT_CONFIG, EXPORT_ONNX, EXPORT_TRAINED_ON, EXPORT_WEIGHTS
 from recipes.support.summary import printable
+from recipes.support.trained_on import NOTHING
 from toolkit.migrate import FORMAT
 
 _HEAD = "linear_classifier"  # among the weights, unless timm has a place for it
 
 
 def write_export(
-    output: NewExport, stored: StoredEncoder, model: nn.Module | None, onnx: bytes | None = None
+    output: NewFolder, stored: StoredEncoder, model: nn.Module | None, onnx: bytes | None = None
 ) -> None:
     """`model` holds the stored weights; one's own backbone may have none."""
     architecture = stored.architecture
@@ -45,7 +46,8 @@ def write_export(
 
 
 def _files(stored: StoredEncoder, others: dict[str, Any]) -> dict[str, bytes]:
-    weights, about = dict(stored.weights), {}
+    weights = dict(stored.weights)
+    about: dict[str, Any] = {}
     if classifier := stored.classifier:
         head = others.get("pretrained_cfg", {}).get("classifier", _HEAD)
         weights |= {f"{head}.weight": classifier.weight, f"{head}.bias": classifier.bias}
@@ -55,6 +57,7 @@ def _files(stored: StoredEncoder, others: dict[str, Any]) -> dict[str, bytes]:
     content = safetensors.torch.save(
         {key: weight.clone(memory_format=dense) for key, weight in weights.items()}
     )
+    about["trained_on"], sketches = _trained_on(stored)
     config = asdict(stored.architecture) | {
         "input_size": stored.image_size,
         "eval_crop": stored.eval_crop,
@@ -64,4 +67,21 @@ def _files(stored: StoredEncoder, others: dict[str, Any]) -> dict[str, bytes]:
         **about,
     }
     config |= {key: value for key, value in others.items() if key not in config}
-    return {EXPORT_WEIGHTS: content, EXPORT_CONFIG: f"{json.dumps(config, indent=2)}\n".encode()}
+    text = f"{json.dumps(config, indent=2)}\n"
+    return {EXPORT_WEIGHTS: content, EXPORT_CONFIG: text.encode()} | sketches
+
+
+def _trained_on(stored: StoredEncoder) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """What the config says, and the file of sketches if there are any."""
+    head = stored.classifier.trained_on if stored.classifier else NOTHING
+    about: dict[str, Any] = {"sha256": None}
+    sketches = {}
+    for part, own in (("backbone", stored.trained_on), ("classifier", head)):
+        classes = sorted({name for one in own.unlisted for name in one.classes})
+        about[part] = {"images": len(own.sketches), "unlisted_classes": classes}
+        if len(own.sketches):
+            sketches[part] = own.stored["sketches"].clone()
+    if not sketches:
+        return about, {}
+    content = safetensors.torch.save(sketches)
+    return about | {"sha256": hashlib.sha256(content).hexdigest()}, {EXPORT_TRAINED_ON: content}

@@ -34,7 +34,7 @@ def timms_config(stored: StoredEncoder, model: nn.Module) -> dict[str, Any]:
             "fixed_input_size": usual.fixed_input_size,
             "interpolation": resizing.interpolation,
             "crop_pct": stored.eval_crop,
-            "crop_mode": "squash" if resizing.squash else "center",
+            "crop_mode": inputs.eval_crop_mode,
             "mean": list(inputs.mean),
             "std": list(inputs.std),
             "num_classes": len(classes),

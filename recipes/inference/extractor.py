@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,7 @@ from recipes.data.loaders.squares import CentreCropReader
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.worker_count import worker_count
 from recipes.data.loaders.workers import Decoded
-from recipes.data.preprocess.resolve import Resolved, for_trained_model
+from recipes.data.preprocess.resolve import Resolved, describe_crop, for_trained_model
 from recipes.data.preprocess.sample import Sample
 from recipes.encoder import Encoder
 from recipes.encoder.stem import feature_width
@@ -41,6 +41,7 @@ class Extractor:
     inputs: Inputs
     device: torch.device
     options: DataOptions
+    sample: Sample = field(default_factory=lambda: Sample([], []))  # of the images
     memory_advice: str | None = None
     keeps_depth: bool = False  # as for `Images`
 
@@ -49,24 +50,25 @@ class Extractor:
         cls, encoder: Encoder, like: Images, options: DataOptions, device: torch.device
     ) -> "Extractor":
         """With the encoder's input settings, and a range for these images if it has none."""
-        resolved = _resolved(encoder, like, options, keeps_measured=True)
+        resolved, sample = _resolved(encoder, like, options, keeps_measured=True)
         if resolved.range_is_measured:
             warnings.warn(
                 "the encoder has no intensity range for such images, so they are read with "
                 f"{resolved.description}. To read others alike, give it as {option('intensity')}",
                 stacklevel=1,
             )
-        return cls(encoder, resolved.inputs, device, options)
+        return cls(encoder, resolved.inputs, device, options, sample)
 
     @classmethod
     def for_each_image(
         cls, encoder: Encoder, like: Images, options: DataOptions, device: torch.device
     ) -> "Extractor":
         """With which no image's features depend on the others."""
-        inputs, own = _resolved(encoder, like, options).inputs, encoder.inputs
+        resolved, sample = _resolved(encoder, like, options)
+        inputs, own = resolved.inputs, encoder.inputs
         if options.intensity is None:
             inputs = replace(inputs, intensity=own.intensity, deep=own.deep)
-        return cls(encoder, inputs, device, options, keeps_depth=not own.declared_depth)
+        return cls(encoder, inputs, device, options, sample, keeps_depth=not own.declared_depth)
 
     def __post_init__(self) -> None:
         _ = self.width  # which raises an error for a size that the model cannot take
@@ -130,7 +132,9 @@ class Extractor:
     def describe(self, images: Images) -> dict[str, str]:
         """Rows for a summary."""
         machine = describe_machine(self.device, "float32", self.workers_for(images))
-        return {"Input": f"{self.encoder.image_size} pixels, {self.inputs}", "Machine": machine}
+        crop = describe_crop(self.sample, self.encoder.eval_crop, self.inputs)
+        pixels = f"{self.encoder.image_size} pixels, {self.inputs}; {crop}"
+        return {"Input": pixels, "Machine": machine}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -169,13 +173,13 @@ class Extractor:
 
 def _resolved(
     encoder: Encoder, like: Images, options: DataOptions, keeps_measured: bool = False
-) -> Resolved:
-    encoder.eval_crop = options.eval_crop or encoder.eval_crop
+) -> tuple[Resolved, Sample]:
+    encoder.eval_crop = options.eval_crop_for(encoder.eval_crop, encoder.inputs)
     sample = Sample.of(like, 2 * encoder.image_size)
     resolved = for_trained_model(options, sample, encoder.inputs, keeps_measured=keeps_measured)
     if resolved.warning:
         warnings.warn(resolved.warning, stacklevel=1)
-    return resolved
+    return resolved, sample
 
 
 def bytes_of(values: Tensor) -> memoryview:

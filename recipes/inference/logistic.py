@@ -1,25 +1,51 @@
 """Multinomial logistic regression on features, solved to convergence."""
 
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import pad
 
 from recipes.encoder import Classifier
 
 # Of half the squared weights, beside the sum of the images' losses: scikit-learn's 1 / C.
 PENALTIES = tuple(10 ** (power / 2) for power in range(2, -9, -1))
+_USUAL_PENALTY = 10**-0.5  # where no image can be held out
 _FOLDS, _ENOUGH_HELD = 5, 2000
 _TOLERANCE, _LOOSE_TOLERANCE, _MAX_ITERATIONS = 1e-6, 1e-4, 5000
-_MAX_DOUBLE_VALUES = 1 << 27  # more features than this are kept in float32
+_MAX_DOUBLE_VALUES, _MAX_DOUBLE_LOGITS = 1 << 27, 1 << 22  # with more, it works in float32
+_NEVER = -1e4  # the bias of a class without an image
+_LOGITS_AT_ONCE = 1 << 21
+
+Progress = Callable[[str], object]  # is told what goes on, at every iteration
 
 
 class Fitted(NamedTuple):
     classifier: Classifier
     penalty: float
+
+
+class Guesses(NamedTuple):
+    """For each image."""
+
+    guess: Tensor  # its likeliest class
+    probability: Tensor  # of that class
+    of_label: Tensor  # the probability of its own
+
+    @classmethod
+    def of(cls, classifier: Classifier, features: Tensor, labels: Tensor) -> Self:
+        parts, count = [], max(_LOGITS_AT_ONCE // len(classifier.classes), 1)
+        for rows, own in zip(features.split(count), labels.split(count), strict=True):
+            probabilities = classifier(rows).softmax(dim=1)
+            best = probabilities.max(dim=1)
+            parts.append((best.indices, best.values, probabilities.gather(1, own[:, None])[:, 0]))
+        return cls(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
 
 def scaling(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,24 +59,52 @@ def scaling(features: Tensor) -> tuple[Tensor, Tensor]:
     return mean, divisor.clamp(min=torch.finfo(torch.float32).tiny ** 0.5)
 
 
+def class_weights(labels: Tensor, classes: int) -> Tensor:
+    """With which each class counts the same, and the images' mean weight is 1."""
+    counts = labels.bincount(minlength=classes)
+    return len(labels) / (counts.count_nonzero() * counts.clamp(min=1))
+
+
 def fit_logistic(
-    features: Tensor, labels: Tensor, classes: Sequence[str], penalty: float | None = None
+    features: Tensor,
+    labels: Tensor,
+    classes: Sequence[str],
+    penalty: float | None = None,
+    *,
+    groups: NDArray[np.int64] | None = None,
+    balanced: bool = False,
+    progress: Progress = lambda _: None,
 ) -> Fitted:
-    """By default with the penalty that gives held-out parts of these rows the least loss."""
-    features = features.double() if features.numel() <= _MAX_DOUBLE_VALUES else features.float()
+    """By default with the penalty that gives held-out `groups` of these rows the least loss."""
+    logits = len(labels) * len(classes)
+    is_small = features.numel() <= _MAX_DOUBLE_VALUES and logits <= _MAX_DOUBLE_LOGITS
+    features = features.double() if is_small else features.float()
     mean, divisor = scaling(features)
     rows, axes = _along_principal_axes((features - mean).div_(divisor))
-    present, labels = labels.unique(return_inverse=True)
-    penalty = penalty or _best_penalty(rows, labels, len(present))
-    start = rows.new_zeros(len(present), rows.shape[1] + 1)
-    solution = _solve(rows, labels, penalty, start, _TOLERANCE)
+    weights = class_weights(labels, len(classes))[labels] if balanced else torch.ones_like(labels)
+    problem = _Problem(pad(rows, (0, 1), value=1), labels, weights.to(rows))
+    start = rows.new_zeros(len(classes), rows.shape[1] + 1)
+    if penalty is None:
+        penalty, start = _best_penalty(problem, folds(labels, groups), start, progress)
+    solution = problem.solve(penalty, start, _TOLERANCE, lambda: progress("all images"))
 
-    # A class without an image is never the answer.
-    weight = features.new_zeros(len(classes), len(mean))
-    bias = features.new_full([len(classes)], -1e4)
-    weight[present] = solution[:, :-1] @ axes.T / divisor
-    bias[present] = solution[:, -1] - weight[present] @ mean
+    weight = solution[:, :-1] @ axes.T / divisor
+    bias = solution[:, -1] - weight @ mean
     return Fitted(Classifier(list(classes), weight.float().cpu(), bias.float().cpu()), penalty)
+
+
+def folds(labels: Tensor, groups: NDArray[np.int64] | None = None) -> list[Tensor]:
+    """Masks that share each class's groups evenly. A class's only group is in none."""
+    own = labels.cpu().numpy()
+    groups = np.arange(len(own)) if groups is None else groups
+    _, first, groups = np.unique(groups, return_index=True, return_inverse=True)
+    shuffled = torch.randperm(len(first), generator=torch.Generator().manual_seed(0)).numpy()
+    by_class = shuffled[own[first][shuffled].argsort(stable=True)]
+    numbers = by_class.argsort() % _FOLDS
+    classes, members = np.unique([own, groups], axis=1)
+    numbers[members[np.bincount(classes)[classes] == 1]] = -1
+    masks = (torch.from_numpy(numbers[groups] == number) for number in range(_FOLDS))
+    return [mask.to(labels.device) for mask in masks if mask.any() and not mask.all()]
 
 
 def _along_principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,65 +113,87 @@ def _along_principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
     return rows @ axes, axes
 
 
-def _best_penalty(rows: Tensor, labels: Tensor, classes: int) -> float:
-    """From strong to weak, each starting at the last one's solution, until the loss rises."""
-    folds = _folds(labels)
-    if not folds:
-        return 10**-0.5
-    solutions = [rows.new_zeros(classes, rows.shape[1] + 1) for _ in folds]
-    losses: dict[float, float] = {}
-    for penalty in PENALTIES:
-        losses[penalty] = 0.0
-        for number, held in enumerate(folds):
-            found = _solve(rows[~held], labels[~held], penalty, solutions[number], _LOOSE_TOLERANCE)
+@dataclass(frozen=True)
+class _Problem:
+    """Each row ends in a 1, so that a solution has each class's weights and then its bias."""
+
+    rows: Tensor
+    labels: Tensor
+    weights: Tensor  # of the rows
+
+    def take(self, mask: Tensor) -> "_Problem":
+        return _Problem(self.rows[mask], self.labels[mask], self.weights[mask])
+
+    def loss(self, solution: Tensor, gradient: Tensor | None = None) -> Tensor:
+        """The summed cross-entropy. Its gradient is added to the one given."""
+        total = self.rows.new_zeros((), dtype=torch.float64)
+        count = max(_LOGITS_AT_ONCE // len(solution), 1)
+        parts = (values.split(count) for values in (self.rows, self.labels, self.weights))
+        for rows, labels, weights in zip(*parts, strict=True):
+            logs, own = (rows @ solution.T).log_softmax(dim=1), labels[:, None]
+            total -= (logs.gather(1, own)[:, 0] * weights).sum(dtype=torch.float64)
+            if gradient is not None:
+                errors = logs.clamp_(min=-50).exp_()  # subnormal numbers are very slow
+                errors.scatter_(1, own, errors.gather(1, own) - 1)
+                gradient.addmm_(errors.T, rows * weights[:, None])
+        return total
+
+    def solve(
+        self, penalty: float, start: Tensor, tolerance: float, tick: Callable[[], object]
+    ) -> Tensor:
+        """The bias has no penalty. A class without a row is never the answer."""
+        present, labels = self.labels.unique(return_inverse=True)
+        problem, count = replace(self, labels=labels), len(self.rows)
+        # L-BFGS sees the weights in units of their curvature, which saves most iterations.
+        unit = (self.rows.square().mean(dim=0) * 0.2 / len(present) + penalty / count).rsqrt()
+        scaled = start.where(start != _NEVER, 0)[present] / unit
+        tolerance = max(tolerance, 1000 * torch.finfo(unit.dtype).eps)
+        solver = torch.optim.LBFGS(
+            [scaled],
+            max_iter=_MAX_ITERATIONS,
+            tolerance_grad=tolerance,
+            tolerance_change=1e-15,
+            history_size=20,
+            line_search_fn="strong_wolfe",
+        )
+
+        def objective() -> Tensor:
+            tick()
+            solution = scaled * unit
+            gradient = penalty * pad(solution[:, :-1], (0, 1))
+            loss = (gradient * solution).sum(dtype=torch.float64) / 2
+            loss += problem.loss(solution, gradient)
+            scaled.grad = gradient.mul_(unit / count)
+            return loss / count
+
+        solver.step(objective)
+        objective()
+        assert scaled.grad is not None
+        if not scaled.grad.abs().max() <= 100 * tolerance:
+            warnings.warn("the logistic regression has not converged", stacklevel=1)
+        absent = pad(torch.zeros_like(start[:, 1:]), (0, 1), value=_NEVER)
+        return absent.index_put_((present,), scaled * unit)
+
+
+def _best_penalty(
+    problem: _Problem, masks: list[Tensor], start: Tensor, progress: Progress
+) -> tuple[float, Tensor]:
+    """From strong to weak, each starting at the last one's solution, until the loss rises.
+
+    Also returns a fold's solution, to start from.
+    """
+    sides = []
+    for held in masks[: -(-_ENOUGH_HELD * _FOLDS // len(problem.rows))]:
+        sides.append((~held, held & torch.isin(problem.labels, problem.labels[~held])))
+    sides = [(kept, held) for kept, held in sides if held.any()]
+    best, least, solutions = (_USUAL_PENALTY, start), torch.inf, [start] * len(sides)
+    for penalty in PENALTIES if sides else ():
+        loss, tick = 0.0, partial(progress, f"penalty {penalty:.2g}")
+        for number, (kept, held) in enumerate(sides):
+            found = problem.take(kept).solve(penalty, solutions[number], _LOOSE_TOLERANCE, tick)
             solutions[number] = found
-            logits = torch.addmm(found[:, -1], rows[held], found[:, :-1].T)
-            losses[penalty] += cross_entropy(logits, labels[held], reduction="sum").item()
-        if losses[penalty] > min(losses.values()):
+            loss += problem.take(held).loss(found).item()
+        if loss > least:
             break
-    return min(losses, key=losses.__getitem__)
-
-
-def _folds(labels: Tensor) -> list[Tensor]:
-    """Masks that share each class evenly. A class's only image is never held out."""
-    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    by_class = shuffled[labels.cpu()[shuffled].argsort(stable=True)]
-    numbers = (by_class.argsort() % _FOLDS).to(labels.device)
-    numbers[labels.bincount()[labels] == 1] = -1
-    wanted = min(_FOLDS, -(-_ENOUGH_HELD * _FOLDS // len(labels)))
-    return [held for number in range(wanted) if (held := numbers == number).any()]
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _solve(rows: Tensor, labels: Tensor, penalty: float, start: Tensor, tolerance: float) -> Tensor:
-    """Each class's weights, and then its bias, which has no penalty."""
-    count, decay = len(rows), penalty / len(rows)
-    # L-BFGS sees the weights in units of their curvature, which saves it most of its iterations.
-    spread = torch.cat([rows.square().mean(dim=0), rows.new_ones(1)])
-    unit = (spread * 0.2 / len(start) + decay).rsqrt()
-    scaled = (start / unit).requires_grad_()
-    tolerance = max(tolerance, 1000 * torch.finfo(rows.dtype).eps)
-    solver = torch.optim.LBFGS(
-        [scaled],
-        max_iter=_MAX_ITERATIONS,
-        tolerance_grad=tolerance,
-        tolerance_change=1e-15,
-        history_size=20,
-        line_search_fn="strong_wolfe",
-    )
-
-    def objective() -> Tensor:
-        solver.zero_grad()
-        weight, bias = (scaled * unit).split([rows.shape[1], 1], dim=1)
-        fit = cross_entropy(torch.addmm(bias.T, rows, weight.T), labels, reduction="sum") / count
-        loss = fit + decay / 2 * weight.square().sum()
-        loss.backward()
-        return loss.detach()
-
-    solver.step(objective)
-    objective()
-    assert scaled.grad is not None
-    if not scaled.grad.abs().max() <= 100 * tolerance:
-        warnings.warn("the logistic regression has not converged", stacklevel=1)
-    return scaled.detach() * unit
+        best, least = (penalty, solutions[0]), loss
+    return best

@@ -56,8 +56,8 @@ def open_inputs(
     model: str | Path, images: Any, backbone: nn.Module | str | None, given: dict[str, Any]
 ) -> tuple[Extractor, Images]:
     """For `embed` and `predict`, which also get their summary printed."""
-    if "holdout" in given:
-        raise BadValue(f"every image gets a row, so unset {option('holdout')}")
+    if unused := given.keys() & {"holdout", "near_copies"}:
+        raise BadValue(f"every image gets a row, so unset {option(min(unused))}")
     options = DataOptions(**given)
     root = options.checked_root(images)
     encoder, found = Encoder.load(model, backbone, options.image_size), every_image(root, options)

@@ -1,31 +1,60 @@
 """How good some predictions are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+
+from recipes.data.images import Indices, some_of
 
 _Z = 1.959964  # for 95%
 
 
-def interval(right: int, count: int) -> list[float]:
-    """Wilson's (1927), which holds for few images and near 100% too."""
-    centre = (right + _Z**2 / 2) / (count + _Z**2)
-    half = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
+def interval(accuracy: float, groups: Indices) -> list[float]:
+    """Wilson's (1927), which holds for few images and near 100% too. `groups` has each image's.
+
+    The count is Kish's (1965) effective one, as if a group's images were right or wrong together.
+    """
+    sizes = np.unique(groups, return_counts=True)[1].astype(float)
+    count = float(sizes.sum() ** 2 / (sizes**2).sum())
+    centre = (accuracy * count + _Z**2 / 2) / (count + _Z**2)
+    half = _Z * math.sqrt(count * accuracy * (1 - accuracy) + _Z**2 / 4) / (count + _Z**2)
     return [max(centre - half, 0.0), min(centre + half, 1.0)]
 
 
-def scores(judge: str, guesses: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
-    """Under keys that start with `judge`. A class without an image counts in none of them."""
+def majority(labels: Tensor) -> float:
+    """The accuracy of always naming their commonest class."""
+    return int(labels.bincount().max()) / len(labels)
+
+
+def scores(
+    judge: str, guesses: Tensor, labels: Tensor, groups: Indices, classes: Sequence[str]
+) -> dict[str, Any]:
+    """Under keys that start with `judge`. A class without an image has only its count."""
     is_right = guesses == labels
     counts, hits = (side.bincount(minlength=len(classes)) for side in (labels, labels[is_right]))
     by_class = zip(classes, hits.tolist(), counts.tolist(), strict=True)
     recalls = {name: right / count for name, right, count in by_class if count}
-    right = int(is_right.sum())
+    accuracy = int(is_right.sum()) / len(labels)
     return {
-        f"{judge}_top1": right / len(labels),
-        f"{judge}_interval": interval(right, len(labels)),
+        f"{judge}_images": len(labels),
+        f"{judge}_top1": accuracy,
+        f"{judge}_interval": interval(accuracy, groups),
         f"{judge}_balanced": sum(recalls.values()) / len(recalls),
+        f"{judge}_majority": majority(labels),
         f"{judge}_per_class": recalls,
+        f"{judge}_counts": dict(zip(classes, counts.tolist(), strict=True)),
     }
+
+
+def describe_interval(low: float, high: float) -> str:
+    return f"{100 * low:.1f} to {high:.1%}"
+
+
+def describe_counts(counts: Mapping[str, tuple[int, int]]) -> str:
+    """For a summary, from `Splits.class_counts`."""
+    rarest = sorted(counts.items(), key=lambda item: sum(item[1]))
+    classes = [f"{name} {training:,} + {scored:,}" for name, (training, scored) in rarest]
+    return f"training + scored images, the rarest first: {some_of(classes, shown=10)}"

@@ -28,6 +28,7 @@ class Teacher:
         self.trainer = trainer
         options = DataOptions(
             intensity=data.inputs.ranges,
+            crop_mode=data.inputs.crop_mode,
             batch_size=min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128),
             num_workers=worker_count(data.options.num_workers, data.found, trainer),
             max_bad_share=data.options.max_bad_share,
@@ -71,7 +72,7 @@ class Teacher:
         """For a student's view, which was normalised with `inputs`."""
         own = self.extractor
         pixels = to_pixels(view.float(), inputs)
-        pixels = centre_square(pixels, own.encoder.image_size, resizing=own.inputs.resizing)
+        pixels = centre_square(pixels, own.encoder.image_size, 1.0, own.inputs)
         if (channels := own.inputs.channels) != inputs.channels:  # one is grey, and the other RGB
             pixels = pixels.mean(dim=1, keepdim=True).expand(-1, channels, -1, -1)
         return torch.cat(

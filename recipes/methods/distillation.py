@@ -78,11 +78,14 @@ class Distillation(Method):
         self.register_buffer("spread", torch.zeros(()))
 
     def setup(self, stage: str) -> None:
-        super().setup(stage)
         if stage != "fit":
-            return
+            return super().setup(stage)
         with isolate_rng(include_cuda=False):
             encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
+        if encoder.trained_on:  # its features give those labels away
+            self.labels_learnt["backbone"] |= encoder.trained_on
+            self._data.resolve(self, stage)
+        super().setup(stage)
         cache = self._data.storage.cache(self.teacher_cache)
         self.teacher = Teacher(encoder, self._data, cache, self.trainer)
         if self.teacher.width != len(self.mean):

@@ -43,4 +43,4 @@ class LinearEvaluation(Method):
         assert self.classifier is not None
         with torch.no_grad():
             features = self(views[0])
-        return classification_loss(self.classifier(features), labels), None
+        return classification_loss(self.classifier(features), labels, self.class_weights), None

@@ -50,10 +50,12 @@ def in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @in_float32
-def classification_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+def classification_loss(
+    logits: Tensor, labels: Tensor, class_weights: Tensor | None = None, smoothing: float = 0.0
+) -> Tensor:
     """Cross-entropy, to which an image without a label adds nothing."""
     return nn.functional.cross_entropy(
-        logits, labels, ignore_index=-1, reduction="none", label_smoothing=smoothing
+        logits, labels, class_weights, ignore_index=-1, reduction="none", label_smoothing=smoothing
     ).mean()
 
 

@@ -36,4 +36,4 @@ class Supervised(Method):
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, None]:
         assert self.classifier is not None
         logits = self.classifier(self(views[0]))
-        return classification_loss(logits, labels, self.label_smoothing), None
+        return classification_loss(logits, labels, self.class_weights, self.label_smoothing), None

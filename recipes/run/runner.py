@@ -54,6 +54,8 @@ class Runner:
 
         parts = instantiate(config)
         self.datamodule = parts.data(**request.objects_in("data"))
+        if checkpoint and (data_state := checkpoint.get(type(self.datamodule).__qualname__)):
+            self.datamodule.keep_split(data_state)  # before anything is set up for another
         for key, value in request.objects_in("trainer").items():
             parts.trainer[key] = value
         if request.path("run_dir") and not saves_checkpoints(parts.trainer):

@@ -45,12 +45,15 @@ class DataOptions:
     image_column: str | None = None
     label_column: str | None = None
     split_column: str | None = None
+    group_column: str | None = None
     labelled: bool | None = None
     negative_labels: str | None = None
     holdout: float = 0.1
+    near_copies: bool = True
     download_dir: str | Path = "data"
     image_size: int | None = None
     eval_crop: float | None = None
+    crop_mode: str | None = None
     channels: int | None = None
     intensity: inputs.Ranges | None = None
     mean: inputs.Numbers | None = None
@@ -72,6 +75,7 @@ class DataOptions:
             (option("max_bad_share"), bad, 0 <= bad <= 1, "a fraction from 0 to 1"),
             (option("negative_labels"), negative, negative in _NEGATIVE, "unlabelled or classes"),
         )
+        inputs.checked_crop_mode(self.crop_mode, option(""))
         if self.channels is not None:
             inputs.checked_channels(self.channels, option(""))
         inputs.checked_intensity(self.intensity, self.channels, option(""))
@@ -84,11 +88,16 @@ class DataOptions:
 
     @property
     def names_a_column(self) -> bool:
-        return bool(self.image_column or self.label_column or self.split_column)
+        return any((self.image_column, self.label_column, self.split_column, self.group_column))
 
     @property
     def named_split_column(self) -> str | None:
         return None if self.split_column == NO_COLUMN else self.split_column
+
+    def eval_crop_for(self, own_crop: float, own: inputs.Inputs) -> float:
+        """For a model with those settings. A new mode that keeps the whole image crops nothing."""
+        wants_all = self.crop_mode in ("squash", "border") and self.crop_mode != own.crop_mode
+        return self.eval_crop or (1.0 if wants_all else own_crop)
 
     def checked_root(self, given: Any) -> Any:
         """`as_root(given)`, if these options suit it."""

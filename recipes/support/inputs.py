@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from toolkit.errors import BadValue
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 USUAL_SIDE = 224
+CROP_MODES = ("center", "squash", "border")  # timm's names
 
 Range = tuple[float, float]
 Numbers = float | Sequence[float]
@@ -42,6 +43,8 @@ class Inputs:
             the depth that they declare, and of a TIFF's unnamed pages the first.
         resizing: How pretrained weights expect an image to be resized, outside training. Without
             it, the central square is cut out first, and resized bilinearly.
+        crop_mode: How an image becomes square, if that was chosen. "squash" and "border" keep all
+            of it, and training then cuts its views from that square.
     """
 
     channels: int = 3
@@ -51,6 +54,7 @@ class Inputs:
     deep: bool = False
     declared_depth: bool = False
     resizing: Resizing | None = None
+    crop_mode: str | None = None
 
     @classmethod
     def for_channels(cls, channels: int) -> Self:
@@ -72,11 +76,30 @@ class Inputs:
             deep=bool(stored.get("deep")),
             declared_depth=bool(stored.get("declared_depth")),
             resizing=_checked_resizing(stored.get("resizing"), prefix),
-        )
+        ).with_crop_mode(stored.get("crop_mode"), prefix)
+
+    def with_crop_mode(self, mode: str | None, prefix: str = "") -> Self:
+        """As they are, for None."""
+        if checked_crop_mode(mode, prefix) is None:
+            return self
+        if mode == "center" and self.resizing is None:
+            return replace(self, crop_mode=mode)
+        interpolation = self.resizing.interpolation if self.resizing else "bilinear"
+        return replace(self, crop_mode=mode, resizing=Resizing(interpolation, mode == "squash"))
+
+    @property
+    def keeps_whole_image(self) -> bool:
+        return self.crop_mode in ("squash", "border")
+
+    @property
+    def eval_crop_mode(self) -> str:
+        """The chosen one, or else that of the pretrained weights."""
+        return self.crop_mode or ("squash" if self.resizing and self.resizing.squash else "center")
 
     def as_stored(self) -> dict[str, Any]:
         stored = {"channels": self.channels, "mean": list(self.mean), "std": list(self.std)}
         stored |= {"resizing": self.resizing._asdict()} if self.resizing else {}
+        stored |= {"crop_mode": self.crop_mode} if self.crop_mode else {}
         stored |= {"declared_depth": True} if self.declared_depth else {}
         return stored | {"intensity": self.ranges, "deep": self.deep}
 
@@ -106,6 +129,12 @@ def checked_channels(channels: Any, prefix: str) -> int:
     if type(channels) is not int or not 1 <= channels <= MAX_CHANNELS:
         raise BadValue(f"{prefix}channels must be 1 to {MAX_CHANNELS}, got {channels!r}")
     return channels
+
+
+def checked_crop_mode(mode: Any, prefix: str) -> str | None:
+    if mode is not None and mode not in CROP_MODES:
+        raise BadValue(f"{prefix}crop_mode must be center, squash or border, got {mode!r}")
+    return mode
 
 
 def checked_intensity(given: Any, channels: int | None, prefix: str) -> tuple[Range, ...] | None:

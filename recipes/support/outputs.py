@@ -6,20 +6,28 @@ What belongs to an unfinished output NAME is hidden beside it, as `.NAME.*`. Thi
 import glob
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from recipes.support.paths import EXPORT_CONFIG, EXPORT_ONNX, EXPORT_WEIGHTS
+from recipes.support.paths import (
+    EXPORT_CONFIG,
+    EXPORT_ONNX,
+    EXPORT_TRAINED_ON,
+    EXPORT_WEIGHTS,
+    REPORT_PAGE,
+    REPORT_TABLES,
+)
 from toolkit.errors import ExistingFile, FolderInUse
 from toolkit.support.files import errors_naming, fresh_file, partial_path
 
 _LOCK_SECONDS = 6  # a killed command's data workers may keep its lock for five
-_EXPORT = (EXPORT_WEIGHTS, EXPORT_ONNX, EXPORT_CONFIG)  # it does not open without the last
+_EXPORT = (EXPORT_WEIGHTS, EXPORT_ONNX, EXPORT_TRAINED_ON, EXPORT_CONFIG)
+_REPORT = (*(f"{name}.csv" for name in REPORT_TABLES), REPORT_PAGE)
 
 
 @contextmanager
@@ -90,12 +98,13 @@ def claim_file(output: str | Path) -> Iterator[NewFile]:
 
 
 @dataclass(frozen=True)
-class NewExport:
+class NewFolder:
     folder: Path
     unfinished: Path
+    names: Sequence[str]  # of the files that it may have; it is whole once the last is there
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """A new folder appears in one step. In one that was there, the config comes last."""
+        """A new folder appears in one step. In one that was there, the files come in order."""
         with errors_naming(self.folder):
             self.unfinished.mkdir()
             for name, content in files.items():
@@ -105,33 +114,44 @@ class NewExport:
                 _check_absent(self.folder)
                 self.unfinished.rename(self.folder)  # which fails if that holds anything by now
                 return
-            _check_absent(*(self.folder / name for name in _EXPORT))
-            for name in sorted(files, key=_EXPORT.index):
+            _check_absent(*(self.folder / name for name in self.names))
+            for name in sorted(files, key=self.names.index):
                 _publish(self.unfinished / name, self.folder / name)
 
     def discard(self) -> None:
-        """With any files that were published without their config, as a kill may leave them."""
-        if not (self.unfinished.is_symlink() or (self.folder / EXPORT_CONFIG).exists()):
-            for name in _EXPORT:
+        """With any files that were published without the last, as a kill may leave them."""
+        if not (self.unfinished.is_symlink() or (self.folder / self.names[-1]).exists()):
+            for name in self.names:
                 if _are_one_file(self.unfinished / name, self.folder / name):
                     (self.folder / name).unlink()
         _remove(self.unfinished)
 
 
-@contextmanager
-def claim_export(output: str | Path) -> Iterator[NewExport]:
+def claim_export(output: str | Path) -> AbstractContextManager[NewFolder]:
     """The folder may hold other files, but none of an export's: an old ONNX file would pass."""
+    return _claim_folder(output, _EXPORT, "export", "")
+
+
+def claim_report(output: str | Path) -> AbstractContextManager[NewFolder]:
+    """It may share its folder with an export."""
+    return _claim_folder(output, _REPORT, "report", ".report")
+
+
+@contextmanager
+def _claim_folder(
+    output: str | Path, names: Sequence[str], kind: str, suffix: str
+) -> Iterator[NewFolder]:
     folder = Path(output).expanduser()
     # An existing folder may be a disk of its own, or the only place where one may write.
-    place = folder / "export" if folder.is_dir() else folder
+    place = folder / kind if folder.is_dir() else folder.with_name(folder.name + suffix)
     with claimed(folder, place.with_name(f".{place.name}.lock")):
-        export = NewExport(folder, partial_path(place))
-        export.discard()
-        _check_absent(*([folder / name for name in _EXPORT] if folder.is_dir() else [folder]))
+        new = NewFolder(folder, partial_path(place), names)
+        new.discard()
+        _check_absent(*([folder / name for name in names] if folder.is_dir() else [folder]))
         try:
-            yield export
+            yield new
         finally:
-            export.discard()
+            new.discard()
 
 
 def _publish(unfinished: Path, path: Path) -> None:

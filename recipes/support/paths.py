@@ -15,6 +15,9 @@ TABLES = (".csv", ".tsv", ".txt", *JSON_TABLES)
 SHARDS = (".parquet", ".tar")
 MODEL_FILES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".safetensors")
 EXPORT_WEIGHTS, EXPORT_CONFIG, EXPORT_ONNX = "model.safetensors", "config.json", "model.onnx"
+EXPORT_TRAINED_ON = "trained_on.safetensors"
+REPORT_PAGE = "index.html"
+REPORT_TABLES = ("scores", "classes", "confusion", "mistakes", "doubted", "coverage", "near_copies")
 CHECKPOINT, BEST, CONFIG = "last.ckpt", "best.ckpt", "config.yaml"  # in a run's folder
 
 

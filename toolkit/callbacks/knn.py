@@ -1,8 +1,8 @@
 """Weighted k-nearest-neighbour accuracy (Wu et al. 2018, arXiv:1805.01978)."""
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.functional import normalize
-from torchmetrics.classification import MulticlassAccuracy
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
 from toolkit.callbacks.features import (
@@ -14,11 +14,14 @@ from toolkit.callbacks.features import (
     validation_data,
 )
 from toolkit.errors import BadValue
+from toolkit.support.accuracy import Accuracy
 from toolkit.support.neighbours import QUERY_CHUNK, vote
 
 
 class KNNMonitor(FeatureMonitor):
     """Logs `val/knn_top1`: each query takes the vote of its nearest neighbours in the bank.
+
+    `val/knn_balanced` is the mean accuracy of the queries' classes.
 
     Args:
         bank: Labelled images to vote: a data set, a loader, or a function that makes a loader.
@@ -65,10 +68,13 @@ class KNNMonitor(FeatureMonitor):
         classes, known = max(highest) + 1, votes >= 0
         bank, votes = bank[known], votes[known]
         normalize(bank, out=bank)
-        accuracy = MulticlassAccuracy(
-            classes, average="micro", ignore_index=-1, sync_on_compute=trainer.world_size > 1
-        ).to(labels.device)
-        for chunk, truth in zip(queries.split(QUERY_CHUNK), labels.split(QUERY_CHUNK), strict=True):
+        guesses = []
+        for chunk in queries.split(QUERY_CHUNK):
             stop_if_terminated(trainer)
-            accuracy.update(vote(chunk, bank, votes, self.k, self.temperature), truth.clamp(min=-1))
-        return {"val/knn_top1": accuracy.compute().item()}
+            guesses.append(vote(chunk, bank, votes, self.k, self.temperature))
+        metrics = {}
+        for name, balanced in (("val/knn_top1", False), ("val/knn_balanced", True)):
+            accuracy = Accuracy(classes, balanced, sync_on_compute=trainer.world_size > 1)
+            accuracy.to(labels.device).update(torch.cat(guesses), labels)
+            metrics[name] = accuracy.compute().item()
+        return metrics

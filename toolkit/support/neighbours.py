@@ -7,8 +7,16 @@ from torch.nn.functional import normalize
 QUERY_CHUNK, BANK_CHUNK = 512, 32_768
 
 
-def vote(queries: Tensor, bank: Tensor, votes: Tensor, k: int, temperature: float) -> Tensor:
+def vote(
+    queries: Tensor,
+    bank: Tensor,
+    votes: Tensor,
+    k: int,
+    temperature: float,
+    class_weights: Tensor | None = None,
+) -> Tensor:
     """Each query's class. The bank's rows have unit length, and `votes` are their classes."""
+    temperature = max(temperature, torch.finfo(bank.dtype).tiny)  # or the division overflows
     classes, guesses = int(votes.max()) + 1, []
     for chunk in queries.split(QUERY_CHUNK):
         similarities, labels, chunk = [], [], normalize(chunk)
@@ -20,5 +28,7 @@ def vote(queries: Tensor, bank: Tensor, votes: Tensor, k: int, temperature: floa
         voters = torch.cat(labels, dim=1).gather(1, nearest.indices)
         weights = (nearest.values / temperature).softmax(dim=1)
         tally = weights.new_zeros(len(chunk), classes).scatter_add_(1, voters, weights)
+        if class_weights is not None:
+            tally *= class_weights[:classes]
         guesses.append(tally.argmax(1))
     return torch.cat(guesses)

@@ -13,6 +13,7 @@ from recipes.data.images import STREAM_THEM, Images, evenly
 from recipes.data.loaders.squares import blank
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.workers import BatchReader, Decoded
+from recipes.data.preprocess.crop import for_views
 from recipes.support.out_of_memory import oom_hint
 
 MAX_IMAGE_SIZE = 96
@@ -27,7 +28,8 @@ def stored_shape(images: Images, image_size: int) -> Shape:
     shapes, most = [], 2 * image_size
     for index in evenly(np.arange(len(images)), 15):
         with suppress(UnreadableImage):
-            shape = np.array(images.read(index, min_side=most).shape[1:])
+            image = for_views(images.read(index, min_side=most), most, images.inputs)
+            shape = np.array(image.shape[1:])
             shapes.append(shape * min(most / shape.min(), 1))
     largest = np.max(shapes or [[image_size] * 2], axis=0).clip(max=_MAX_ASPECT * most)
     height, width = np.rint(largest).astype(int).tolist()
@@ -47,6 +49,7 @@ class _Stretcher(BatchReader):
 
         def stretched(index: int) -> Tensor:
             image, row = self.images.read(index, self.min_side), pixels[len(shapes)]
+            image = for_views(image, self.shape[0], self.images.inputs)
             shapes.append(image.shape[1:])
             return row.copy_(image if shapes[-1] == self.shape else resize(image, self.shape))
 

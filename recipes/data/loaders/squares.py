@@ -41,17 +41,17 @@ class CentreCropReader(BatchReader):
         image = self.images.read(index, min_side=math.ceil(2 * self.size / self.fraction))
         if self.fraction == 1 and image.shape[1:] == (self.size, self.size):
             return image
-        return centre_square(image, self.size, self.fraction, self.images.inputs.resizing)
+        return centre_square(image, self.size, self.fraction, self.images.inputs)
 
     def from_memory(self, rows: Tensor) -> Tensor:
         assert self.images.pixels is not None
-        pixels, resizing = self.images.pixels[rows], self.images.inputs.resizing
+        pixels, inputs = self.images.pixels[rows], self.images.inputs
         if self.images.shapes is None:
-            return centre_square(pixels, self.size, self.fraction, resizing)
+            return centre_square(pixels, self.size, self.fraction, inputs)
         shapes = self.images.shapes[rows]
-        boxes = centre_boxes(shapes, self.fraction, resizing)
+        boxes = centre_boxes(shapes, self.fraction, inputs)
         boxes = upload(stretched_boxes(boxes, shapes, pixels.shape[2:]), pixels.device)
-        mode: Any = resizing.interpolation if resizing else "bilinear"
+        mode: Any = inputs.resizing.interpolation if inputs.resizing else "bilinear"
         with torch.autocast(pixels.device.type, enabled=False):
             unflipped = boxes.new_zeros(len(rows))
             return resized_crop(to_dtype(pixels, scale=True), boxes, unflipped, self.size, mode)

@@ -18,7 +18,7 @@ from recipes.data.loaders.streaming import side_for
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.worker_count import worker_count
 from recipes.data.preprocess.sample import Sample
-from recipes.data.splits import Splits
+from recipes.data.splits.sides import Splits
 from recipes.distributed import barrier_without_timeout
 from recipes.support.data_options import option
 from recipes.support.limits import check_settings
@@ -109,8 +109,8 @@ class Storage:
 
     def advice(self, splits: Splits, sizes: Sizes, sample: Sample) -> str:
         train = splits.train
-        decodes = train.pixels is None and not self.cache_dir and sample.sides
-        if not decodes or statistics.median(sample.sides) < 2 * sizes.side:
+        decodes = train.pixels is None and not self.cache_dir and sample.shapes
+        if not decodes or statistics.median(map(min, sample.shapes)) < 2 * sizes.side:
             return ""
         if not isinstance(train.source, Files) and train.source.stamp(0) is None:
             return ""

@@ -13,6 +13,7 @@ from recipes.augment.spatial import ASPECT_RATIOS
 from recipes.data.formats.reading import UnreadableImage
 from recipes.data.images import Images, Indices
 from recipes.data.loaders.workers import BatchReader, Decoded
+from recipes.data.preprocess.crop import for_views
 from toolkit.errors import BadValue
 
 _MAX_STAND_INS = 100
@@ -64,7 +65,8 @@ class RandomCropReader(BatchReader):
     ) -> tuple[torch.Tensor, int]:
         for _ in range(_MAX_STAND_INS):
             try:
-                return self.images.read(index, min_side, seed), index
+                image = self.images.read(index, min_side, seed)
+                return for_views(image, min_side, self.images.inputs), index
             except UnreadableImage as error:
                 errors.append(str(error))
                 index = int(torch.randint(len(self.images), ()))

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from recipes.data.images import Images
-from recipes.data.splits import Splits
+from recipes.data.splits.sides import Splits
 
 _MAX_WORKERS = 16
 _MAX_PREFETCHED_BYTES = 8 << 30  # each worker keeps two batches ready

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from recipes.data.formats.picture import Picture
+from recipes.data.preprocess.crop import centre_boxes
 from recipes.data.preprocess.sample import Measurement, Sample, declared_if_filled, is_ordinary
 from recipes.support.data_options import DataOptions, option
 from recipes.support.inputs import (
@@ -21,6 +23,7 @@ from recipes.support.summary import counted
 from toolkit.errors import BadValue
 
 _DIM = 1 / 16  # of a range
+_MOST = 0.7  # of an image
 
 
 class Resolved(NamedTuple):
@@ -38,8 +41,9 @@ def for_new_run(options: DataOptions, sample: Sample, pretrained: Inputs | None)
     _check_channels(sample, channels, f"{option('channels')} is")
     if pretrained and pretrained.channels == channels:
         return _resolve(options, sample, replace(pretrained, declared_depth=False), is_known=True)
-    resizing = pretrained.resizing if pretrained else None
-    usual = replace(Inputs.for_channels(channels), resizing=resizing)
+    usual = Inputs.for_channels(channels)
+    if pretrained:
+        usual = replace(usual, resizing=pretrained.resizing, crop_mode=pretrained.crop_mode)
     return _resolve(options, sample, usual, is_known=False)
 
 
@@ -69,6 +73,14 @@ def for_trained_model(
             f"{option('intensity')}, and the same for all images that you will compare"
         )
     return resolved
+
+
+def describe_crop(sample: Sample, eval_crop: float, inputs: Inputs) -> str:
+    """For a summary: how much of an image's area the model sees outside training."""
+    shapes = torch.tensor(sample.shapes or [(1, 1)], dtype=torch.float)
+    seen = (centre_boxes(shapes, eval_crop, inputs)[:, 2:] / shapes).prod(dim=1).mean().item()
+    more = f" ({option('crop_mode')} squash or border shows all)" if seen < _MOST else ""
+    return f"the model sees {seen:.0%} of an image{more}"
 
 
 def _check_channels(sample: Sample, channels: int, whose: str) -> None:
@@ -111,7 +123,7 @@ def _resolve(
         mean=checked_mean(mean if options.mean is None else options.mean, channels, option("")),
         std=checked_std(std if options.std is None else options.std, channels, option("")),
         deep=for_high_depth and intensity is not None,
-    )
+    ).with_crop_mode(options.crop_mode)
     description = str(inputs)
     if measured:
         description += f" ({', '.join(measured)} measured on {len(typical)} images)"

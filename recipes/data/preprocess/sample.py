@@ -24,7 +24,7 @@ _HIGH_MARKERS = (9999, 32767, 65535, 99999)  # and any past a billion
 @dataclass(frozen=True)
 class Sample:
     pictures: list[Picture]  # each as one column of its pixels, with its `peaks`
-    sides: list[int]  # the shorter of each, as it was decoded
+    shapes: list[tuple[int, int]]  # as they were decoded
 
     @classmethod
     def of(cls, images: Images, min_side: int) -> Self:
@@ -40,9 +40,9 @@ class Sample:
             places = random.choice(height * width, min(height * width, _PIXELS), replace=False)
             column = picture.values[places // width, places % width][:, None]
             sample.pictures.append(replace(picture, values=column, peaks=_peaks(picture)))
-            sample.sides.append(min(height, width))
+            sample.shapes.append((height, width))
             values += picture.values.size
-            if len(sample.sides) >= _FEW and (values > _MAX_VALUES or _are_8_bit(sample.pictures)):
+            if len(sample.shapes) >= _FEW and (values > _MAX_VALUES or _are_8_bit(sample.pictures)):
                 break
         return sample
 

@@ -20,7 +20,7 @@ from recipes.data.sources.joined import each_with_its_own_name
 from recipes.data.sources.named import named_parts
 from recipes.data.sources.part import Part, validation_split
 from recipes.data.sources.shards import joined_parts, shard_parts
-from recipes.data.sources.split_names import GIVEN, TRAIN, split_named
+from recipes.data.sources.split_names import GIVEN, TRAIN, split_named, splits_in
 from recipes.data.sources.tables import own_table, own_table_parts, table_parts
 from recipes.support.data_options import NO_COLUMN, DataOptions, option
 from recipes.support.paths import TABLES, as_root, describe, is_folder, is_named, shard_files
@@ -32,6 +32,22 @@ def open_source(
 ) -> dict[str, Part]:
     """By split. `root` has been through `as_root`."""
     val_root: Any = None if options.val_root is None else as_root(options.val_root)
+    parts = _all_parts(root, val_root, options, progress, cache)
+    if options.group_column and all(part.images.groups is None for part in parts.values()):
+        raise BadValue(
+            f"{option('group_column')} needs a table with each image's label and group: give one "
+            f"as {option('labels')}"
+        )
+    name = validation_split(parts)
+    given = val_root or (name == GIVEN and is_folder(root) and chosen_folders(root, None)[GIVEN])
+    if name and isinstance(given, Path) and splits_in(given.name) == {"test"}:
+        parts[name] = replace(parts[name], is_test=True)
+    return parts
+
+
+def _all_parts(
+    root: Any, val_root: Any, options: DataOptions, progress: bool, cache: Cache | None
+) -> dict[str, Part]:
     if options.labels:
         folders = [root, val_root] if is_folder(val_root) else [root]
         parts = table_parts(Path(options.labels).expanduser(), folders, options)
@@ -131,7 +147,8 @@ def _own_tables_parts(root: Path, val_folder: Path | None, options: DataOptions)
 
 def _check_no_columns(folder: Path, options: DataOptions) -> None:
     if options.names_a_column:
-        columns = ", ".join(map(option, ("split_column", "image_column", "label_column")))
+        names = "group_column", "split_column", "image_column", "label_column"
+        columns = ", ".join(map(option, names))
         raise BadValue(f"{columns} need a table as {option('labels')}, and {folder} is a folder")
 
 

@@ -1,4 +1,4 @@
-"""Which column holds the labels and which the splits, in a table, a shard or a Dataset's dicts."""
+"""Which columns hold labels, splits and groups, in a table, a shard or a Dataset's dicts."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipes.data.images import UNLABELLED, some_of
+from recipes.data.cache import key_of
+from recipes.data.images import NO_GROUP, UNLABELLED, Indices, some_of
 from recipes.data.sources.labels import (
     ClassList,
     Labels,
@@ -15,6 +16,7 @@ from recipes.data.sources.labels import (
     from_names,
     from_values,
     in_order,
+    plain_label,
 )
 from recipes.data.sources.split_names import SPLITS, TRAIN, split_named, splits_in
 from recipes.support.data_options import NO_COLUMN, DataOptions, option
@@ -44,6 +46,7 @@ class Meaning(NamedTuple):
     splits: Sequence[str | None] | None  # each row's, where a column gives one
     label_column: Any
     note: str
+    groups: Indices | None
 
 
 def interpret(
@@ -51,9 +54,10 @@ def interpret(
 ) -> Meaning:
     """In a table that was given for its labels, they may be in a column of any name."""
     values, split = columns.values, None
+    group = group_column(list(values), options, where)
     if options.named_split_column:
         split = named_column(list(values), options.named_split_column, "split_column", where)
-    others = [name for name in values if name != split]
+    others = [name for name in values if name not in (split, group)]
     rest = [name for name in others if not _NOT_LABELS.fullmatch(plain_name(name))]
     wants_labels = options.labelled is not False
     one_hot = _one_hot(values, rest) if wants_labels and not options.label_column else None
@@ -81,7 +85,23 @@ def interpret(
             else from_values(values[label], options, where)
         )
     splits = None if split is None else _splits(split, values[split], where)
-    return Meaning(labels, splits, label, note)
+    groups = None if group is None else _group_keys(values[group], where)
+    return Meaning(labels, splits, label, note, groups)
+
+
+def group_column(columns: Sequence[Any], options: DataOptions, where: object) -> Any:
+    """None, unless the user has named one."""
+    name = options.group_column
+    return None if name is None else named_column(columns, name, "group_column", where)
+
+
+def _group_keys(cells: Sequence[Any], where: object) -> Indices:
+    """By name, so that they hold from one table to the next. Letter case does not matter."""
+    keys = []
+    for cell in cells:
+        name = plain_label(cell, where)
+        keys.append(NO_GROUP if name is None else key_of([str(name).casefold()]))
+    return np.array(keys, np.uint64).view(np.int64)
 
 
 def plain_name(name: object) -> str:
@@ -91,7 +111,8 @@ def plain_name(name: object) -> str:
 
 def has_usual_name(name: object, options: DataOptions) -> bool:
     """For labels or for splits, or the one that an option gives."""
-    given = map(plain_name, filter(None, (options.label_column, options.split_column)))
+    named = options.label_column, options.split_column, options.group_column
+    given = map(plain_name, filter(None, named))
     return plain_name(name) in (*LABEL_NAMES, *_SPLIT_NAMES, *given)
 
 

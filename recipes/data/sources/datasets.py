@@ -5,7 +5,7 @@ import pickle
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
@@ -24,6 +24,7 @@ from recipes.data.formats.picture import Picture
 from recipes.data.images import Files, Paths, Source, prefix_of
 from recipes.data.sources.columns import (
     Columns,
+    group_column,
     image_column,
     interpret,
     label_column,
@@ -92,13 +93,13 @@ def dataset_parts(
     with _seeded(0, 0):
         tried = _some_items(dataset)
         first = next(iter(tried.values()))
-        image_at, label_at, split_keys = _places(list(tried.values()), options, where)
+        image_at, label_at, other_keys = _places(list(tried.values()), options, where)
         are_paths = isinstance(_at(first, image_at), str | os.PathLike)
         labels = [None] * len(dataset) if label_at is None else _targets(dataset, tried, label_at)
         values: dict[Any, Any] = {} if label_at is None else {label_at: labels}
         names = _sample_names(dataset)
-        if are_paths or labels is None or split_keys:
-            values, found = _scan(dataset, image_at, [*values, *split_keys], where, progress)
+        if are_paths or labels is None or other_keys:
+            values, found = _scan(dataset, image_at, [*values, *other_keys], where, progress)
             names = found if are_paths or len(set(found) - {""}) == len(found) else names
     if label_at is not None and not isinstance(first, Mapping):
         values, label_at = {"label": values[label_at]}, "label"
@@ -113,7 +114,7 @@ def dataset_parts(
         names = [name or f"item {number}" for number, name in enumerate(names)]
         source = Files(paths=Paths(names), prefix=prefix)
     note = meaning.note if isinstance(first, Mapping) else ""
-    return Part.of(source, meaning.labels, note).by_split(meaning.splits)
+    return Part.of(source, meaning._replace(note=note)).by_split(meaning.splits)
 
 
 def _class_lists(dataset: Any) -> list[Any]:
@@ -166,20 +167,21 @@ def _some_items(dataset: Any) -> dict[int, Any]:
 
 
 def _places(items: list[Any], options: DataOptions, where: str) -> tuple[Any, Any, list[Any]]:
-    """Those of the image and of the label in an item, and the keys that may give its split."""
+    """Those of the image and of the label in an item, and the keys for its split and group."""
     item = items[0]
     if not isinstance(item, Mapping) or "bytes" in item:
-        if options.image_column or options.label_column or options.named_split_column:
+        if replace(options, split_column=options.named_split_column).names_a_column:
             raise BadValue(
-                f"{option('image_column')}, label_column and split_column name keys, and {where} "
-                "gives no dicts"
+                f"{option('image_column')}, label_column, split_column and group_column name keys, "
+                f"and {where} gives no dicts"
             )
         if not isinstance(item, tuple | list):
             return None, None, []
         return 0, 1 if len(item) > 1 and options.labelled is not False else None, []
     keys = list(item)
     keys.remove(image := image_column(keys, options, where))
-    label = label_column(keys, options, where)
+    group = group_column(keys, options, where)
+    label = label_column([key for key in keys if key != group], options, where)
     split_keys = [
         key
         for key in keys
@@ -187,7 +189,7 @@ def _places(items: list[Any], options: DataOptions, where: str) -> tuple[Any, An
         and options.split_column != NO_COLUMN
         and may_hold_splits(key, [one.get(key) for one in items], options)
     ]
-    return image, label, split_keys
+    return image, label, split_keys if group is None else [*split_keys, group]
 
 
 def _targets(dataset: Any, tried: dict[int, Any], label_at: Any) -> list[Any] | None:

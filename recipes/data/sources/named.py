@@ -52,4 +52,4 @@ def _open(name: str, folder: Path) -> dict[str, Part]:
             Images.from_array(torch.from_numpy(s.data).permute(0, 3, 1, 2).contiguous(), s.targets)
             for s in sets
         )
-    return {"train": Part(train, sets[0].classes), GIVEN: Part(val, sets[0].classes)}
+    return {"train": Part(train, sets[0].classes), GIVEN: Part(val, sets[0].classes, is_test=True)}

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from recipes.data.images import UNLABELLED, Images, Source, checksums, some_of
-from recipes.data.sources.labels import Labels, class_name
+from recipes.data.sources.columns import Meaning
+from recipes.data.sources.labels import class_name
 from recipes.data.sources.split_names import GIVEN, TRAIN, VALIDATION
 from toolkit.errors import BadValue
 
@@ -25,10 +26,13 @@ class Part:
     ignored: int = 0  # files that are not images
     why_no_labels: str | None = None
     unused_folders: Sequence[str] = ()
+    is_test: bool = False  # though it is given to validate
 
     @classmethod
-    def of(cls, source: Source, labels: Labels, note: str = "") -> Self:
-        return cls(Images.of(source, labels.places), labels.classes, labels.are_declared, note)
+    def of(cls, source: Source, meaning: Meaning) -> Self:
+        places, classes, are_declared = meaning.labels
+        images = replace(Images.of(source, places), groups=meaning.groups)
+        return cls(images, classes, are_declared, meaning.note)
 
     @property
     def has_labels(self) -> bool:
@@ -47,8 +51,8 @@ class Part:
             if split in rows
         }
 
-    def groups(self) -> NDArray[np.uint32]:
-        """A checksum for each labelled image. Those with the same one stay in one split.
+    def name_checksums(self) -> NDArray[np.uint32]:
+        """One for each labelled image, from which its side of a hold-out follows.
 
         It is that of the name below the class's folder, so a table or a shard gives the same.
         """

@@ -90,7 +90,7 @@ def joined_parts(
     )
     if meaning.splits:
         by_row = [own or split for own, split in zip(meaning.splits, by_row, strict=True)]
-    return Part.of(source, meaning.labels, meaning.note).by_split(by_row)
+    return Part.of(source, meaning).by_split(by_row)
 
 
 def _joined_columns(shards: Sequence[Shard], options: DataOptions, where: str) -> Columns:

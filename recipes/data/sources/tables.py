@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
-from recipes.data.images import UNLABELLED, Files, Paths, prefix_of, some_of
+from recipes.data.images import NO_GROUP, UNLABELLED, Files, Paths, prefix_of, some_of
 from recipes.data.sources.columns import (
     Columns,
     Meaning,
@@ -69,7 +69,7 @@ def table_parts(
 ) -> dict[str, Part]:
     """By split. All images in `folders` are used, of which a second is for validation."""
     finder, remarks = Finder(path, folders), _Remarks()
-    labels, splits, meaning = _read(path, finder, options, is_for_labels, remarks)
+    labels, splits, groups, meaning = _read(path, finder, options, is_for_labels, remarks)
     if remarks.counts:
         rank_zero_warn(f"{path}: {remarks}")
     ignored = 0
@@ -84,7 +84,13 @@ def table_parts(
     places = np.fromiter(map(labels.__getitem__, files), np.int64, len(files))
     source = Files(paths=Paths(files), prefix=prefixes[0])
     note = meaning.note + (f"; {remarks}" if remarks.counts else "")
-    whole = replace(Part.of(source, meaning.labels._replace(places=places), note), ignored=ignored)
+    keys = (
+        np.array([groups.get(file, NO_GROUP) for file in files]) if options.group_column else None
+    )
+    meaning = meaning._replace(
+        labels=meaning.labels._replace(places=places), groups=keys, note=note
+    )
+    whole = replace(Part.of(source, meaning), ignored=ignored)
     if not (splits or by_folder or prefixes[1:]):
         return {TRAIN: whole}
     sides = list(map(splits.get, files))
@@ -102,8 +108,8 @@ def table_parts(
 
 def _read(
     path: Path, finder: Finder, options: DataOptions, is_for_labels: bool, remarks: _Remarks
-) -> tuple[dict[str, int], dict[str, str | None], Meaning]:
-    """Each file's label, and its split if a column gives one."""
+) -> tuple[dict[str, int], dict[str, str | None], dict[str, int], Meaning]:
+    """Each file's label, and its split and its group if columns give them."""
     is_json = path.suffix.lower() in JSON_TABLES
     table = read_json(path) if is_json else read_csv(path, finder, options)
     columns = _by_name(table)
@@ -135,7 +141,16 @@ def _read(
         _merge_repeats(
             zip(lines, cells, files, strict=True), labels, splits, meaning, remarks, path
         )
-    return labels, splits, meaning
+    return labels, splits, _groups(files, lines, meaning, path), meaning
+
+
+def _groups(files: list[str], lines: Iterable[int], meaning: Meaning, path: Path) -> dict[str, int]:
+    groups: dict[str, int] = {}
+    keys = [] if meaning.groups is None else meaning.groups.tolist()
+    for file, line, key in zip(files, lines, keys, strict=False):
+        if key != NO_GROUP and groups.setdefault(file, key) != key:
+            raise BadValue(f"line {line} of {path} puts {file} in a second group: give it one")
+    return groups
 
 
 def _by_name(table: Table) -> dict[str, list[Any]]:

@@ -51,7 +51,8 @@ def read_tar(file: Path, options: DataOptions, cache: Cache | None) -> Shard:
     if cache is None:
         listing = _list(file, options)
     else:
-        columns = repr((options.image_column, options.label_column, options.split_column))
+        named = options.label_column, options.split_column, options.group_column
+        columns = repr((options.image_column, *named))
         entries = Entries(cache, ["tar", listed.stamp], np.array([key_of([columns])], np.uint64))
         if (kept := entries.read([0])[0]) is None:
             kept = np.frombuffer(json.dumps(_list(file, options)).encode(), np.uint8)

@@ -12,17 +12,19 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics.classification import MulticlassAccuracy
 
 import toolkit
+from recipes.data.images import Images
 from recipes.data.module import ImageData, data_of
 from recipes.data.preprocess.resolve import Resolved, for_new_run, for_trained_model
 from recipes.data.preprocess.sample import Sample
-from recipes.distributed import among, spans_processes
+from recipes.distributed import among
 from recipes.encoder.starting import starting_backbone
 from recipes.encoder.stem import change_channels, feature_width
 from recipes.encoder.stored import KEY, check_fit, prepare_checkpoint, reading
+from recipes.inference.logistic import class_weights
 from recipes.methods.base import checks
+from recipes.methods.base.accuracies import Accuracies, score_the_start
 from recipes.methods.base.clipping import clip_each_
 from recipes.methods.base.compiling import Compiler, Mode
 from recipes.methods.base.probe import LinearProbe
@@ -34,6 +36,7 @@ from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
 from recipes.support.out_of_memory import oom_hint
 from recipes.support.summary import format_summary
+from recipes.support.trained_on import NOTHING, TrainedOn
 from toolkit import Optimization, OptimizerMixin, Rule, micro_batched
 from toolkit.checkpoint.serialization import to_plain
 from toolkit.errors import BadValue
@@ -69,6 +72,8 @@ class Method(OptimizerMixin, LightningModule):
         solve_classifier: For a supervised method, start the classifier as a logistic regression on
             the backbone's features.
         layer_decay: Multiply the lr by this for each of the backbone's blocks, from the top down.
+        balanced: Weigh rare classes up in the classifier's loss, so that each counts the same, and
+            choose `best.ckpt` by balanced accuracy.
     """
 
     view_count: ClassVar[int | None] = 2  # None for `fewest_views` or more
@@ -77,6 +82,7 @@ class Method(OptimizerMixin, LightningModule):
     # A supervised method trains `classifier` through its own loss; for the others it is the probe.
     supervised: ClassVar[bool] = False
     skips_unlabelled: ClassVar[bool] = False  # for a loss to which they add nothing
+    class_weights: Tensor | None  # for the classifier's loss, if it is `balanced`
 
     def __init__(
         self,
@@ -96,6 +102,7 @@ class Method(OptimizerMixin, LightningModule):
         freeze_batch_norm: bool | None = None,
         solve_classifier: bool | None = None,
         layer_decay: float | None = None,
+        balanced: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(
@@ -117,6 +124,8 @@ class Method(OptimizerMixin, LightningModule):
         self.known_classes: list[str] = []  # those, or a checkpoint's before its weights come
         self.classifier: nn.Module | None = None
         self._classifier_is_trained = False
+        self.balanced = balanced
+        self.register_buffer("class_weights", None, persistent=False)
 
         start, self._knows_inputs = starting_backbone(
             backbone, pretrained, image_size, small_stem, patch_size, backbone_args
@@ -124,6 +133,7 @@ class Method(OptimizerMixin, LightningModule):
         self.architecture, self.backbone = start.architecture, start.model
         self.inputs, self.image_size = start.inputs, start.image_size
         self.eval_crop = start.eval_crop
+        self.labels_learnt = {"backbone": start.trained_on, "classifier": NOTHING}
         # Nobody can tell whether a user's own weights are trained, so they are never started anew.
         self.was_given_weights = bool(pretrained)
         self.pretrained = self.was_given_weights or self.architecture.is_own
@@ -163,6 +173,10 @@ class Method(OptimizerMixin, LightningModule):
     def adapt_to_channels(self) -> None:
         """For heads that depend on `inputs.channels`: called when that has changed."""
 
+    def trains_backbone_on_labels(self) -> bool:
+        """If so, no image that it trains on will score its features."""
+        return self.supervised and any(p.requires_grad for p in self.backbone.parameters())
+
     def rules(self) -> list[Rule]:
         """The method's own rules, which the user's come on top of."""
         rules = [Rule("classifier.*", weight_decay=0, adapt=False)] if self.online_probe else []
@@ -193,7 +207,7 @@ class Method(OptimizerMixin, LightningModule):
         if probe := self.online_probe:
             with torch.no_grad():
                 features = self(views[0]) if features is None else features.detach()
-            loss = loss + classification_loss(probe(features), labels)
+            loss = loss + classification_loss(probe(features), labels, self.class_weights)
         return loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -223,9 +237,10 @@ class Method(OptimizerMixin, LightningModule):
             )
         if not self._classifier_is_trained:
             rank_zero_warn(f"the classifier has not been trained, so {name} is at chance")
-        predictions = self.classifier(self(images)).argmax(dim=1)
-        self.accuracy.update(predictions, checks.matched_by_name(labels, self._data, self.classes))
-        self.log(name, self.accuracy, prog_bar=True, batch_size=len(labels))
+        labels = checks.matched_by_name(labels, self._data, self.classes)
+        self.accuracies.update(self.classifier(self(images)), labels)
+        for own, metric in self.accuracies.named(name).items():
+            self.log(own, metric, prog_bar=own == name, batch_size=len(labels))
 
     def predict_step(self, batch: Tensor | Sequence[Tensor]) -> Tensor:
         """Each image's features. `classifier` turns them into the logits of `classes`."""
@@ -248,6 +263,11 @@ class Method(OptimizerMixin, LightningModule):
     @property
     def _data(self) -> ImageData:
         return data_of(self.trainer)
+
+    @property
+    def trained_on(self) -> TrainedOn:
+        """The data module keeps these images out of every score."""
+        return self.labels_learnt["backbone"] | self.labels_learnt["classifier"]
 
     def resolve_inputs(self, options: DataOptions, sample: Sample, stage: str) -> Resolved:
         """The data module calls this as it is set up, and `setup` then takes the result."""
@@ -305,12 +325,15 @@ class Method(OptimizerMixin, LightningModule):
         classes = list(data.found.classes)
         if self.supervised and not classes:
             raise BadValue(f"{type(self).__name__} needs labels, and {data.name} has no classes")
+        if self.balanced and stage == "fit" and not classes:
+            raise BadValue(f"balanced needs labels, and {data.name} has no classes")
         wanted = self.supervised or (self.probe and (data.can_evaluate or stage == "test"))
         if stage == "fit" and (wanted or self.probe):
             if wanted and self.classes not in ([], classes):
                 rank_zero_warn(
                     "the data has other classes than the classifier, so that starts anew"
                 )
+                self.labels_learnt["classifier"] = NOTHING
             self._set_classes(classes if wanted else [])
         elif wanted and self.classifier is None:
             self._set_classes(classes)
@@ -322,12 +345,20 @@ class Method(OptimizerMixin, LightningModule):
         self._classifier_is_trained = False
         if classes:
             self.classifier = self.make_classifier(len(classes))
-            self.accuracy = MulticlassAccuracy(
-                len(classes),
-                average="micro",
-                ignore_index=-1,
-                distributed_available_fn=spans_processes,
-            )
+            self.accuracies = Accuracies(len(classes))
+
+    def _note_the_labels(self, images: Images) -> None:
+        """Those that are about to train."""
+        if images.sketches is None:
+            return
+        learnt, own = self.labels_learnt, TrainedOn(images.sketches)
+        if self.trains_backbone_on_labels():
+            learnt["backbone"] |= own
+        if self.classifier is not None:
+            learnt["classifier"] |= own
+        if self.balanced:
+            weights = class_weights(images.labels, len(self._data.found.classes))
+            self.class_weights = weights.to(self.device)
 
     def _plain_settings(self) -> dict[str, Any]:
         settings = lightning_arguments.without_parser_marks(dict(self.hparams))
@@ -350,6 +381,7 @@ class Method(OptimizerMixin, LightningModule):
             rank_zero_info(format_summary(self.describe()))
         self.is_trained = self._classifier_is_trained = True
         self._resumes = False
+        self._note_the_labels(self._data.splits.train.labelled())
         optimization = replace(self.optimization, rules=[*self.rules(), *self.optimization.rules])
         if self.probe_lr is not None and self.online_probe:
             optimization.optimizer = self._optimizer_with_probe_lr
@@ -366,7 +398,8 @@ class Method(OptimizerMixin, LightningModule):
         if self.global_step == 0:
             checks.warn_of_few_steps(self, self._data)
             if self.solve_classifier:
-                solve_classifier(self, self.classifier, self._data)
+                solve_classifier(self, self.classifier, self._data, self.balanced)
+                score_the_start(self, self._data)
 
     def configure_gradient_clipping(
         self,
@@ -393,6 +426,7 @@ class Method(OptimizerMixin, LightningModule):
             "supervised": self.supervised,
             "freeze_batch_norm": self.freeze_batch_norm,
             "holdout_is_known": self.holdout_is_known,
+            "trained_on": _stored(self.labels_learnt),
             **self.inputs.as_stored(),
         }
         if self.pretrained:  # loading this checkpoint must not need the one that it started from
@@ -408,6 +442,7 @@ class Method(OptimizerMixin, LightningModule):
             self.image_size, self.eval_crop = record["image_size"], record["eval_crop"]
             self.holdout_is_known = record["holdout_is_known"]
             self.known_classes = list(record["classes"])
+            self.labels_learnt = _restored(record["trained_on"])
         self.is_trained, self._resumes = True, resumes
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -434,10 +469,12 @@ class Method(OptimizerMixin, LightningModule):
     ) -> Any:
         # Under ddp_spawn, only a state dict comes back from the process that has met the data.
         trainer = internals.attached_trainer(self)
-        stored = getattr(state_dict, "_metadata", {}).get("", {}).get("inputs")
+        stored = getattr(state_dict, "_metadata", {}).get("", {})
         is_restoring = trainer and internals.loaded_checkpoint(trainer)
-        if stored and "intensity" in stored and not is_restoring:
-            self._set_inputs(Inputs.from_stored(stored, "the state dict"), keeps_weights=False)
+        if "intensity" in stored.get("inputs", ()) and not is_restoring:
+            inputs = Inputs.from_stored(stored["inputs"], "the state dict")
+            self._set_inputs(inputs, keeps_weights=False)
+            self.labels_learnt |= _restored(stored.get("trained_on", {}))
             self.is_trained, self._resumes = True, False
         try:
             return super().load_state_dict(state_dict, strict, assign)
@@ -460,3 +497,12 @@ def _add_inputs_to_metadata(method: Method, weights: Any, prefix: str, metadata:
     """Beside the weights, where torch keeps each module's version, so that no key is added."""
     if method.is_trained:
         metadata["inputs"] = method.inputs.as_stored()
+        metadata["trained_on"] = _stored(method.labels_learnt)
+
+
+def _stored(learnt: Mapping[str, TrainedOn]) -> dict[str, Any]:
+    return {part: own.stored for part, own in learnt.items()}
+
+
+def _restored(stored: Mapping[str, Any]) -> dict[str, TrainedOn]:
+    return {part: TrainedOn.from_stored(own) for part, own in stored.items()}

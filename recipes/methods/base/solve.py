@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from recipes.data import ImageData
+from recipes.data.splits.groups import group_numbers
 from recipes.inference.logistic import fit_logistic
 from recipes.methods.base.probe import LinearProbe
+from recipes.support.progress import SlowProgress
 from toolkit.callbacks import stop_if_terminated
 from toolkit.errors import BadValue
 from toolkit.support.devices import upload
@@ -17,7 +20,9 @@ from toolkit.support.modes import evaluating
 
 
 @torch.no_grad()
-def solve_classifier(method: LightningModule, classifier: Any, data: ImageData) -> None:
+def solve_classifier(
+    method: LightningModule, classifier: Any, data: ImageData, balanced: bool
+) -> None:
     """Set it to the logistic regression of the backbone's features, as `evaluate` fits it.
 
     A random classifier's first gradients would undo what a backbone has learnt (Kumar et al. 2022,
@@ -33,10 +38,18 @@ def solve_classifier(method: LightningModule, classifier: Any, data: ImageData) 
             stop_if_terminated(trainer)
             with trainer.precision_plugin.forward_context():
                 features = method(upload(images, method.device).to(method.dtype))
-            rows.append(features.float().cpu()[some >= 0])
-            labels.append(some[some >= 0])
-    features = torch.cat(rows)
-    fitted = fit_logistic(features, torch.cat(labels), data.splits.classes).classifier
+            rows.append(features.float().cpu())
+            labels.append(some)
+    is_readable = torch.cat(labels) >= 0
+    features = torch.cat(rows)[is_readable]
+    fitted = fit_logistic(
+        features,
+        torch.cat(labels)[is_readable],
+        data.splits.classes,
+        groups=group_numbers(data.splits.train)[data.bank_rows][is_readable.numpy()],
+        balanced=balanced,
+        progress=rank_zero_only(SlowProgress("Solving the classifier").__call__),
+    ).classifier
     weight, bias = fitted.weight, fitted.bias
     if norm is not None:
         variance, mean = torch.var_mean(features, dim=0)

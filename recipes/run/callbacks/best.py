@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from recipes.config.stored_run import StoredRun
 from recipes.data.module import ImageData, data_of
+from recipes.methods.base.accuracies import balanced_name
 from recipes.migrate import migrate_checkpoint
 from recipes.support.paths import BEST
 from toolkit.checkpoint.load import load_checkpoint
@@ -18,6 +19,7 @@ from toolkit.errors import BadValue
 from toolkit.support import lightning_internals as internals
 from toolkit.support.files import partial_path, write_atomically
 
+KNN = "val/knn_top1"
 _KEY = "best"  # in that file, so that no kill can part the weights from their score
 
 
@@ -32,6 +34,7 @@ class BestCheckpoint(Callback):
     """By the classifier's accuracy if the method is supervised, and else by kNN.
 
     The start counts too, so a run that only does harm keeps the weights that it began with.
+    Test images choose nothing: with only those to validate on, it holds the latest weights.
     """
 
     def __init__(self, folder: Path, run_id: str, resumed: StoredRun | None) -> None:
@@ -43,8 +46,8 @@ class BestCheckpoint(Callback):
             self._inherited(data_of(trainer)) if trainer.is_global_zero else None
         )
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step == 0:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step == 0:  # after the module's on_train_start, which scores its start
             self._consider(trainer, pl_module)
 
     def _inherited(self, data: ImageData) -> Score | None:
@@ -54,7 +57,9 @@ class BestCheckpoint(Callback):
         if self.resumed is None or not (source := self.resumed.path.with_name(BEST)).is_file():
             return None
         score, is_in_place = _score_in(source), source.parent.resolve() == self.folder.resolve()
-        if score and score.run_id == self.run_id and score.images in (None, data.checksum):
+        # Without a checksum it is of all validation images, and so of any that are now left out.
+        same = [data.checksum] if data.found.leaves_some_out else [data.checksum, None]
+        if score and score.run_id == self.run_id and score.images in same:
             if is_in_place:
                 return score
             if score.step <= self.resumed.step:  # or it was saved after the step we resume from
@@ -72,7 +77,8 @@ class BestCheckpoint(Callback):
 
     def _consider(self, trainer: Trainer, method: Any) -> None:
         accuracy = trainer.callback_metrics.get(judged_by(method))
-        if accuracy is None or (self.best and float(accuracy) <= self.best.accuracy):
+        to_beat = None if data_of(trainer).found.val_is_test else self.best
+        if accuracy is None or (to_beat and float(accuracy) <= to_beat.accuracy):
             return
         # A run that was stopped after its last step only validates, and so counts no steps.
         step = trainer.global_step or (self.resumed.step if self.resumed else 0)
@@ -96,4 +102,5 @@ def _score_in(path: Path) -> Score | None:
 
 
 def judged_by(method: Any) -> str:
-    return method.accuracy_name if method.supervised else "val/knn_top1"
+    name = method.accuracy_name if method.supervised else KNN
+    return balanced_name(name) if method.balanced else name

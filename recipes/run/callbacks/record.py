@@ -10,11 +10,19 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from recipes.config.stored_run import STATE_KEY, RunState, StoredRun
 from recipes.data.module import data_of
+from recipes.inference.scores import describe_counts
 from recipes.process.hardware import describe_machine
 from recipes.run import run_dir
 from recipes.run.callbacks.best import BestCheckpoint
 from recipes.run.callbacks.monitors import RecipeKNN
-from recipes.run.callbacks.verdict import AT_THE_START, UNTRAINED, about_the_best, harm
+from recipes.run.callbacks.verdict import (
+    Figure,
+    about_the_best,
+    figures,
+    harm,
+    knn_baselines,
+    starts,
+)
 from recipes.run.report import read_metrics, write_report
 from recipes.support.paths import CHECKPOINT, CONFIG
 from recipes.support.summary import format_summary, printable
@@ -22,8 +30,6 @@ from toolkit.callbacks import NoiseScaleMonitor
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_atomically
 from toolkit.support.lightning_internals import callbacks_of
-
-_ACCURACIES = {"val/knn_top1": "kNN", "val/probe_top1": "linear probe", "val/top1": "classifier"}
 
 
 class RunRecord(Callback):
@@ -49,7 +55,7 @@ class RunRecord(Callback):
             earlier = stored.state.earlier[:-1] if self.is_in_place else stored.state.earlier
             began_with = stored.state.packaged_configs or state.packaged_configs
             self.state = replace(state, earlier=earlier, packaged_configs=began_with)
-        self._accuracies: dict[str, float] = {}
+        self._figures: list[Figure] = []
         self._verdict: list[str] = []
         self._owes_report = self._trained = False
 
@@ -68,7 +74,10 @@ class RunRecord(Callback):
     def summary(self, trainer: Trainer, method: Any) -> str:
         device, workers = trainer.strategy.root_device, data_of(trainer).training_workers
         machine = describe_machine(device, trainer.precision, workers, trainer.world_size)
-        rows = method.describe() | {"Machine": machine, "Folder": str(self.folder)}
+        rows = method.describe()
+        if counts := data_of(trainer).splits.class_counts():
+            rows["Classes"] = describe_counts(counts)
+        rows |= {"Machine": machine, "Folder": str(self.folder)}
         if self.stored:
             rows["Resumes"] = f"{self.stored.path} at step {self.stored.step:,}, with its settings"
         return format_summary(rows)
@@ -101,9 +110,7 @@ class RunRecord(Callback):
         self._open(trainer)
         if trainer.global_step > 0:
             return
-        if (start := trainer.callback_metrics.get("val/knn_top1")) is not None:
-            self.baselines[AT_THE_START if pl_module.pretrained else UNTRAINED] = start.item()
-        elif pl_module.was_given_weights and not data_of(trainer).can_evaluate:
+        if pl_module.was_given_weights and not data_of(trainer).found.classes:
             rank_zero_info(
                 "Without labels, nothing shows whether this run improves on its starting weights. "
                 "A few for each class would do: give them as --data.labels."
@@ -113,6 +120,8 @@ class RunRecord(Callback):
             self.baselines["raw pixels"] = raw
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step == 0:  # after the module's on_train_start, which scores its start
+            self.baselines |= starts(pl_module, trainer.callback_metrics)
         if trainer.is_global_zero:
             run_dir.note_checkpoint(self.folder)
 
@@ -139,8 +148,8 @@ class RunRecord(Callback):
             self._open(trainer)
             self._finish(trainer, pl_module)
         if trainer.is_global_zero and run_dir.has_finished(self.folder):
-            for name, accuracy in self._accuracies.items():
-                print(f"{name:<32}{accuracy:>7.2%}")
+            for title, accuracy, details in self._figures:
+                print(f"{title:<34}{accuracy:>7.2%}  {details}".rstrip())
             for line in self._verdict:
                 print(line)
             files = ", ".join(sorted(path.name for path in self.folder.glob("[!.]*")))
@@ -158,18 +167,18 @@ class RunRecord(Callback):
         step = trainer.global_step or (self.stored.step if self.stored else 0)
         for logger in trainer.loggers:
             logger.save()
-        self._accuracies = {f"kNN top-1, {name}": value for name, value in self.baselines.items()}
-        for key, name in _ACCURACIES.items():
-            if key in trainer.callback_metrics and step > 0:
-                self._accuracies[f"{name} top-1, trained"] = trainer.callback_metrics[key].item()
+        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        is_whole = trainer.limit_val_batches == 1 and isinstance(trainer.limit_val_batches, float)
+        splits = data_of(trainer).splits
+        self._figures = figures(metrics if step else {}, self.baselines, splits, is_whole)
         if outcome == "finished":
-            self._judge(trainer, module)
+            self._judge(trainer, module, metrics)
         write_report(
             self.folder / "report.html",
             summary=f"{type(module).__name__}, {step:,} steps, {outcome}",
-            accuracies=self._accuracies,
+            accuracies=self._figures,
             verdict=self._verdict,
-            baselines=self.baselines,
+            baselines=knn_baselines(self.baselines),
             advice=[c.advice() for c in callbacks_of(trainer) if isinstance(c, NoiseScaleMonitor)],
             metrics=read_metrics([*self.state.earlier, (str(self.folder), None)]),
             model=module,
@@ -177,11 +186,10 @@ class RunRecord(Callback):
             config=self.state.config,
         )
 
-    def _judge(self, trainer: Trainer, module: LightningModule) -> None:
-        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    def _judge(self, trainer: Trainer, module: LightningModule, metrics: dict[str, float]) -> None:
         best = next((c.best for c in callbacks_of(trainer) if isinstance(c, BestCheckpoint)), None)
-        losses = harm(module, metrics, self.baselines)
-        self._verdict = losses + about_the_best(module, metrics, best)
+        losses = harm(module, metrics, self.baselines, self.state.packaged_configs)
+        self._verdict = losses + about_the_best(module, metrics, best, data_of(trainer).found)
         if losses:
             rank_zero_warn(losses[0])
 

@@ -1,21 +1,19 @@
 """The report's images: augmented views, and nearest neighbours."""
 
-import io
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool1d, normalize
-from torchvision.transforms.v2.functional import resize, to_dtype, to_pil_image
+from torch.nn.functional import normalize
+from torchvision.transforms.v2.functional import to_dtype
 
 from recipes.augment import to_pixels
 from recipes.data import ImageData
 from recipes.data.images import Images
 from recipes.data.loaders.squares import CentreCropReader
-from recipes.run.report.plots import png_url
+from recipes.support.data_urls import image_url
 from toolkit.support.modes import evaluating
 
 _COLUMNS, _QUERIES, _THUMBNAIL = 10, 5, 96
@@ -25,16 +23,6 @@ class Picture(NamedTuple):
     url: str
     label: str = ""
     name: str = ""
-
-
-def _url(pixels: Tensor) -> str:
-    if len(pixels) not in (1, 3):
-        thirds = adaptive_avg_pool1d(to_dtype(pixels, scale=True).flatten(1).T, 3)
-        pixels = thirds.T.unflatten(1, pixels.shape[1:])
-    if pixels.shape[-1] > _THUMBNAIL:
-        pixels = resize(pixels, [_THUMBNAIL, _THUMBNAIL])
-    to_pil_image(pixels.cpu()).save(png := io.BytesIO(), "png")
-    return png_url(png)
 
 
 def _sample(images: Images, count: int) -> list[int]:
@@ -51,7 +39,7 @@ def augmented_views(data: ImageData) -> list[list[Picture]]:
         originals = to_dtype(originals.cpu(), scale=True).clamp(0, 1)
         views = (view(originals, inputs=data.inputs) for view in data.views[:4])
         rows = [originals, *(to_pixels(view, data.inputs) for view in views)]
-    return [[Picture(_url(image)) for image in row] for row in rows]
+    return [[Picture(image_url(image, _THUMBNAIL)) for image in row] for row in rows]
 
 
 @torch.no_grad()
@@ -71,7 +59,9 @@ def nearest_neighbours(model: LightningModule, data: ImageData) -> list[list[Pic
         inputs, label = loader.dataset[position]
         name = Path(images.name(rows[position])).name
         return Picture(
-            _url(to_pixels(inputs, data.inputs)), classes[label] if label >= 0 else "", name
+            image_url(to_pixels(inputs, data.inputs), _THUMBNAIL),
+            classes[label] if label >= 0 else "",
+            name,
         )
 
     nearest = similarity.topk(min(_COLUMNS, len(rows))).indices.tolist()

@@ -1,6 +1,5 @@
 """The report's charts, as data URLs."""
 
-import base64
 import io
 from collections.abc import Mapping
 
@@ -9,6 +8,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from recipes.run.report.metrics import Metrics
+from recipes.support.data_urls import png_url
 
 # A panel's title, and how the names of its metrics start.
 _PANELS = {
@@ -20,10 +20,6 @@ _PANELS = {
     "Images per second": ("perf/images_per_second",),
 }
 _MAX_COLUMNS = 500
-
-
-def png_url(png: io.BytesIO) -> str:
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
 def _url(figure: Figure) -> str:

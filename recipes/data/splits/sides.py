@@ -1,10 +1,11 @@
-"""The one function that turns a source's parts into training, validation and test images."""
+"""The sides of a split, and those that a source gives itself."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
@@ -27,34 +28,65 @@ class Splits:
     note: str = ""
     test: Part | None = None  # its classes are matched only when it is used
     is_held_out: bool = False
+    val_is_test: bool = False  # so it may be scored, and may choose nothing
+    whole_val: Images | None = None  # `val` lacks the labels of those that may not be scored
+    # Checksums of the images that may score the model as it stands.
+    unseen: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
 
     @property
     def suits_workers(self) -> bool:
         return self.train.suits_workers and (self.val is None or self.val.suits_workers)
+
+    @property
+    def leaves_some_out(self) -> bool:
+        """Of the score, among the validation images."""
+        scored, labelled = (len(s.labelled()) if s else 0 for s in (self.val, self.whole_val))
+        return scored < labelled
 
     def changed(self, change: Callable[[Images], Images]) -> Self:
         """With that change to the training and the validation images."""
         train = change(self.train)
         return replace(self, train=train, val=(self.val and change(self.val)) or None)
 
+    def noting(self, note: str) -> Self:
+        return replace(self, note=f"{self.note}; {note}")
+
+    def validated_on(self, val: Images, leaks: NDArray[np.bool_], seen: NDArray[np.bool_]) -> Self:
+        """An image that training gives away loses its label, and so counts in no score."""
+        has_label, splits = val.labels.numpy() != UNLABELLED, self
+        for left_out, why in (
+            (leaks, "with a near-copy or a group among the training images"),
+            (seen & ~leaks, "that the model was trained on"),
+        ):
+            if count := int((left_out & has_label).sum()):
+                splits = splits.noting(f"the score leaves out {counted(count, 'image')} {why}")
+        labels = val.labels.masked_fill(torch.from_numpy(leaks | seen), UNLABELLED)
+        splits = replace(splits, val=replace(val, labels=labels), whole_val=val)
+        lacking = [name for name, (_, scored) in splits.class_counts().items() if not scored]
+        return splits.noting(f"no image to score of {some_of(lacking)}") if lacking else splits
+
+    def class_counts(self) -> dict[str, tuple[int, int]]:
+        """Each class's training images, and those that are scored."""
+        sides = self.train.labels, self.val.labels if self.val else self.train.labels[:0]
+        counts = (s[s != UNLABELLED].bincount(minlength=len(self.classes)).tolist() for s in sides)
+        return dict(zip(self.classes, zip(*counts, strict=True), strict=True))
+
     def __str__(self) -> str:
         found = [counted(len(self.train), "training image")]
         if self.val is not None:
-            found.append(counted(len(self.val), "validation image"))
+            found.append(
+                counted(len(self.val), "test image" if self.val_is_test else "validation image")
+            )
         found.append(f"{len(self.classes):,} classes" if self.classes else "no labels")
         if self.ignored:
             found.append(f"{counted(self.ignored, 'file')} ignored")
         return ", ".join(found) + self.note
 
 
-def split(
-    parts: Mapping[str, Part],
-    where: str,
-    labelled: bool | None,
-    holdout: float,
-    known: Sequence[str] = (),
-) -> Splits:
-    """Without labelled validation images, the fraction `holdout` of each class validates.
+def given_splits(
+    parts: Mapping[str, Part], where: str, labelled: bool | None, known: Sequence[str] = ()
+) -> tuple[Splits, Part | None]:
+    """Also returns the part that a hold-out must come from, if one is needed.
 
     If the classes are those that a model has `known`, they get its order and its spelling.
     """
@@ -75,19 +107,11 @@ def split(
     val_images = val.labelled_as(classes, "validation") if val else None
     splits = Splits(images, val_images, classes, train.ignored, note, unused.get("test"))
     if not classes or (val and val.has_labels):
-        return splits
+        return replace(splits, val_is_test=bool(val and (val.is_test or val_name == "test"))), None
     if val_name == GIVEN:
-        return replace(splits, note=f"{note}; no kNN or probe, as validation has no labels")
+        return splits.noting("no kNN or probe, as validation has no labels"), None
     # Any other unlabelled split, such as a competition's test images, is for predictions.
-    splits = replace(splits, val=None, test=splits.test or val)
-    if not holdout:
-        unknown = "no validation, as this model may have trained on any of these images"
-        return replace(splits, note=f"{note}; {unknown}")
-    if not (held := _held_out(train, holdout)).any():
-        return replace(splits, note=f"{note}; too few to hold any out")
-    kept, held_out = (images.take(np.flatnonzero(side)) for side in (~held, held))
-    note += "; validation is a hold-out by name"
-    return replace(splits, train=kept, val=held_out, note=note, is_held_out=True)
+    return replace(splits, val=None, test=splits.test or val), train
 
 
 def _numbered_if_known_so(parts: Mapping[str, Part], known: Sequence[str]) -> Mapping[str, Part]:
@@ -130,19 +154,3 @@ def _classes(
     if unlabelled := len(train.images) - count:
         return classes, f"{train.note}; {counted(unlabelled, 'image')} without a label"
     return classes, train.note
-
-
-def _held_out(part: Part, fraction: float) -> NDArray[np.bool_]:
-    """Hash each group to [0, 1), so that no seed has a say and other images may come and go."""
-    rows, sums = np.flatnonzero(part.images.labels.numpy() != UNLABELLED), part.groups()
-    # Like names have like checksums. MurmurHash3's last step (Appleby 2011) scatters them.
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        sums = (sums ^ sums >> shift) * np.uint32(factor)
-    labels, chosen = part.images.labels.numpy()[rows], sums / 2**32 < fraction
-    order = np.lexsort((sums, labels))
-    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        chosen[members[0]] = True  # so that a small class is on both sides too
-        chosen[members[-1]] &= not chosen[members].all()
-    held = np.zeros(len(part.images), bool)
-    held[rows] = chosen
-    return held

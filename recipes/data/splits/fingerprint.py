@@ -1,4 +1,7 @@
-"""Tell a resumed run how its images differ from those that it had."""
+"""A run's list of its images: it keeps their sides, and tells a resumed run what has changed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -6,26 +9,50 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from recipes.data.images import Images, checksums, some_of
-from recipes.data.splits import Splits
+from recipes.data.splits.sides import Splits
 from recipes.support.data_options import NO_COLUMN, option
 from toolkit.errors import BadValue
+
+
+class StoredSplit(NamedTuple):
+    fingerprint: Tensor
+    holdout: float | None  # if it is known
 
 
 def fingerprint(splits: Splits) -> Tensor:
     """For each image, a checksum of its name and one of its class and split."""
     parts = []
     for side, images in _sides(splits):
-        classes = checksums(f"{side} {name}" for name in (*splits.classes, ""))
-        parts.append(
-            np.stack([checksums(images.every_key()), classes[images.labels.numpy()]], axis=1)
-        )
-    return torch.from_numpy(np.concatenate(parts).view(np.int32))
+        names = checksums(images.every_key()).view(np.int32)
+        marks = _marks(side, [*splits.classes, ""])[images.labels.numpy()]
+        parts.append(np.stack([names, marks], axis=1))
+    return torch.from_numpy(np.concatenate(parts))
 
 
-def changes_since(stored: object, now: Tensor, splits: Splits) -> str | None:
-    if not isinstance(stored, Tensor) or (stored.dtype, stored.shape[1:]) != (now.dtype, (2,)):
+def stored_sides(
+    stored: object, images: Images, classes: Sequence[str]
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """By name: those that trained with a label, and those that validated. None is both."""
+    old, names = _checked(stored), checksums(images.every_key()).view(np.int32)
+    trained, validated = (
+        np.isin(names, old[np.isin(old[:, 1], _marks(side, own)), 0])
+        for side, own in (("train", classes), ("val", [*classes, ""]))
+    )
+    return trained & ~validated, validated & ~trained
+
+
+def _marks(side: str, classes: Sequence[str]) -> NDArray[np.int32]:
+    return checksums(f"{side} {name}" for name in classes).view(np.int32)
+
+
+def _checked(stored: object) -> NDArray[np.int32]:
+    if not isinstance(stored, Tensor) or (stored.dtype, stored.shape[1:]) != (torch.int32, (2,)):
         raise BadValue("the checkpoint is damaged: its list of images is not one")
-    old, new = stored.cpu().numpy(), now.numpy()
+    return stored.cpu().numpy()
+
+
+def changes_since(stored: object, splits: Splits) -> str | None:
+    old, new = _checked(stored), fingerprint(splits).numpy()
     if np.array_equal(old, new):
         return None
     _check_none_left_training(old, new, splits)
@@ -49,19 +76,19 @@ def changes_since(stored: object, now: Tensor, splits: Splits) -> str | None:
 
 
 def _check_none_left_training(old: NDArray, new: NDArray, splits: Splits) -> None:
-    """As with a larger hold-out, or a split that an older release did not know."""
-    labelled = checksums(f"train {name}" for name in splits.classes).view(np.int32)
-    training = [*labelled, *checksums(["train "]).view(np.int32)]
+    """As with a split that an older release did not know."""
+    labelled, training = (_marks("train", own) for own in (splits.classes, [*splits.classes, ""]))
     moved = np.isin(old[:, 1], training).sum() - len(splits.train)
     if len(old) == len(new) and moved > 0 and np.isin(old[:, 1], labelled).any():
         raise BadValue(
             f"{moved:,} images that this run has trained on would now validate it. Keep its split, "
-            f"with its {option('holdout')} or with {option('split_column')} set to {NO_COLUMN}"
+            f"as with {option('split_column')} set to {NO_COLUMN}"
         )
 
 
 def _sides(splits: Splits) -> list[tuple[str, Images]]:
-    return [("train", splits.train), *([("val", splits.val)] if splits.val else [])]
+    val = splits.whole_val or splits.val
+    return [("train", splits.train), *([("val", val)] if val else [])]
 
 
 def _name(splits: Splits, row: int) -> str:

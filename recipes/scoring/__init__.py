@@ -1,0 +1,1 @@
+"""What `evaluate` finds out about a model, and how it is shown."""
