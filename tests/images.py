@@ -1,6 +1,7 @@
 """Small folders of images, and recipes that train on them in a moment."""
 
 import os
+import zlib
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,15 +12,21 @@ from lightning.pytorch import Callback
 from PIL import Image
 
 from recipes.data.cache import records
+from recipes.data.sources import open_source
+from recipes.data.splits.near_copies import THUMBNAIL
+from recipes.data.splitter import Splitter
 from recipes.encoder.backbones import Architecture
 from recipes.fit import as_request
 from recipes.run.runner import Runner
+from recipes.support.data_options import DataOptions
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
 
-def write_image(path, colour=(120, 120, 120), size=(20, 20), seed=0):
+def write_image(path, colour=(120, 120, 120), size=(20, 20), seed=None):
+    """Without a seed, it differs from any other."""
     path = Path(path)
+    seed = zlib.crc32(os.fsencode(path)) if seed is None else seed
     path.parent.mkdir(parents=True, exist_ok=True)
     noise = np.random.default_rng(seed).integers(-40, 40, (size[1], size[0], 3))
     Image.fromarray((noise + colour).astype(np.uint8)).save(path)
@@ -47,6 +54,27 @@ def write_clothes(root, count, first=0):
         (folder := Path(root, f"kind{labels[number]}")).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pictures[number]).save(folder / f"{number}.png")
     return Path(root)
+
+
+def blocks(seed, shot=0):
+    """A picture of one part, with a little noise that differs from shot to shot."""
+    pixels = np.random.default_rng(seed).integers(8, 248, (4, 4, 3)).repeat(6, 0).repeat(6, 1)
+    noise = np.random.default_rng([seed, shot]).integers(-3, 4, pixels.shape)
+    return Image.fromarray((pixels + noise).astype(np.uint8))
+
+
+def write_parts(root, parts, shots=1):
+    """Their two classes are arbitrary, so a fair score is at chance."""
+    for part in parts:
+        (folder := Path(root, "ab"[part % 2])).mkdir(parents=True, exist_ok=True)
+        for shot in range(shots):
+            blocks(part, shot).save(folder / f"part{part}_{shot}.png")
+    return Path(root)
+
+
+def splits_of(root, **settings):
+    options = DataOptions(num_workers=0, **settings)
+    return Splitter(open_source(options.checked_root(root), options), str(root), options).split()
 
 
 def tiny(root, *more, config="quickstart"):
@@ -121,11 +149,12 @@ def packs(folder):
 
 
 def cached_count(folder):
-    """The records in a cache."""
+    """The records in a cache, but for thumbnails."""
     count = 0
     for pack in packs(folder):
         with pack.open("rb") as file:
-            count += len(list(records.scan(file)))
+            sizes = [size - records.HEADER_BYTES for *_, size in records.scan(file)]
+            count += len(sizes) - sizes.count(THUMBNAIL.itemsize)
     return count
 
 

@@ -18,7 +18,7 @@ from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.inference.logistic import PENALTIES, fit_logistic
 from recipes.inference.scores import interval, scores
-from recipes.inference.table import print_table
+from recipes.scoring.table import print_table
 from tests.images import folder_of, run, tiny, write_classes, write_clothes
 from tests.pretrained import DINOV2, VIT
 from tests.processes import ROOT
@@ -91,7 +91,7 @@ def test_one_image_of_a_class_is_enough_and_none_is_never_the_answer():
 @pytest.mark.parametrize(("right", "count"), [(0, 10), (7, 20), (20, 20), (9000, 10_000)])
 def test_the_interval_is_wilsons(right, count):
     expected = binomtest(right, count).proportion_ci(method="wilson")
-    assert interval(right, count) == pytest.approx(list(expected), abs=1e-6)
+    assert interval(right / count, np.arange(count)) == pytest.approx(list(expected), abs=1e-6)
 
 
 def features_and_classes(folder):
@@ -150,7 +150,7 @@ def test_a_runs_own_figures_are_found_again(config, key):
 
 def test_a_classifiers_classes_are_matched_by_name(images):
     evaluate(RELEASED, images, save="three")
-    write_classes("two", 10, ["green", "red"])
+    write_classes("two", 10, ["green", "red"], first_seed=200)
     assert evaluate("three", "two", holdout=0.5)["classifier_per_class"] == {"green": 1, "red": 1}
     write_classes("two", 10, ["pink"])
     with pytest.warns(UserWarning, match="not scored, as it lacks pink"):
@@ -206,7 +206,7 @@ def test_what_cannot_work_is_an_error_before_any_work(images):
 
 def test_the_table_escapes_only_what_cannot_be_printed(capsys):
     labels = torch.tensor([0, 1])
-    result = scores("knn", labels, labels, ["crème\xa0brûlée", "\x1b[2Jtwo\nlines"])
+    result = scores("knn", labels, labels, np.arange(2), ["crème\xa0brûlée", "\x1b[2Jtwo\nlines"])
     print_table([{"model": "one", "image_size": 8} | result])
     _, row = capsys.readouterr().out.splitlines()
     assert row.endswith(r"crème\xa0brûlée 100%, \x1b[2Jtwo\nlines 100%")

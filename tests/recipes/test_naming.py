@@ -232,6 +232,6 @@ def test_code_that_a_model_names_is_not_run(hub):
 def test_a_stored_hugging_face_architecture_is_only_data(kind, args):
     architecture = {"library": "transformers", "name": kind, "args": args, "small_stem": False}
     about = {"architecture": architecture, "image_size": 28, "eval_crop": 1.0, "method": "SimCLR"}
-    torch.save({"encoder": about, "state_dict": {}}, "m.ckpt")
+    torch.save({"encoder": about | {"classes": []}, "state_dict": {}}, "m.ckpt")
     with pytest.raises(BadValue, match=r"takes no setting|past the limit|not a plain image"):
         Encoder.load("m.ckpt")

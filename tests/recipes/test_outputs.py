@@ -25,6 +25,7 @@ COMMANDS = {
     "export beside other files": "export {model} out",
     "evaluate --json": "evaluate {model} {images} --json=out/a --num_workers=0",
     "evaluate --save": "evaluate {model} {images} --save=out/a --num_workers=0",
+    "evaluate --report": "evaluate {model} {images} --report=out/a --num_workers=0",
 }
 each_command = pytest.mark.parametrize("words", COMMANDS, indirect=True)
 OLDER = {"older.txt": b"mine"}
@@ -99,7 +100,7 @@ def test_killed_at_any_point(words, capsys):
             assert "exists already" in fails(words, capsys)
         else:  # weights without their config do not open, and only an older folder can hold them
             assert (
-                left.keys() - OLDER.keys() <= {"model.safetensors"}
+                left.keys() - OLDER.keys() <= {"model.safetensors", "trained_on.safetensors"}
                 and left.items() <= whole.items()
             )
             Forked("-c", KILLED, -1, *words).output()
@@ -216,5 +217,10 @@ def test_an_output_that_is_no_use_costs_no_work(output, name, images):
 
 def test_the_figures_may_go_into_the_exports_folder(images):
     result = evaluate(ENCODER, images, json="out/figures.json", save="out")
-    assert files().keys() == {"figures.json", "config.json", "model.safetensors"}
+    assert files().keys() == {
+        "figures.json",
+        "config.json",
+        "model.safetensors",
+        "trained_on.safetensors",
+    }
     assert json.loads(files()["figures.json"])["knn_top1"] == result["knn_top1"]

@@ -107,16 +107,16 @@ def data(root, **settings):
 
 @pytest.mark.parametrize("given", ["loaded", "as ckpt_path"])
 def test_the_classifier_stays_and_classes_match_by_name(classifier, given):
-    for split in ("train", "val"):
-        write_classes(f"two/{split}", 2, ["green", "red"])
+    for split, seed in (("train", 200), ("val", 300)):
+        write_classes(f"two/{split}", 2, ["green", "red"], seed)
     write_image("two/val/red/mistaken.png", (40, 40, 200))
     model = Supervised.load_from_checkpoint(classifier) if given == "loaded" else untrained()
     path = None if given == "loaded" else classifier
     (result,) = trainer().validate(model, data("two"), ckpt_path=path, verbose=False)
     assert result["val/top1"] == pytest.approx(4 / 5) and model.classes == ["blue", "green", "red"]
 
-    for split in ("train", "val"):
-        write_classes(f"two/{split}", 2, ["grey"])
+    for split, seed in (("train", 200), ("val", 300)):
+        write_classes(f"two/{split}", 2, ["grey"], seed)
     with pytest.raises(ValueError, match="not trained on: grey"):
         trainer().validate(model, data("two"), ckpt_path=path)
     with pytest.warns(UserWarning, match="starts anew"):
@@ -126,11 +126,13 @@ def test_the_classifier_stays_and_classes_match_by_name(classifier, given):
 
 def test_test_takes_the_test_split_or_else_the_validation_images(classifier, images):
     model = Supervised.load_from_checkpoint(classifier)
-    assert trainer().test(model, data(images), verbose=False) == [{"test/top1": 1}]
+    (result,) = trainer().test(model, data(images), verbose=False)
+    assert result == {"test/top1": 1, "test/balanced": 1}
     shutil.copytree(images, "d")
-    write_classes("d/test", 3, ["red"])
+    write_classes("d/test", 3, ["red"], first_seed=200)
     write_image("d/test/red/mistaken.png", (40, 40, 200))
-    assert trainer().test(model, data("d"), verbose=False) == [{"test/top1": 0.75}]
+    shutil.copy("d/train/red/0.png", "d/test/red/trained on.png")
+    assert trainer().test(model, data("d"), verbose=False)[0]["test/top1"] == 0.75
 
 
 @pytest.mark.filterwarnings("ignore:skipped an image")

@@ -18,7 +18,8 @@ from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.exporting import write_export
-from recipes.predict import as_text, predict
+from recipes.predict import predict
+from recipes.support.csv_text import as_text
 from recipes.support.outputs import claim_export
 from tests.images import (
     DAMAGE,

@@ -43,14 +43,15 @@ def test_the_summary_counts_the_images_that_are_used(no_report, capsys):
     Path("d/train/red/broken.png").write_text("no image")
     with pytest.warns(UserWarning, match="broken.png"):
         main(["fit", *tiny("d", "--trainer.max_steps=1", "--run_dir=run")])
-    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()[:5])
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()[:6])
     assert rows == {
         "Method": "SimCLR on resnet_mini",
         "Images": "d: 24 training images, 9 validation images, 3 classes; splits train and val; "
         "1 left out as unreadable",
-        "Input": "24 pixels, 3 channels, ImageNet's mean and std",
+        "Input": "24 pixels, 3 channels, ImageNet's mean and std; the model sees 100% of an image",
         "Machine": "CPU, 32-true, the images in memory",
         "Folder": "run",
+        "Classes": "training + scored images, the rarest first: blue 8 + 3, green 8 + 3, red 8 + 3",
     }
 
 

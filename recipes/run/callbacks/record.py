@@ -74,10 +74,9 @@ class RunRecord(Callback):
     def summary(self, trainer: Trainer, method: Any) -> str:
         device, workers = trainer.strategy.root_device, data_of(trainer).training_workers
         machine = describe_machine(device, trainer.precision, workers, trainer.world_size)
-        rows = method.describe()
+        rows = method.describe() | {"Machine": machine, "Folder": str(self.folder)}
         if counts := data_of(trainer).splits.class_counts():
             rows["Classes"] = describe_counts(counts)
-        rows |= {"Machine": machine, "Folder": str(self.folder)}
         if self.stored:
             rows["Resumes"] = f"{self.stored.path} at step {self.stored.step:,}, with its settings"
         return format_summary(rows)
@@ -121,7 +120,7 @@ class RunRecord(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:  # after the module's on_train_start, which scores its start
-            self.baselines |= starts(pl_module, trainer.callback_metrics)
+            self.baselines = starts(pl_module, trainer.callback_metrics) | self.baselines
         if trainer.is_global_zero:
             run_dir.note_checkpoint(self.folder)
 
@@ -149,7 +148,7 @@ class RunRecord(Callback):
             self._finish(trainer, pl_module)
         if trainer.is_global_zero and run_dir.has_finished(self.folder):
             for title, accuracy, details in self._figures:
-                print(f"{title:<34}{accuracy:>7.2%}  {details}".rstrip())
+                print(f"{title:<32}{accuracy:>7.2%}  {details}".rstrip())
             for line in self._verdict:
                 print(line)
             files = ", ".join(sorted(path.name for path in self.folder.glob("[!.]*")))

@@ -13,10 +13,16 @@ from torchvision import datasets
 
 from recipes.augment import Augment, to_pixels
 from recipes.data import ImageData
-from recipes.data.sources import open_source
-from recipes.data.splits import split
-from recipes.support.data_options import DataOptions
-from tests.images import Batches, names, run, tiny, write_classes, write_image, write_splits
+from tests.images import (
+    Batches,
+    names,
+    run,
+    splits_of,
+    tiny,
+    write_classes,
+    write_image,
+    write_splits,
+)
 from tests.modules import trainer
 from tests.recipes.method_cases import build
 
@@ -25,8 +31,7 @@ storages = pytest.mark.parametrize("storage", ["device", "stream"])
 
 
 def found(root="d", val_root=None, labelled=None):
-    options = DataOptions(val_root=val_root, labelled=labelled)
-    return split(open_source(options.checked_root(root), options), str(root), labelled, 0.25)
+    return splits_of(root, val_root=val_root, labelled=labelled, holdout=0.25)
 
 
 @pytest.mark.parametrize(
@@ -44,13 +49,14 @@ def found(root="d", val_root=None, labelled=None):
 )
 def test_splits_in_any_case(train, val):
     write_classes(f"d/{train}", 3)
-    write_classes(f"d/{val}", 1)
-    assert str(found()).startswith("9 training images, 3 validation images, 3 classes; splits")
+    write_classes(f"d/{val}", 1, first_seed=100)
+    kind = "test" if "test" in val.lower() else "validation"
+    assert str(found()).startswith(f"9 training images, 3 {kind} images, 3 classes; splits")
 
 
 def test_classes_are_matched_by_name():
     write_classes("d", 2, ["a", "b", "caf\u00e9"])
-    write_classes("v", 1, ["a", "cafe\u0301"])
+    write_classes("v", 1, ["a", "cafe\u0301"], first_seed=100)
     assert found("d", "v").val.labels.tolist() == [0, 2]
     write_classes("v", 1, ["zebra"])
     with pytest.raises(ValueError, match="lacks: zebra"):
@@ -222,7 +228,7 @@ def test_too_few_images_are_an_error_with_the_numbers():
 
 
 def test_the_packaged_images():
-    splits = split(open_source("fashion-mnist-10k", DataOptions()), "", None, 0.1)
+    splits = splits_of("fashion-mnist-10k", near_copies=False)
     assert splits.train.pixels.shape == (8000, 3, 28, 28) and len(splits.val) == 2000
     assert splits.classes[splits.train.labels[0]] == "Ankle boot"
 
@@ -250,8 +256,9 @@ def test_torchvisions_sets_by_name(name, monkeypatch):
         content = {"data": pixels.reshape(2, -1), "labels": [0, 1], kind.meta["key"]: ["a", "b"]}
         for file, _ in [*kind.train_list, *kind.test_list, (kind.meta["filename"], "")]:
             (folder / file).write_bytes(pickle.dumps(content))
-    splits = split(open_source(name, DataOptions(download_dir=".")), name, None, 0.1)
-    assert len(splits.classes) == 2 and splits.val.labels.tolist() == [0, 1]
+    splits = splits_of(name, download_dir=".")
+    assert len(splits.classes) == 2 and splits.whole_val.labels.tolist() == [0, 1]
+    assert splits.val_is_test == (name != "imagenette")
     if name != "imagenette":
         assert torch.equal(splits.train.pixels[:2], torch.from_numpy(pixels))
     assert (splits.train.labels == -1).sum() == (2 if name == "stl10" else 0)

@@ -14,10 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 
 from recipes.data import ImageData
-from recipes.data.sources import open_source
-from recipes.data.splits import split
-from recipes.support.data_options import DataOptions
-from tests.images import write_classes
+from tests.images import splits_of, write_classes
 from tests.modules import trainer
 from tests.recipes.data.test_exports import png, write_tar
 from tests.recipes.method_cases import build
@@ -69,7 +66,7 @@ def as_every_source(rows, hugging_face):
 
 
 def outcome(root):
-    splits = split(open_source(root, DataOptions(negative_labels="classes")), "", None, 0.3)
+    splits = splits_of(root, negative_labels="classes", holdout=0.3)
     images = {
         int(side.picture(index).values[0, 0, 0]): ([*splits.classes, None][label], name)
         for name, side in (("train", splits.train), ("val", splits.val))
