@@ -117,10 +117,10 @@ def found(args: argparse.Namespace) -> None:
 
 
 def speed(args: argparse.Namespace) -> None:
-    """From JPEG files. Embedding is timed on 2,000 of them, after a run that loads the libraries."""
+    """From JPEG files. Embedding is timed on 2,000 of them, once the libraries are loaded."""
     plain = cifar(args.root, 50_000)
     items = plain + [(ImageOps.mirror(image), label) for image, label in plain]
-    embed(RESNET, items[:1], "warm.npz")
+    embed(RESNET, write("one", items[:1]), "one.npz")
     folder, start = write("embedded", items[:2000], "jpg"), time.perf_counter()
     embed(RESNET, folder, "features.npz")
     each, rows = (time.perf_counter() - start) / 2000, []

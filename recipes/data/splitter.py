@@ -21,6 +21,7 @@ from recipes.data.splits.near_copies import are_among, copy_keys, sketches_of
 from recipes.data.splits.sides import Splits, given_splits
 from recipes.distributed import on_rank_zero
 from recipes.support.data_options import DataOptions, option
+from recipes.support.progress import silent, slow_progress
 from recipes.support.summary import counted
 from recipes.support.trained_on import NOTHING, SKETCH, Sketches, TrainedOn
 from toolkit.errors import BadValue
@@ -135,7 +136,9 @@ class Splitter:
             workers = 0 if one.pixels is not None else worker_count(self.options.num_workers, one)
             read.append(read_thumbnails(one, workers, progress, self.cache))
         thumbnails, labels = np.concatenate(read), torch.cat([one.labels for one in sets]).numpy()
-        return copy_keys(thumbnails, labels, self.options.near_copies), sketches_of(thumbnails)
+        shown = slow_progress("Comparing the images") if progress else silent
+        keys = copy_keys(thumbnails, labels, self.options.near_copies, shown)
+        return keys, sketches_of(thumbnails)
 
     def _describe(self, *sets: Images) -> str:
         note, keys = "", _keys_of("groups", sets)

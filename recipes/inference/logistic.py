@@ -1,9 +1,9 @@
 """Multinomial logistic regression on features, solved to convergence."""
 
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,17 +13,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recipes.encoder import Classifier
+from recipes.support.progress import Progress, silent
 
 # Of half the squared weights, beside the sum of the images' losses: scikit-learn's 1 / C.
 PENALTIES = tuple(10 ** (power / 2) for power in range(2, -9, -1))
 _USUAL_PENALTY = 10**-0.5  # where no image can be held out
-_FOLDS, _ENOUGH_HELD = 5, 2000
+_FOLDS, _ENOUGH_HELD, _ENOUGH_CLASSES = 5, 2000, 500
 _TOLERANCE, _LOOSE_TOLERANCE, _MAX_ITERATIONS = 1e-6, 1e-4, 5000
-_MAX_DOUBLE_VALUES, _MAX_DOUBLE_LOGITS = 1 << 27, 1 << 22  # with more, it works in float32
+_MAX_DOUBLE_VALUES, _MAX_DOUBLE_LOGITS = 1 << 27, 1 << 19  # with more, it works in float32
 _NEVER = -1e4  # the bias of a class without an image
 _LOGITS_AT_ONCE = 1 << 21
-
-Progress = Callable[[str], object]  # is told what goes on, at every iteration
 
 
 class Fitted(NamedTuple):
@@ -73,7 +72,7 @@ def fit_logistic(
     *,
     groups: NDArray[np.int64] | None = None,
     balanced: bool = False,
-    progress: Progress = lambda _: None,
+    progress: Progress = silent,
 ) -> Fitted:
     """By default with the penalty that gives held-out `groups` of these rows the least loss."""
     logits = len(labels) * len(classes)
@@ -83,10 +82,9 @@ def fit_logistic(
     rows, axes = _along_principal_axes((features - mean).div_(divisor))
     weights = class_weights(labels, len(classes))[labels] if balanced else torch.ones_like(labels)
     problem = _Problem(pad(rows, (0, 1), value=1), labels, weights.to(rows))
+    penalty = penalty or _best_penalty(problem, folds(labels, groups), progress)
     start = rows.new_zeros(len(classes), rows.shape[1] + 1)
-    if penalty is None:
-        penalty, start = _best_penalty(problem, folds(labels, groups), start, progress)
-    solution = problem.solve(penalty, start, _TOLERANCE, lambda: progress("all images"))
+    solution = problem.solve(penalty, start, _TOLERANCE, progress)
 
     weight = solution[:, :-1] @ axes.T / divisor
     bias = solution[:, -1] - weight @ mean
@@ -138,15 +136,13 @@ class _Problem:
                 gradient.addmm_(errors.T, rows * weights[:, None])
         return total
 
-    def solve(
-        self, penalty: float, start: Tensor, tolerance: float, tick: Callable[[], object]
-    ) -> Tensor:
+    def solve(self, penalty: float, start: Tensor, tolerance: float, progress: Progress) -> Tensor:
         """The bias has no penalty. A class without a row is never the answer."""
         present, labels = self.labels.unique(return_inverse=True)
         problem, count = replace(self, labels=labels), len(self.rows)
         # L-BFGS sees the weights in units of their curvature, which saves most iterations.
         unit = (self.rows.square().mean(dim=0) * 0.2 / len(present) + penalty / count).rsqrt()
-        scaled = start.where(start != _NEVER, 0)[present] / unit
+        scaled = start[present] / unit
         tolerance = max(tolerance, 1000 * torch.finfo(unit.dtype).eps)
         solver = torch.optim.LBFGS(
             [scaled],
@@ -157,8 +153,10 @@ class _Problem:
             line_search_fn="strong_wolfe",
         )
 
+        iterations = itertools.count(1)
+
         def objective() -> Tensor:
-            tick()
+            progress(f"iteration {next(iterations):,} with the penalty {penalty:.2g}")
             solution = scaled * unit
             gradient = penalty * pad(solution[:, :-1], (0, 1))
             loss = (gradient * solution).sum(dtype=torch.float64) / 2
@@ -175,25 +173,31 @@ class _Problem:
         return absent.index_put_((present,), scaled * unit)
 
 
-def _best_penalty(
-    problem: _Problem, masks: list[Tensor], start: Tensor, progress: Progress
-) -> tuple[float, Tensor]:
+def _best_penalty(problem: _Problem, masks: list[Tensor], progress: Progress) -> float:
     """From strong to weak, each starting at the last one's solution, until the loss rises.
 
-    Also returns a fold's solution, to start from.
+    Its time grows with the square of the classes, so of very many it takes a sample.
     """
+    present = problem.labels.unique()
+    sample = present[:: -(-len(present) // _ENOUGH_CLASSES)].contiguous()
+    is_used = torch.isin(problem.labels, sample)
+    problem = problem.take(is_used)
+    problem = replace(problem, labels=torch.searchsorted(sample, problem.labels))
     sides = []
-    for held in masks[: -(-_ENOUGH_HELD * _FOLDS // len(problem.rows))]:
-        sides.append((~held, held & torch.isin(problem.labels, problem.labels[~held])))
-    sides = [(kept, held) for kept, held in sides if held.any()]
-    best, least, solutions = (_USUAL_PENALTY, start), torch.inf, [start] * len(sides)
-    for penalty in PENALTIES if sides else ():
-        loss, tick = 0.0, partial(progress, f"penalty {penalty:.2g}")
+    for mask in masks[: -(-_ENOUGH_HELD * _FOLDS // len(problem.rows))]:
+        held, kept = mask[is_used], ~mask[is_used]
+        if (held := held & torch.isin(problem.labels, problem.labels[kept])).any():
+            sides.append((kept, held))
+    if not sides:
+        return _USUAL_PENALTY
+    solutions = [problem.rows.new_zeros(len(sample), problem.rows.shape[1]) for _ in sides]
+    losses: dict[float, float] = {}
+    for penalty in PENALTIES:
+        losses[penalty] = 0.0
         for number, (kept, held) in enumerate(sides):
-            found = problem.take(kept).solve(penalty, solutions[number], _LOOSE_TOLERANCE, tick)
+            found = problem.take(kept).solve(penalty, solutions[number], _LOOSE_TOLERANCE, progress)
             solutions[number] = found
-            loss += problem.take(held).loss(found).item()
-        if loss > least:
+            losses[penalty] += problem.take(held).loss(found).item()
+        if losses[penalty] > min(losses.values()):
             break
-        best, least = (penalty, solutions[0]), loss
-    return best
+    return min(losses, key=losses.__getitem__)

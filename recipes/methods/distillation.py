@@ -83,7 +83,8 @@ class Distillation(Method):
         with isolate_rng(include_cuda=False):
             encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
         if encoder.trained_on:  # its features give those labels away
-            self.labels_learnt["backbone"] |= encoder.trained_on
+            own = self.labels_learnt
+            self.labels_learnt = own._replace(backbone=own.backbone | encoder.trained_on)
             self._data.resolve(self, stage)
         super().setup(stage)
         cache = self._data.storage.cache(self.teacher_cache)

@@ -17,7 +17,7 @@ from recipes.encoder import Classifier
 from recipes.inference.extractor import Extractor
 from recipes.inference.logistic import Fitted, Guesses, class_weights, fit_logistic, folds
 from recipes.inference.scores import scores
-from recipes.support.progress import SlowProgress
+from recipes.support.progress import slow_progress
 from recipes.support.trained_on import TrainedOn
 from toolkit.errors import BadValue
 from toolkit.support.neighbours import vote
@@ -91,7 +91,7 @@ class Judges:
             self.classes,
             groups=group_numbers(train.images),
             balanced=self.balanced,
-            progress=SlowProgress("Fitting the logistic regression"),
+            progress=slow_progress("Fitting the logistic regression"),
         )
         assert train.images.sketches is not None
         return Fitted(replace(classifier, trained_on=TrainedOn(train.images.sketches)), penalty)
@@ -114,7 +114,7 @@ class Judges:
         """
         rows = torch.zeros(0, dtype=torch.long)
         answers = Answers([], Guesses(rows, torch.zeros(0), torch.zeros(0)), self.classes)
-        labels, progress = train.labels, SlowProgress("Cross-validating")
+        labels, progress = train.labels, slow_progress("Cross-validating")
         for held in folds(labels, group_numbers(train.images)):
             rest = train.values[~held], labels[~held], self.classes
             fitted = fit_logistic(*rest, penalty, balanced=self.balanced, progress=progress)

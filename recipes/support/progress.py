@@ -1,18 +1,24 @@
-"""Progress of work whose length is not known beforehand."""
+"""Progress of work that is mostly quick, and sometimes takes minutes."""
 
 import time
+from collections.abc import Callable
 
 _SECONDS = 10
+Progress = Callable[[str], None]  # is told often where the work stands
 
 
-class SlowProgress:
-    """Call it at every iteration. It prints a line every ten seconds, so quick work prints none."""
+def silent(_: str) -> None:
+    pass
 
-    def __init__(self, title: str) -> None:
-        self.title, self._iterations, self._printed = title, 0, time.monotonic()
 
-    def __call__(self, stage: str) -> None:
-        self._iterations += 1
-        if time.monotonic() - self._printed >= _SECONDS:
-            print(f"{self.title}: {stage}, iteration {self._iterations:,}", flush=True)
-            self._printed = time.monotonic()
+def slow_progress(title: str) -> Progress:
+    """It prints a line every ten seconds, so quick work prints none, and a log shows it too."""
+    printed = time.monotonic()
+
+    def show(stage: str) -> None:
+        nonlocal printed
+        if time.monotonic() - printed >= _SECONDS:
+            print(f"{title}: {stage}", flush=True)
+            printed = time.monotonic()
+
+    return show

@@ -81,6 +81,16 @@ def test_the_chosen_penalty_is_near_the_best_for_unseen_images(noise):
     assert losses[chosen] < min(losses.values()) + 0.03 < max(losses.values())
 
 
+def test_a_sample_of_the_classes_chooses_a_penalty_that_suits_them_all(monkeypatch):
+    features, labels = clusters(1200, 30, 60, noise=2)
+    classes, losses = list(map(str, range(60))), []
+    for enough in (60, 15):
+        monkeypatch.setattr("recipes.inference.logistic._ENOUGH_CLASSES", enough)
+        classifier = fit_logistic(features[:600], labels[:600], classes).classifier
+        losses.append(log_loss(labels[600:], classifier(features[600:]).softmax(1)))
+    assert losses[1] < 1.1 * losses[0]
+
+
 def test_one_image_of_a_class_is_enough_and_none_is_never_the_answer():
     features = torch.eye(3)
     classifier = fit_logistic(features, torch.tensor([0, 1, 3]), "abcd").classifier

@@ -282,7 +282,9 @@ def test_a_tiny_temperature_lets_the_nearest_neighbour_decide(temperature):
 def test_a_slow_regression_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr("recipes.support.progress._SECONDS", 0)
     evaluate(ENCODER, write_parts("d", range(20)))
-    assert "Fitting the logistic regression: penalty 1, iteration 2" in capsys.readouterr().out
+    assert (
+        "Fitting the logistic regression: iteration 2 with the penalty 1" in capsys.readouterr().out
+    )
 
 
 def test_predict_gives_the_likeliest_classes_in_order():

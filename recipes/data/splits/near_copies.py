@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 
 from recipes.data.images import NO_GROUP, Indices
 from recipes.data.splits.groups import Pairs, connected_components, with_equal_keys
+from recipes.support.progress import Progress, silent
 from recipes.support.trained_on import SKETCH, Sketches
 
 SIDE = 16
@@ -30,14 +31,14 @@ _MAX_SHIFT = 0.8  # pixels of a thumbnail
 _CELL, _CELLS_SEARCHED, _AT_ONCE = 1024, 12, 512
 
 
-def copy_keys(thumbnails: Thumbnails, labels: Indices, near: bool) -> Indices:
+def copy_keys(thumbnails: Thumbnails, labels: Indices, near: bool, progress: Progress) -> Indices:
     """A key that equal images share, and with `near` their near-copies. NO_GROUP for the rest."""
     pairs = [with_equal_keys(thumbnails["checksum"])]
     if near and len(rows := _distinct(thumbnails)) > 1:
         # A neighbour from another class would make a class of look-alikes one set of copies.
         _, classes, sizes = np.unique(labels[rows], return_inverse=True, return_counts=True)
         ranks = (sizes[classes] - 1).clip(_CANDIDATES, _FURTHEST)
-        one, other = _near_copies(thumbnails[rows], ranks)
+        one, other = _near_copies(thumbnails[rows], ranks, progress)
         pairs.append((rows[one], rows[other]))
     roots = connected_components(len(thumbnails), *pairs)
     return np.where(np.bincount(roots)[roots] > 1, roots + 1, NO_GROUP)
@@ -76,8 +77,8 @@ def _distinct(images: Thumbnails | Sketches) -> Indices:
     return rows[np.count_nonzero(images["shape"], axis=1)[rows] > 0]
 
 
-def _near_copies(thumbnails: Thumbnails, ranks: Indices) -> Pairs:
-    one, other, _, further = _neighbours(thumbnails, ranks)
+def _near_copies(thumbnails: Thumbnails, ranks: Indices, progress: Progress) -> Pairs:
+    one, other, _, further = _neighbours(thumbnails, ranks, progress)
     ratio = _AFTER_ALIGNING * min(len(thumbnails) / _LARGE_SET, 1) ** 0.15
     shapes, are_copies = thumbnails["shape"], np.zeros(len(one), bool)
     for start in range(0, len(one), _CELL):
@@ -87,7 +88,9 @@ def _near_copies(thumbnails: Thumbnails, ranks: Indices) -> Pairs:
     return one[are_copies], other[are_copies]
 
 
-def _neighbours(images: Thumbnails | Sketches, ranks: Indices) -> tuple[NDArray, ...]:
+def _neighbours(
+    images: Thumbnails | Sketches, ranks: Indices, progress: Progress = silent
+) -> tuple[NDArray, ...]:
     """Pairs that may be copies, their distance, and the lesser of their further distances.
 
     The first of a pair is one of the leading rows, which have a rank for their further neighbour.
@@ -95,6 +98,7 @@ def _neighbours(images: Thumbnails | Sketches, ranks: Indices) -> tuple[NDArray,
     shapes = torch.from_numpy(np.ascontiguousarray(images["shape"]))
     further, found = torch.full([len(images)], torch.inf), []
     for queries, candidates in _cells(shapes, len(ranks)):
+        progress(f"{int(further.isfinite().sum()):,} of {len(ranks):,} images")
         others = normalize(shapes[candidates].float())
         for rows in queries.split(_AT_ONCE):
             similarities = normalize(shapes[rows].float()) @ others.T

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import toolkit
-from recipes.data.images import Images
 from recipes.data.module import ImageData, data_of
 from recipes.data.preprocess.resolve import Resolved, for_new_run, for_trained_model
 from recipes.data.preprocess.sample import Sample
@@ -27,6 +26,7 @@ from recipes.methods.base import checks
 from recipes.methods.base.accuracies import Accuracies, score_the_start
 from recipes.methods.base.clipping import clip_each_
 from recipes.methods.base.compiling import Compiler, Mode
+from recipes.methods.base.labels_learnt import LabelsLearnt
 from recipes.methods.base.probe import LinearProbe
 from recipes.methods.base.solve import solve_classifier
 from recipes.methods.base.stored_settings import load_untrusted
@@ -36,7 +36,7 @@ from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
 from recipes.support.out_of_memory import oom_hint
 from recipes.support.summary import format_summary
-from recipes.support.trained_on import NOTHING, TrainedOn
+from recipes.support.trained_on import TrainedOn
 from toolkit import Optimization, OptimizerMixin, Rule, micro_batched
 from toolkit.checkpoint.serialization import to_plain
 from toolkit.errors import BadValue
@@ -133,7 +133,7 @@ class Method(OptimizerMixin, LightningModule):
         self.architecture, self.backbone = start.architecture, start.model
         self.inputs, self.image_size = start.inputs, start.image_size
         self.eval_crop = start.eval_crop
-        self.labels_learnt = {"backbone": start.trained_on, "classifier": NOTHING}
+        self.labels_learnt = LabelsLearnt(start.trained_on)
         # Nobody can tell whether a user's own weights are trained, so they are never started anew.
         self.was_given_weights = bool(pretrained)
         self.pretrained = self.was_given_weights or self.architecture.is_own
@@ -267,7 +267,7 @@ class Method(OptimizerMixin, LightningModule):
     @property
     def trained_on(self) -> TrainedOn:
         """The data module keeps these images out of every score."""
-        return self.labels_learnt["backbone"] | self.labels_learnt["classifier"]
+        return self.labels_learnt.backbone | self.labels_learnt.classifier
 
     def resolve_inputs(self, options: DataOptions, sample: Sample, stage: str) -> Resolved:
         """The data module calls this as it is set up, and `setup` then takes the result."""
@@ -333,7 +333,7 @@ class Method(OptimizerMixin, LightningModule):
                 rank_zero_warn(
                     "the data has other classes than the classifier, so that starts anew"
                 )
-                self.labels_learnt["classifier"] = NOTHING
+                self.labels_learnt = LabelsLearnt(self.labels_learnt.backbone)
             self._set_classes(classes if wanted else [])
         elif wanted and self.classifier is None:
             self._set_classes(classes)
@@ -346,19 +346,6 @@ class Method(OptimizerMixin, LightningModule):
         if classes:
             self.classifier = self.make_classifier(len(classes))
             self.accuracies = Accuracies(len(classes))
-
-    def _note_the_labels(self, images: Images) -> None:
-        """Those that are about to train."""
-        if images.sketches is None:
-            return
-        learnt, own = self.labels_learnt, TrainedOn(images.sketches)
-        if self.trains_backbone_on_labels():
-            learnt["backbone"] |= own
-        if self.classifier is not None:
-            learnt["classifier"] |= own
-        if self.balanced:
-            weights = class_weights(images.labels, len(self._data.found.classes))
-            self.class_weights = weights.to(self.device)
 
     def _plain_settings(self) -> dict[str, Any]:
         settings = lightning_arguments.without_parser_marks(dict(self.hparams))
@@ -381,7 +368,12 @@ class Method(OptimizerMixin, LightningModule):
             rank_zero_info(format_summary(self.describe()))
         self.is_trained = self._classifier_is_trained = True
         self._resumes = False
-        self._note_the_labels(self._data.splits.train.labelled())
+        images = self._data.splits.train.labelled()
+        learners = self.trains_backbone_on_labels(), self.classifier is not None
+        self.labels_learnt = self.labels_learnt.adding(images, *learners)
+        if self.balanced:
+            weights = class_weights(images.labels, len(self._data.found.classes))
+            self.class_weights = weights.to(self.device)
         optimization = replace(self.optimization, rules=[*self.rules(), *self.optimization.rules])
         if self.probe_lr is not None and self.online_probe:
             optimization.optimizer = self._optimizer_with_probe_lr
@@ -426,7 +418,7 @@ class Method(OptimizerMixin, LightningModule):
             "supervised": self.supervised,
             "freeze_batch_norm": self.freeze_batch_norm,
             "holdout_is_known": self.holdout_is_known,
-            "trained_on": _stored(self.labels_learnt),
+            "trained_on": self.labels_learnt.as_stored(),
             **self.inputs.as_stored(),
         }
         if self.pretrained:  # loading this checkpoint must not need the one that it started from
@@ -442,7 +434,7 @@ class Method(OptimizerMixin, LightningModule):
             self.image_size, self.eval_crop = record["image_size"], record["eval_crop"]
             self.holdout_is_known = record["holdout_is_known"]
             self.known_classes = list(record["classes"])
-            self.labels_learnt = _restored(record["trained_on"])
+            self.labels_learnt = LabelsLearnt.from_stored(record["trained_on"])
         self.is_trained, self._resumes = True, resumes
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -474,7 +466,8 @@ class Method(OptimizerMixin, LightningModule):
         if "intensity" in stored.get("inputs", ()) and not is_restoring:
             inputs = Inputs.from_stored(stored["inputs"], "the state dict")
             self._set_inputs(inputs, keeps_weights=False)
-            self.labels_learnt |= _restored(stored.get("trained_on", {}))
+            if "trained_on" in stored:
+                self.labels_learnt = LabelsLearnt.from_stored(stored["trained_on"])
             self.is_trained, self._resumes = True, False
         try:
             return super().load_state_dict(state_dict, strict, assign)
@@ -497,12 +490,4 @@ def _add_inputs_to_metadata(method: Method, weights: Any, prefix: str, metadata:
     """Beside the weights, where torch keeps each module's version, so that no key is added."""
     if method.is_trained:
         metadata["inputs"] = method.inputs.as_stored()
-        metadata["trained_on"] = _stored(method.labels_learnt)
-
-
-def _stored(learnt: Mapping[str, TrainedOn]) -> dict[str, Any]:
-    return {part: own.stored for part, own in learnt.items()}
-
-
-def _restored(stored: Mapping[str, Any]) -> dict[str, TrainedOn]:
-    return {part: TrainedOn.from_stored(own) for part, own in stored.items()}
+        metadata["trained_on"] = method.labels_learnt.as_stored()

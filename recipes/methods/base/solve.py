@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
@@ -12,7 +11,7 @@ from recipes.data import ImageData
 from recipes.data.splits.groups import group_numbers
 from recipes.inference.logistic import fit_logistic
 from recipes.methods.base.probe import LinearProbe
-from recipes.support.progress import SlowProgress
+from recipes.support.progress import silent, slow_progress
 from toolkit.callbacks import stop_if_terminated
 from toolkit.errors import BadValue
 from toolkit.support.devices import upload
@@ -48,7 +47,7 @@ def solve_classifier(
         data.splits.classes,
         groups=group_numbers(data.splits.train)[data.bank_rows][is_readable.numpy()],
         balanced=balanced,
-        progress=rank_zero_only(SlowProgress("Solving the classifier").__call__),
+        progress=slow_progress("Solving the classifier") if trainer.is_global_zero else silent,
     ).classifier
     weight, bias = fitted.weight, fitted.bias
     if norm is not None:

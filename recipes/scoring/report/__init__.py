@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from recipes.data import UnreadableImage
 from recipes.data.images import Images
 from recipes.data.splits.sides import Splits
 from recipes.scoring.comparison import Scored
@@ -128,4 +129,8 @@ def _percent(fraction: float | None) -> str:
 
 def _picture(image: tuple[Images, int], inputs: Inputs) -> str:
     images, index = image
-    return image_url(images.read_with(inputs).decode(index, _PICTURE_SIDE), _PICTURE_SIDE)
+    try:
+        pixels = images.read_with(inputs).decode(index, _PICTURE_SIDE)
+    except UnreadableImage:  # a copy may have channels that the model does not take
+        return "data:,"
+    return image_url(pixels, _PICTURE_SIDE)
