@@ -73,6 +73,7 @@ def distillation(root: Path, scratch: Path) -> Rows:
 def logistic_regression(root: Path, scratch: Path) -> Rows:
     folder, features, labels = subset(root, scratch, 20), [], []
     result = evaluate(RESNET, folder, image_size=32)
+    assert result["linear_images"] == 10_000  # as scikit-learn is scored on all
     for split in ("train", "test"):
         embed(RESNET, folder / split, output := scratch / f"{split}.npz", image_size=32)
         with np.load(output) as saved:

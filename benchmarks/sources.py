@@ -23,7 +23,11 @@ from benchmarks.common import (
 from recipes.augment import Augment
 from recipes.data import ImageData
 from recipes.data.loaders.streaming import RandomCropReader
+from recipes.data.sources import open_source
+from recipes.data.splits.holdout import held_out
+from recipes.data.splits.sides import given_splits
 from recipes.process.allocator import keep_freed_memory
+from recipes.support.data_options import DataOptions
 
 ORIGINALS = {
     "12-megapixel JPEG": ("jpg", (4032, 3024), 8),
@@ -70,11 +74,14 @@ def peak_gb() -> float:
 
 
 def index(root: str, table: str) -> None:
-    """In a process of its own, for the peak of memory."""
+    """In a process of its own, for the peak of memory. `scores` times the search for copies."""
     before, start = peak_gb(), time.perf_counter()
-    (data := ImageData(root, labels=table or None)).setup("fit")
-    seconds = time.perf_counter() - start
-    print(len(data.splits.train) + len(data.splits.val or ()), seconds, peak_gb() - before)
+    parts = open_source(Path(root), DataOptions(labels=table or None))
+    splits, whole = given_splits(parts, root, None)
+    assert whole is not None
+    unsettled = np.zeros(len(splits.train), bool)
+    held = held_out(splits.train, whole.name_checksums(), 0.1, unsettled, unsettled)
+    print(len(held), time.perf_counter() - start, peak_gb() - before)
 
 
 def write_classes(scratch: Path, classes: int) -> None:

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.images import tiny, write_splits
+from recipes.evaluate import evaluate
+from recipes.run.report import read_metrics
+from tests.images import tiny, write_parts, write_splits
 from tests.optimizer_cases import assert_same
-from tests.processes import last_json, on_two_ranks, python, under_torchrun
+from tests.processes import ROOT, last_json, on_two_ranks, python, under_torchrun
 from tests.recipes.method_cases import METHODS, PUBLISHED
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recipes on two ranks")]
@@ -37,6 +39,20 @@ def test_a_compiled_loss_gathers_within_its_one_graph(results, name):
 def test_a_rank_that_fills_its_cache_is_waited_for(images):
     script = Path(__file__).with_name("slow_cache.py")
     assert on_two_ranks(script, images).count("cached 33 images") == 1
+
+
+@pytest.mark.searches_penalties
+def test_two_ranks_split_and_score_as_one_process_does():
+    write_parts("d", range(41), 2)
+    encoder = ROOT / "tests/released/0.1.0/encoder"
+    more = [f"--model.pretrained={encoder}", "--model.optimization.optimizer.lr=1e-12"]
+    more += ["--data.holdout=0.4", "--trainer.max_steps=2", "--trainer.devices=2", "--run_dir=run"]
+    under_torchrun("-m", "recipes.cli", "fit", *tiny("d", *more, config="finetune"))
+    logged, alone = read_metrics([("run", None)]), evaluate(encoder, "d", holdout=0.4)
+    for name, key in (("top1", "linear_top1"), ("balanced", "linear_balanced")):
+        assert logged[f"val/{name}"][1] == pytest.approx([alone[key]] * 2)  # the start and the end
+    assert logged["val/knn_balanced"][1][0] == pytest.approx(alone["knn_balanced"])
+    assert evaluate("run/last.ckpt", "d")["classifier_images"] == alone["linear_images"]
 
 
 def test_torchrun_trains_inside_a_slurm_job(images):

@@ -157,7 +157,15 @@ STUDENT = [f"--model.teacher={MODEL}", "--model.backbone=vit_mini", "--model.tea
         ("distil", STUDENT),
         ("distil", [*STUDENT, "--model.online=true"]),
         # At the images' own size, since only a CPU resizes 8-bit pixels in whole numbers.
-        ("finetune", [f"--model.pretrained={MODEL}", "--data.image_size=28", "--data.eval_crop=1"]),
+        (
+            "finetune",
+            [
+                f"--model.pretrained={MODEL}",
+                "--data.image_size=28",
+                "--data.eval_crop=1",
+                "--model.balanced=true",
+            ],
+        ),
     ],
 )
 def test_runs_with_a_trained_model_end_as_on_the_cpu(gpu, config, more):
