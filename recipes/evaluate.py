@@ -85,7 +85,7 @@ def evaluate(
         comparison = Comparison(splitter, [one for _, one in stored], k, temperature, balanced)
         if export:
             comparison.check_can_save(len(names))
-        splits = comparison.splits
+        splits = replace(comparison.splits, train=comparison.train)  # only those with a label
         summary = {"Images": f"{describe(root)}: {splits}"}
         print(format_summary(summary | {"Classes": describe_counts(splits.class_counts())}))
         page = Report(summary["Images"], splits) if report else None

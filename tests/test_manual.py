@@ -36,7 +36,8 @@ def test_the_released_manuals_programs_are_todays_but_for_one_call(old):
     call, step = "param_groups(net, rules), lr=1e-3", "param_groups(net, rules, lr=1e-3)"
     is_followed = old.stem in ("README", "tutorial")  # the others' commands are parsed below
     for kind in ("python", "yaml", "sh") if is_followed else ("python", "yaml"):
-        assert [code.replace(call, step) for code in examples(old, kind)] == examples(page, kind)
+        programs = [code.replace(call, step) for code in examples(old, kind)]
+        assert programs == [code for code in examples(page, kind) if "--report" not in code]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,7 @@ def predicted():
 @pytest.mark.slow
 def test_the_tutorial():
     names = follow("docs/tutorial.md")
+    assert Path("report/index.html").exists()
     assert len(predicted()) == 20 and set(predicted().values()) <= set(names["KINDS"])
     Path("predictions.csv").unlink()
     main(["predict", "runs/tuned/last.ckpt", "new", "predictions.csv"])

@@ -96,11 +96,11 @@ def group_column(columns: Sequence[Any], options: DataOptions, where: object) ->
 
 
 def _group_keys(cells: Sequence[Any], where: object) -> Indices:
-    """By name, so that they hold from one table to the next. Letter case does not matter."""
+    """By name, so that they hold across tables. Case and leading zeros do not matter."""
     keys = []
     for cell in cells:
         name = plain_label(cell, where)
-        keys.append(NO_GROUP if name is None else key_of([str(name).casefold()]))
+        keys.append(NO_GROUP if name is None else key_of([str(name).casefold().lstrip("0")]))
     return np.array(keys, np.uint64).view(np.int64)
 
 

@@ -86,7 +86,7 @@ def test_no_patient_is_on_both_sides_and_every_source_agrees(source, hugging_fac
 
 def test_a_patient_keeps_its_side_when_images_come_and_go():
     before = splits_of(write_table(ROWS), group_column="patient", holdout=0.3)
-    rows = [row | {"patient": f" {row['patient'].lower()}"} for row in ROWS[1::2]]
+    rows = [row | {"patient": f" 0{row['patient'].lower()}"} for row in ROWS[1::2]]
     after = splits_of(write_table(rows), group_column="Patient", holdout=0.3)
     assert numbers(after.val) == {n for n in numbers(before.val) if n % 2}
 
