@@ -50,12 +50,17 @@ def read(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.searches_penalties
 def test_shots_of_parts_with_arbitrary_classes_score_chance_and_give_no_sure_classifier():
-    result = evaluate(ENCODER, write_parts("d", range(120), 4), holdout=0.3, save="saved")
+    nn = torch.nn  # with enough features to learn any labels by heart
+    net = nn.Sequential(nn.Conv2d(3, 200, 16), nn.ReLU(), nn.Flatten())
+    torch.save(net.state_dict(), "net.pth")
+    own = {"backbone": net, "image_size": 16}
+    result = evaluate("net.pth", write_parts("d", range(120), 4), holdout=0.3, save="saved", **own)
     for judge in ("knn", "linear"):
         low, high = result[f"{judge}_interval"]
         assert low < 0.5 < high < 0.85
-    predict("saved", write_parts("new", range(200, 260)), "out.csv")
+    predict("saved", write_parts("new", range(200, 260)), "out.csv", **own)
     assert np.mean([float(row["probability"]) for row in read("out.csv")]) < 0.7
 
 
