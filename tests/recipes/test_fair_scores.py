@@ -19,7 +19,17 @@ from recipes.fit import fit
 from recipes.inference.logistic import fit_logistic, scaling
 from recipes.inference.scores import interval
 from recipes.predict import predict
-from tests.images import Batches, blocks, folder_of, names, run, tiny, write_clothes, write_parts
+from tests.images import (
+    Batches,
+    blocks,
+    folder_of,
+    names,
+    run,
+    splits_of,
+    tiny,
+    write_clothes,
+    write_parts,
+)
 from tests.modules import SaveAt
 from tests.processes import ROOT
 from toolkit.errors import BadValue
@@ -199,6 +209,15 @@ def test_test_labels_choose_neither_the_best_checkpoint_nor_the_saved_model(data
     torch.testing.assert_close(kept[0][0], Encoder.load(done.checkpoint).model.state_dict())
     with pytest.raises(BadValue, match="test images may not choose"):
         evaluate([done.checkpoint, ENCODER], "d", save="unfair")
+
+
+@pytest.mark.parametrize(("split", "is_test"), [("test", True), ("val", False)])
+def test_the_rows_of_a_table_given_as_val_root_say_whether_they_are_test_images(split, is_test):
+    paths = write_parts("new", range(20, 30)).glob("*/*")
+    rows = [f"{path},{path.parent.name},{split}" for path in paths]
+    Path("new.csv").write_text("\n".join(["path,label,split", *rows]))
+    splits = splits_of(write_parts("d", range(20)), val_root="new.csv")
+    assert len(splits.val) == 10 and splits.val_is_test == is_test
 
 
 @pytest.mark.slow

@@ -199,7 +199,7 @@ def test_nothing_is_written_or_removed_through_a_link(words):
     whole = undisturbed(words)
     Path("mine").mkdir()
     Path("mine/model.safetensors").write_text("mine")
-    name = "export" if words[-1] == "out" else "a"
+    name = "export" if words[-1] == "out" else "a.report" if "--report=out/a" in words else "a"
     Path(f"out/.{name}.lock").symlink_to("../mine/model.safetensors")
     Path(f"out/.{name}.partial").symlink_to("../mine")
     main(words)

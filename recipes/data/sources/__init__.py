@@ -118,7 +118,8 @@ def _validation_part(root: Any, options: DataOptions, progress: bool, cache: Cac
     if options.split_column != NO_COLUMN:  # a column that is named is one of `root`
         options = replace(options, split_column=None)
     parts = _parts(root, options, progress, cache)
-    return parts[validation_split(parts) or next(iter(parts))]
+    name = validation_split(parts) or next(iter(parts))
+    return replace(parts[name], is_test=True) if name == "test" else parts[name]
 
 
 def _folder_parts(root: Path, val_root: Any, options: DataOptions) -> dict[str, Part]:
