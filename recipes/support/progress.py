@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-_SECONDS = 10
+_SECONDS = 5
 Progress = Callable[[str], None]  # is told often where the work stands
 
 
@@ -12,7 +12,7 @@ def silent(_: str) -> None:
 
 
 def slow_progress(title: str) -> Progress:
-    """It prints a line every ten seconds, so quick work prints none, and a log shows it too."""
+    """It prints a line every five seconds, so quick work prints none, and a log shows it too."""
     printed = time.monotonic()
 
     def show(stage: str) -> None:
