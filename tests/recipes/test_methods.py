@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from copy import deepcopy
 
 import pytest
 import torch
@@ -42,6 +43,19 @@ def test_trains_in_bf16_and_loads_from_its_checkpoint(name, backbone, images):
     )
     assert all(torch.equal(*pair) for pair in pairs) == (name == "LinearEvaluation")
     assert model.classifier.state_dict().popitem()[1].any()
+
+
+@pytest.mark.parametrize("width", [4, 16])
+def test_channels_last_gives_the_gradients_of_float64_however_narrow_the_resnet(width):
+    settings = {"backbone_args": {"channels": [width] * 4}, "channels_last": True}
+    with pytest.warns(UserWarning, match="channels_last is off") if width < 16 else nullcontext():
+        model = build("SimCLR", "resnet_mini", **settings)
+    assert model.backbone.conv1.weight.is_contiguous() == (width < 16)
+    exact, pixels = deepcopy(model.backbone).double(), torch.randn(8, 3, 16, 16)
+    model(pixels).square().mean().backward()
+    exact(pixels.double()).square().mean().backward()
+    for ours, theirs in zip(model.backbone.parameters(), exact.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad.float(), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("name", "backbone"), [("SimCLR", "resnet_mini"), ("MAE", "vit_mini")])

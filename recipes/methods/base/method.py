@@ -27,6 +27,7 @@ from recipes.methods.base.accuracies import Accuracies, score_the_start
 from recipes.methods.base.clipping import clip_each_
 from recipes.methods.base.compiling import Compiler, Mode
 from recipes.methods.base.labels_learnt import LabelsLearnt
+from recipes.methods.base.layout import lay_out
 from recipes.methods.base.probe import LinearProbe
 from recipes.methods.base.solve import solve_classifier
 from recipes.methods.base.stored_settings import load_untrusted
@@ -59,7 +60,7 @@ class Method(OptimizerMixin, LightningModule):
         pretrained: A model to start from: a checkpoint, an export, a weights file for `backbone`, a
             timm name or a Hugging Face model. True takes the pretrained weights of `backbone`.
         probe: Train a linear probe on detached features, where there are labels.
-        channels_last: Use that memory format.
+        channels_last: Use that memory format, unless torch's gradients would be wrong in it.
         compile: Run the whole loss as one graph of torch.compile: true, or one of its modes. With
             `micro_batch_size`, only what runs on each micro-batch is compiled.
         probe_lr: The online probe's own peak lr, at any batch size. By default the backbone's.
@@ -144,7 +145,7 @@ class Method(OptimizerMixin, LightningModule):
             self.backbone.train()
         self._freeze_statistics(self.backbone)
         self.width = self._width_at(self.image_size)
-        self.backbone.to(memory_format=self.layout)  # now that any lazy layers have their weights
+        self.layout = lay_out(self.backbone, self.layout)  # now that lazy layers have their weights
         self.register_state_dict_post_hook(_add_inputs_to_metadata)
 
     # What a subclass may define
@@ -313,7 +314,7 @@ class Method(OptimizerMixin, LightningModule):
         if new != old:
             with from_the_runs_seed():
                 change_channels(self.backbone, self.image_size, old, new, keeps_weights)
-                self.backbone.to(memory_format=self.layout)
+                self.layout = lay_out(self.backbone, self.layout)
                 self.architecture = self.architecture.with_channels(new)
                 self.architecture.check_builds(self.backbone)
                 self.adapt_to_channels()
