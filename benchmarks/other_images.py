@@ -17,7 +17,7 @@ BANDS, TELLING_BAND = 13, 10  # the eleventh
 def write_clothes(root: Path) -> None:
     """The packaged images as 8-bit PNG, and with 12 bits in 16-bit TIFF."""
     splits = packaged_clothes()
-    for split, images in (("train", splits.train), ("val", splits.val)):
+    for split, images in (("train", splits.train), ("val", splits.whole_val)):
         assert images is not None and images.pixels is not None
         for index, (pixels, label) in enumerate(zip(images.pixels, images.labels, strict=True)):
             plain, deep = (root / kind / split / str(int(label)) for kind in ("8", "12"))
@@ -32,7 +32,7 @@ def write_bands(root: Path, others: str) -> None:
     """A garment in one band. Each other band has noise or any garment, in a range of its own."""
     splits, random = packaged_clothes(), np.random.default_rng(0)
     floors, gains = random.uniform(0, 2000, (BANDS, 1, 1)), random.uniform(4, 40, (BANDS, 1, 1))
-    for split, images in (("train", splits.train), ("val", splits.val)):
+    for split, images in (("train", splits.train), ("val", splits.whole_val)):
         assert images is not None and images.pixels is not None
         greys = images.pixels[:, 0].numpy()
         for index, label in enumerate(images.labels.tolist()):
