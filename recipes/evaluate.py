@@ -100,7 +100,7 @@ def evaluate(
             if export and best:
                 name, encoder = best
                 print(f"Saving {printable(name)} with its logistic regression.")
-                write_export(export, encoder.as_stored(name), encoder.model)
+                write_export(export, encoder)
             if report_folder and page:
                 report_folder.write(page.files())
                 print(printable(f"Wrote {report_folder.folder / REPORT_PAGE} and its tables"))

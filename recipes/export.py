@@ -9,7 +9,7 @@ from torch import nn
 from recipes.encoder import Encoder, read_with_backbone
 from recipes.encoder.stored import StoredEncoder
 from recipes.exporting import write_export
-from recipes.exporting.for_onnx import as_onnx, check_installed
+from recipes.exporting.for_onnx import check_installed, onnx_files
 from recipes.support.outputs import claim_export
 from toolkit.errors import BadValue
 from toolkit.support.devices import moved_to
@@ -20,7 +20,7 @@ def export(
     folder: str | Path,
     *,
     onnx: bool = False,
-    teacher: bool = False,
+    teacher: bool | None = None,
     encoder_only: bool = False,
     backbone: nn.Module | str | None = None,
 ) -> None:
@@ -29,8 +29,9 @@ def export(
     Args:
         checkpoint: Any model: a checkpoint, an export, a weights file or a pretrained name.
         folder: Where to write. It may not hold an export yet.
-        onnx: Add `model.onnx`, which takes a batch of any size.
-        teacher: Take the EMA weights that BYOL, MoCo v3 and DINO keep, and not the student.
+        onnx: Add `model.onnx`, which takes a batch of any size, and a program that runs it.
+        teacher: Take the EMA teacher of BYOL, MoCo v3 or DINO, or with False its student. By
+            default the one that the method's paper evaluates: the teacher for DINO alone.
         encoder_only: Leave the classifier out.
         backbone: For a weights file, the backbone's name. For ONNX of one of your own, a module to
             put the weights in, or its class path.
@@ -38,19 +39,20 @@ def export(
     with claim_export(folder) as output:
         if onnx:
             check_installed()
-        stored = _chosen_weights(read_with_backbone(checkpoint, backbone), teacher, encoder_only)
+        stored = read_with_backbone(checkpoint, backbone)
+        teacher = stored.prefers_teacher if teacher is None else teacher
+        stored = _chosen_weights(stored, teacher, encoder_only)
         if stored.architecture.is_own and backbone is None and not onnx:
-            write_export(output, stored, None)  # its class need not be at hand
+            write_export(output, stored)  # its class need not be at hand
         else:
             # At the size that it was used at, for which a ViT's positions may not have been built.
             encoder = Encoder.from_stored(stored, backbone, stored.image_size)
             with moved_to(encoder.model, torch.device("cpu")):  # a user's own may be on a GPU
-                graph = as_onnx(encoder) if onnx else None
-                write_export(output, encoder.as_stored(stored.name), encoder.model, graph)
-    if stored.teacher:
-        print(
-            "It is the teacher." if teacher else "It is the student; --teacher gives the teacher."
-        )
+                write_export(output, encoder, onnx_files(encoder) if onnx else None)
+    if teacher:
+        print("It is the teacher; --student gives the student, which the run itself scored.")
+    elif stored.teacher:
+        print("It is the student; --teacher gives the teacher.")
 
 
 def _chosen_weights(stored: StoredEncoder, teacher: bool, encoder_only: bool) -> StoredEncoder:

@@ -45,6 +45,7 @@ def _complete_encoder(checkpoint: Checkpoint) -> None:
     _add_input_settings(record)
     record.setdefault("supervised", record["method"] in ("Supervised", "LinearEvaluation"))
     record.setdefault("freeze_batch_norm", None)
+    record["prefers_teacher"] = "running_centre" in checkpoint["state_dict"]  # DINO's
     for state in _data_states(checkpoint):
         record["holdout_is_known"] &= not state.pop("legacy_holdout", False)
         state |= {"images": None, "skips_unlabelled": False} | state
@@ -131,7 +132,11 @@ def migrate_export(config: dict[str, Any], name: str) -> None:
     """Its `config.json`. Format 1 had no checksum."""
     steps: Migrations = {
         2: [lambda old: old.update(sha256=None)],
-        3: [_add_input_settings, _add_trained_on_to_export],
+        3: [
+            _add_input_settings,
+            _add_trained_on_to_export,
+            lambda old: old.update(multi_label=False),
+        ],
     }
     toolkit.migrate(config, name, steps, key="format")
 

@@ -74,11 +74,16 @@ def parser() -> argparse.ArgumentParser:
             one.add_argument("--top_k", metavar="N", type=int, help="classes for each image (1)")
         _add_reading(one)
 
-    add = command("export", help="write a model for timm, transformers or ONNX").add_argument
+    export = command("export", help="write a model for timm, transformers or ONNX")
+    add = export.add_argument
     add("checkpoint", metavar="MODEL", help=_MODEL)
     add("folder", metavar="FOLDER", help="where to write model.safetensors and config.json")
-    add("--onnx", action="store_true", help="add model.onnx, for batches of any size")
-    add("--teacher", action="store_true", help="take a method's EMA teacher, not its student")
+    add("--onnx", action="store_true", help="add model.onnx, and a program that runs it")
+    either = export.add_mutually_exclusive_group().add_argument
+    either(
+        "--teacher", action="store_true", help="take the EMA teacher, as is the default for DINO"
+    )
+    either("--student", action="store_false", dest="teacher", help="take the student")
     add("--encoder_only", action="store_true", help="leave a trained classifier out")
     add("--backbone", metavar="NAME", help=_BACKBONE)
 

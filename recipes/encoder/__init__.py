@@ -6,10 +6,12 @@ from pathlib import Path
 
 from torch import nn
 
+from recipes.encoder import hugging_face
 from recipes.encoder.backbones import Architecture
 from recipes.encoder.budget import ModelBudget, within
 from recipes.encoder.classifier import Classifier
 from recipes.encoder.lookup import read_model
+from recipes.encoder.preprocessing import Preprocessing
 from recipes.encoder.stem import change_channels, channels_of
 from recipes.encoder.stored import (
     KEY,
@@ -86,10 +88,16 @@ class Encoder:
                 change_channels(model, size, built, wanted, is_trained=False)
         if architecture.side != stored.architecture.side:
             weights = with_positions_for(model, weights)
+        if architecture.library == hugging_face.LIBRARY:
+            weights = hugging_face.with_names_in_memory(model, weights)
         check_fit(model, weights, stored.name)
         model.load_state_dict(weights)
         settings = stored.eval_crop, model.eval(), stored.inputs, stored.classifier
         return cls(architecture, size, *settings, stored.trained_on)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.image_size, self.eval_crop, self.inputs)
 
     def as_stored(self, name: str) -> StoredEncoder:
         settings = self.architecture, self.image_size, self.eval_crop, self.model.state_dict()

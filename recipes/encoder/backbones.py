@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -16,7 +17,7 @@ import torchvision
 from torch import nn
 
 from recipes.encoder import hugging_face
-from recipes.encoder.budget import within
+from recipes.encoder.budget import ModelBudget, check_numbers, within
 from recipes.support.limits import MAX_SIDE, check_sizes
 from recipes.support.placeholders import is_placeholder, placeholder
 from toolkit.errors import BadType, BadValue, FileProblem, Refusal
@@ -49,7 +50,6 @@ _CHANNELS = {"timm": "in_chans", hugging_face.LIBRARY: "num_channels"}
 _SIDE = {"timm": "img_size", "torchvision": "image_size"}
 _VITS = ("vit_", "deit")
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+")
-_MAX_NUMBERS, _MAX_MULTIPLIER = 1 << 22, 100
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ class Architecture:
             args["patch_size"] = patch_size
         if by_patches and library == "timm":
             # Dynamic, for the smaller views of multi-crop.
-            args = {"img_size": image_size, "dynamic_img_size": True} | args
+            dynamic = {"dynamic_img_size": True} if _takes_any_size(name.partition(".")[0]) else {}
+            args = {"img_size": image_size} | dynamic | args
         elif by_patches:
             args = {"image_size": image_size} | args
         return cls(library, name, args, small_stem)
@@ -200,13 +201,7 @@ class Architecture:
             raise BadValue(f"cannot build {self.name} with {self.args}: {error}") from error
 
     def _check_size(self) -> None:
-        """The libraries list each layer first, so the numbers have a limit of their own."""
-        multipliers = [value for key, value in self.args.items() if key.endswith("multiplier")]
-        if _sum_of(self.args) > _MAX_NUMBERS or _sum_of(multipliers) > _MAX_MULTIPLIER:
-            raise BadValue(
-                f"backbone_args are past the limit: their numbers may add up to {_MAX_NUMBERS:,}, "
-                f"and multipliers to {_MAX_MULTIPLIER}"
-            )
+        check_numbers(self.args, "backbone_args")
         with (
             suppress(NotImplementedError, RuntimeError, OSError),  # some models read their values
             torch.random.fork_rng(devices=[]),
@@ -246,10 +241,18 @@ def without_sources(args: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _sum_of(value: Any) -> float:
-    if isinstance(value, dict | list | tuple):
-        return sum(map(_sum_of, value.values() if isinstance(value, dict) else value))
-    return abs(value) if isinstance(value, int | float) else 0
+@cache
+def _takes_any_size(name: str) -> bool:
+    """Whether one of timm's ViTs runs with `dynamic_img_size`, which needs whole patches.
+
+    SigLIP's 384 pixels are no multiple of its 14, and ViTs with relative positions lack the option.
+    """
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), within(ModelBudget()):
+            model: Any = timm.create_model(name, dynamic_img_size=True)
+    except TypeError:
+        return False
+    return model.pretrained_cfg["input_size"][-1] % model.patch_embed.patch_size[-1] == 0
 
 
 def _stock_names() -> dict[str, list[str]]:

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from toolkit.errors import BadValue
+
+_MAX_NUMBERS, _MAX_MULTIPLIER = 1 << 22, 100
 
 
 @dataclass
@@ -23,8 +25,12 @@ class ModelBudget:
         """With room for what is built but not stored, such as a classifier that is dropped."""
         storages = [w.untyped_storage() for w in weights.values() if isinstance(w, Tensor)]
         size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        return cls.of_bytes(size, name, min(20 * len(weights) + 1000, cls.layers))
+
+    @classmethod
+    def of_bytes(cls, size: int, name: str, layers: int = layers) -> Self:
         message = f"the settings describe a far larger model than the weights in {name}"
-        return cls(min(20 * len(weights) + 1000, cls.layers), size + (1 << 26), message)
+        return cls(layers, size + (1 << 26), message)
 
     def spend(self, layers: int = 0, values: int = 0) -> None:
         self.layers, self.values = self.layers - layers, self.values - values
@@ -61,3 +67,19 @@ def within(budget: ModelBudget | None = None) -> Iterator[None]:
             yield
     finally:
         _budget.reset(token)
+
+
+def check_numbers(settings: Mapping[str, Any], name: str) -> None:
+    """The libraries list each layer before they build one, so the numbers have their own limit."""
+    multipliers = [value for key, value in settings.items() if key.endswith("multiplier")]
+    if _sum_of(settings) > _MAX_NUMBERS or _sum_of(multipliers) > _MAX_MULTIPLIER:
+        raise BadValue(
+            f"{name} are past the limit: their numbers may add up to {_MAX_NUMBERS:,}, and "
+            f"multipliers to {_MAX_MULTIPLIER}"
+        )
+
+
+def _sum_of(value: Any) -> float:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_sum_of, value.values() if isinstance(value, dict) else value))
+    return abs(value) if isinstance(value, int | float) else 0

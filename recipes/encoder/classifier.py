@@ -22,6 +22,7 @@ class Classifier:
         bias: One for each class.
         is_probe: Whether it only watched a run that trained without labels.
         trained_on: The images whose labels it has learnt.
+        multi_label: Whether each class is present or not, whatever the others are.
     """
 
     classes: list[str]
@@ -29,6 +30,7 @@ class Classifier:
     bias: Tensor
     is_probe: bool = False
     trained_on: TrainedOn = NOTHING
+    multi_label: bool = False
 
     def __post_init__(self) -> None:
         count = len(self.classes)
@@ -37,6 +39,10 @@ class Classifier:
 
     def __call__(self, features: Tensor) -> Tensor:
         return nn.functional.linear(features, self.weight.to(features), self.bias.to(features))
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        logits = self(features)
+        return logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
 
     @classmethod
     def of_method(cls, weights: Mapping[str, Tensor], about: Mapping[str, Any]) -> Self | None:
@@ -59,16 +65,25 @@ class Classifier:
 
     @classmethod
     def of_layer(
-        cls, layer: nn.Module, classes: Sequence[str], features: Tensor, logits: Tensor
+        cls,
+        layer: nn.Module,
+        classes: Sequence[str],
+        features: Tensor,
+        logits: Tensor,
+        problem_type: str | None = None,
     ) -> Self | None:
-        """A pretrained model's last layer, if that alone leads from its features to its logits."""
-        if not isinstance(layer, nn.Linear | nn.Conv2d):
+        """A pretrained model's last layer, if that alone leads from its features to its logits.
+
+        `problem_type` is transformers', and means what it does in their pipeline.
+        """
+        if not isinstance(layer, nn.Linear | nn.Conv2d) or problem_type == "regression":
             return None
         weight = layer.weight.detach().flatten(1)
         if weight.shape != (len(classes), features.shape[1]):
             return None
         bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
-        found = cls(list(classes), weight, bias)
+        multi_label = problem_type == "multi_label_classification" or len(classes) == 1
+        found = cls(list(classes), weight, bias, multi_label=multi_label)
         return found if torch.allclose(found(features), logits, rtol=1e-3, atol=1e-3) else None
 
     def as_layer(self) -> nn.Linear:

@@ -2,10 +2,15 @@
 
 import inspect
 import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torchvision.transforms.v2.functional import to_pil_image
 
+from recipes.encoder.preprocessing import Transform
 from recipes.support.extras import optional
 from toolkit.errors import BadValue
 
@@ -37,6 +42,54 @@ def settings_of(config: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in names}
 
 
+def processor_as_transform(processor: Any) -> Transform:
+    def transform(pixels: Tensor) -> Tensor:
+        image = to_pil_image(pixels) if len(pixels) in (1, 3) else pixels
+        layout = {} if image is not pixels else {"input_data_format": "channels_first"}
+        return processor(image, return_tensors="pt", **layout)["pixel_values"][0].float()
+
+    return transform
+
+
+def with_names_in_memory(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers renames weights as it loads them. Files hold the published names."""
+    if weights.keys() == model.state_dict().keys():
+        return weights
+    with quiet(), torch.random.fork_rng(devices=[]):
+        loaded, report = type(model).from_pretrained(
+            None,
+            config=model.config,
+            state_dict=dict(weights),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if (
+        without_pooler(report["missing_keys"])
+        or report["unexpected_keys"]
+        or report["mismatched_keys"]
+    ):
+        return weights  # which the caller will find not to fit
+    return as_backbone(loaded).state_dict()
+
+
+def without_pooler(keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if "pooler.dense" not in key]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """It would tabulate the weights that we leave out on purpose. Downloads keep their bars."""
+    logging = library().logging
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)
+
+
 def build(kind: str, args: dict[str, Any]) -> nn.Module:
     maker = model_class(kind)
     if unknown := args.keys() - settings_of(maker.config_class()).keys():
@@ -46,24 +99,46 @@ def build(kind: str, args: dict[str, Any]) -> nn.Module:
 
 def as_backbone(model: Any) -> nn.Module:
     """In place. Hooks, unlike a wrapper, leave its class and the names of its weights."""
-    if hasattr(getattr(model, "pooler", None), "dense"):
-        model.pooler = None  # a layer from BERT, which pretrained ViTs lack or never trained
-    if hasattr(model.config, "mask_ratio"):
-        model.config.mask_ratio = 0.0
+    if has_dense_pooler(model):
+        model.pooler = None
+    see_every_patch(model.config)
     for name, param in model.named_parameters():
         if name.endswith("mask_token"):  # it gets no gradient, for which DDP would wait
             param.requires_grad_(False)
     if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
         model.register_forward_pre_hook(_at_any_size, with_kwargs=True)
-    model.register_forward_hook(_pooled)
+    model.register_forward_hook(pooled)
     return model
+
+
+def has_dense_pooler(model: nn.Module) -> bool:
+    """A layer from BERT, which pretrained ViTs lack or never trained."""
+    return hasattr(getattr(model, "pooler", None), "dense")
+
+
+def see_every_patch(config: Any) -> None:
+    """An MAE would hide most of them, also outside training."""
+    if hasattr(config, "mask_ratio"):
+        config.mask_ratio = 0.0
+
+
+def with_positions_for(model: Any, resized: nn.Module, side: int) -> dict[str, Tensor]:
+    """`model`'s weights for one that was built for `side`, by its own interpolation."""
+    weights = model.state_dict()
+    for key, like in resized.state_dict().items():
+        if like.shape != weights[key].shape:
+            tokens = like.reshape(1, -1, like.shape[-1])
+            weights[key] = model.embeddings.interpolate_pos_encoding(tokens, side, side).view_as(
+                like
+            )
+    return weights
 
 
 def _at_any_size(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     return args, kwargs | {"interpolate_pos_encoding": True}
 
 
-def _pooled(model: nn.Module, _: Any, output: Any) -> Tensor:
+def pooled(model: nn.Module, _: Any, output: Any) -> Tensor:
     """The model's own pooling, or else its class token, or else the mean."""
     if getattr(output, "pooler_output", None) is not None:
         return output.pooler_output.flatten(1)

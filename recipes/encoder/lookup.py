@@ -2,23 +2,28 @@
 
 import json
 import re
-from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 from torch import nn
 
 from recipes.encoder import pretrained
 from recipes.encoder.backbones import PRESETS, Architecture, find_stock
-from recipes.encoder.stored import KEY, StoredEncoder, reading
-from recipes.encoder.weights_file import from_weights
-from recipes.support.paths import EXPORT_CONFIG, EXPORT_TRAINED_ON, EXPORT_WEIGHTS, check_model_file
-from toolkit.checkpoint.load import load_checkpoint
-from toolkit.errors import BadValue, MissingFile
+from recipes.encoder.budget import ModelBudget, check_numbers, within
+from recipes.encoder.stored import KEY, StoredEncoder, is_an_export, reading
+from recipes.encoder.weights_file import from_weights, load_weights
+from recipes.support.paths import (
+    EXPORT_CONFIG,
+    EXPORT_TRAINED_ON,
+    EXPORT_WEIGHTS,
+    MODEL_FILES,
+    check_model_file,
+)
+from toolkit.errors import BadValue, FileProblem, MissingFile
 
 _ON_THE_HUB = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -51,14 +56,7 @@ def read_model(model: str | Path, named: Named | None = None) -> StoredEncoder:
 def _from_file(path: Path, named: Named | None) -> StoredEncoder:
     if path.name in (EXPORT_WEIGHTS, EXPORT_CONFIG) and named is None:
         return _from_folder(path.parent)
-    content: dict[str, Any]
-    if path.suffix == ".safetensors":
-        with reading(str(path)):
-            content = safetensors.torch.load_file(path)
-    else:
-        # Research code saves its options beside its weights. A Namespace is only data.
-        with torch.serialization.safe_globals([Namespace]):
-            content = load_checkpoint(path)
+    content = load_weights(path)
     record = content.get(KEY)  # under which other programs keep an encoder's weights
     if isinstance(record, dict) and not any(map(torch.is_tensor, record.values())):
         return StoredEncoder.from_checkpoint(content, str(path))
@@ -73,33 +71,46 @@ def _from_file(path: Path, named: Named | None) -> StoredEncoder:
 
 def _from_folder(folder: Path) -> StoredEncoder:
     config = folder / EXPORT_CONFIG
-    others = config.is_file() and _of_another_library(config, str(folder), "local-dir")
+    weights = [file for file in folder.iterdir() if file.suffix in MODEL_FILES]
+    others = config.is_file() and _of_another_library(config, weights, str(folder), "local-dir")
     return others or StoredEncoder.from_export(folder)
 
 
 def _from_the_hub(name: str) -> StoredEncoder:
     try:
-        config = Path(hf_hub_download(name, EXPORT_CONFIG))
+        config, weights = Path(hf_hub_download(name, EXPORT_CONFIG)), []
+        with suppress(EntryNotFoundError):  # they may be in shards, or in an older format
+            weights.append(Path(hf_hub_download(name, EXPORT_WEIGHTS)))
+    except GatedRepoError as error:
+        raise FileProblem(
+            f"{name} is gated: ask for access at https://huggingface.co/{name}, and log in with "
+            "`hf auth login`"
+        ) from error
     except Exception as error:  # the client has many kinds, and long texts
         raise MissingFile(
             f"there is no checkpoint or folder {name}, and the Hugging Face Hub gives no model of "
             f"that name ({str(error).strip().splitlines()[0][:160]})"
         ) from error
     files = [EXPORT_CONFIG, EXPORT_WEIGHTS, EXPORT_TRAINED_ON]
-    return _of_another_library(config, name, "hf-hub") or StoredEncoder.from_export(
+    return _of_another_library(config, weights, name, "hf-hub") or StoredEncoder.from_export(
         Path(snapshot_download(name, allow_patterns=files))
     )
 
 
-def _of_another_library(file: Path, name: str, timms_scheme: str) -> StoredEncoder | None:
+def _of_another_library(
+    file: Path, weights: list[Path], name: str, timms_scheme: str
+) -> StoredEncoder | None:
     """None for one of our exports, which has the keys of those libraries too."""
-    with reading(name):
+    size = sum(one.stat().st_size for one in weights)
+    with reading(name), within(ModelBudget.of_bytes(size, name) if weights else None):
         config = json.loads(file.read_bytes())
-        if "library" in config:
+        if is_an_export(config):
             return None
+        check_numbers(config | {"label2id": None}, f"the settings of {name}")
+        kind, args = config.get("model_type"), config.get("model_args") or {}
+        if kind == "timm_wrapper":
+            return pretrained.from_timm_in_transformers(config["architecture"], args, name)
         if "architecture" in config:
-            args = config.get("model_args") or {}
-            return pretrained.from_timm(
-                f"{timms_scheme}:{name}", config["architecture"], args, name
-            )
-        return pretrained.from_transformers(name) if "model_type" in config else None
+            source = f"{timms_scheme}:{name}"
+            return pretrained.from_timm(source, config["architecture"], args, name)
+        return pretrained.from_transformers(name) if kind else None

@@ -10,7 +10,7 @@ from torch import nn
 from recipes.encoder import Encoder
 from recipes.encoder.backbones import DEFAULT_BACKBONE, Architecture
 from recipes.encoder.lookup import read_model
-from recipes.encoder.pretrained import usual_preprocessing
+from recipes.encoder.pretrained import checked_preprocessing, usual_preprocessing
 from recipes.encoder.stem import channels_of
 from recipes.support.inputs import USUAL_SIDE, Inputs, checked_channels
 from toolkit.errors import BadValue
@@ -42,10 +42,12 @@ def starting_backbone(
     inputs, crop = Inputs.for_channels(checked_channels(channels, "the backbone's ")), 1.0
     knows = channels == 3 and (pretrained or architecture.is_own)
     if knows and pretrained:
-        own_size, crop, inputs = usual_preprocessing(architecture, backbone)
+        own_size, crop, inputs = checked_preprocessing(architecture, backbone, str(architecture))
         size = image_size or architecture.side or own_size
     elif knows:  # it may be timm's, and say its mean, but may never have been trained
-        inputs = replace(usual_preprocessing(architecture, backbone)[2], resizing=None)
+        inputs = replace(
+            usual_preprocessing(architecture, backbone).inputs, resizing=None, crop_mode=None
+        )
     return Start(Encoder(architecture, size, crop, backbone, inputs), knows)
 
 

@@ -61,6 +61,15 @@ def channels_of(backbone: nn.Module, size: int) -> int:
     return 3  # whose error is then shown
 
 
+def stored_channels(backbone: nn.Module, built: int, weights: dict[str, Tensor]) -> int:
+    """Those that the weights take, for a backbone that was built for `built` of them."""
+    for name, layer in backbone.named_modules():
+        if isinstance(layer, nn.Conv2d) and layer.in_channels == built and layer.groups == 1:
+            stem = weights.get(f"{name}.weight")
+            return stem.shape[1] if stem is not None and stem.ndim == 4 else built
+    return built
+
+
 def _find_stem(backbone: nn.Module, size: int, channels: int) -> str | None:
     """The name of the first layer with weights that an image meets, if that is a convolution."""
     met: list[str] = []

@@ -24,6 +24,7 @@ from toolkit.errors import BadValue, MismatchedWeights, MissingFile, Refusal
 
 KEY = "encoder"  # in a checkpoint
 Weights = dict[str, Tensor]
+SAVED_BY_TRANSFORMERS = "transformers_version"  # a key of the config, which an export lacks
 _PREFIX, _TEACHER = "backbone.", "teacher.0."  # of their weights among a method's
 
 _OWN_MODULES = Allowed((nn.Module,), packages=())
@@ -43,6 +44,7 @@ class StoredEncoder:
     classifier: Classifier | None = None
     trained_on: TrainedOn = NOTHING
     teacher: Weights = field(default_factory=dict)  # a method's EMA of `weights`
+    prefers_teacher: bool = False  # as the method's paper evaluates that
 
     def __post_init__(self) -> None:
         check_sizes(MAX_SIDE, **{f"the image size in {self.name}": self.image_size})
@@ -65,6 +67,7 @@ class StoredEncoder:
                 Classifier.of_method(everything, about),
                 TrainedOn.from_stored(about["trained_on"]["backbone"]),
                 _below(_TEACHER, everything),
+                bool(about["prefers_teacher"]),
             )
 
     @classmethod
@@ -83,8 +86,13 @@ class StoredEncoder:
             if head := config.get("classifier"):
                 check_weights(weights, name)
                 layer = (weights.pop(f"{head}.{part}") for part in ("weight", "bias"))
-                classes, own = list(map(str, config["classes"])), trained_on["classifier"]
-                classifier = Classifier(classes, next(layer), next(layer), trained_on=own)
+                classifier = Classifier(
+                    list(map(str, config["classes"])),
+                    next(layer),
+                    next(layer),
+                    trained_on=trained_on["classifier"],
+                    multi_label=bool(config["multi_label"]),
+                )
             return cls(
                 name,
                 stored_architecture(config, name),
@@ -95,6 +103,11 @@ class StoredEncoder:
                 classifier,
                 trained_on["backbone"],
             )
+
+
+def is_an_export(config: Mapping[str, Any]) -> bool:
+    """transformers keeps our keys when it saves an export again, and adds its version."""
+    return "library" in config and SAVED_BY_TRANSFORMERS not in config
 
 
 def _verified(file: Path, sha256: str | None) -> bytes:

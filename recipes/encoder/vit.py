@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from toolkit.errors import BadValue
 
+_TABLES = {"pos_embed", "encoder.pos_embedding"}  # of positions, in timm and in torchvision
+
 
 def require_vit(backbone: nn.Module, user: str) -> Any:
     if type(backbone) is not VisionTransformer:
@@ -42,7 +44,7 @@ class _Grids(NamedTuple):
 
 def _grids(model: nn.Module, weights: dict[str, Tensor]) -> _Grids | None:
     own = model.state_dict()
-    for key in {"pos_embed", "encoder.pos_embedding"} & own.keys() & weights.keys():
+    for key in _TABLES & own.keys() & weights.keys():
         tokens = own[key].shape[1]
         patches = getattr(getattr(model, "patch_embed", None), "num_patches", tokens - 1)
         stored = weights[key].shape[1] - (tokens - patches) if weights[key].ndim == 3 else 0
@@ -53,8 +55,13 @@ def _grids(model: nn.Module, weights: dict[str, Tensor]) -> _Grids | None:
 
 def stored_side(model: nn.Module, side: int, weights: dict[str, Tensor]) -> int:
     """That for which the weights are, given a model that was built for `side`."""
-    grids = _grids(model, weights)
-    return side // grids.own * grids.stored if grids and grids.stored != grids.own else side
+    own = model.state_dict()
+    for key in _TABLES & own.keys() & weights.keys():
+        if weights[key].ndim == 3:
+            # The root drops the few tokens that are no patches.
+            stored, built = (math.isqrt(one[key].shape[1]) for one in (weights, own))
+            return side if stored == built else side // built * stored
+    return side
 
 
 def with_positions_for(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:

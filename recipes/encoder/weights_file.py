@@ -1,35 +1,74 @@
 """A backbone's weights, found in a file that some other program saved."""
 
+import re
+import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from recipes.encoder.backbones import Architecture
 from recipes.encoder.pretrained import usual_preprocessing
-from recipes.encoder.stem import channels_of
-from recipes.encoder.stored import StoredEncoder, Weights
+from recipes.encoder.stem import channels_of, stored_channels
+from recipes.encoder.stored import StoredEncoder, Weights, reading
 from recipes.encoder.vit import stored_side
-from recipes.support.inputs import Inputs
+from recipes.support.inputs import Inputs, checked_channels
+from toolkit.checkpoint.load import UnsafeCheckpoint, load_checkpoint
 from toolkit.errors import MismatchedWeights
 
 _MAX_DEPTH = 3  # of dicts within dicts
+_CHUNK = re.compile(r"^blocks\.\d+\.(?=\d+\.)")  # DINOv2's training code groups its blocks
+# Research code saves its options and its scores beside its weights.
+_BESIDE_WEIGHTS = ["argparse.Namespace", "numpy.dtype", "numpy.ndarray"] + [
+    f"numpy.{core}.multiarray.{name}"
+    for core in ("core", "_core")
+    for name in ("scalar", "_reconstruct")
+]
+
+
+class _Skipped:
+    """Takes the place of an object that we have no use for, so none of its code runs."""
+
+    def __init__(self, *args: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+def load_weights(path: Path) -> dict[str, Any]:
+    if path.suffix == ".safetensors":
+        with reading(str(path)):
+            return safetensors.torch.load_file(path)
+    try:
+        with torch.serialization.safe_globals([(_Skipped, name) for name in _BESIDE_WEIGHTS]):
+            return load_checkpoint(path)
+    except UnsafeCheckpoint as error:
+        raise UnsafeCheckpoint(
+            f"{path} holds objects other than tensors and plain values, and loading them could run "
+            "code. If you trust it, load it yourself and save only its state dict"
+        ) from error
 
 
 def from_weights(
     content: Mapping[str, Any], architecture: Architecture, model: nn.Module, name: str
 ) -> StoredEncoder:
     """They may lie under any prefix, such as `state_dict.module.base_encoder.`."""
-    weights = _backbone_weights(dict(_flat(content)), model, name)
+    weights = _backbone_weights(dict(_flat(content)), architecture, model, name)
     size, crop, inputs = usual_preprocessing(architecture, model)
     if architecture.side:
         size = stored_side(model, architecture.side, weights)
         architecture = architecture.at_size(size)
-    if architecture.is_own and (channels := channels_of(model, size)) != 3:
+    built = channels_of(model, size) if architecture.is_own else architecture.channels
+    channels = checked_channels(stored_channels(model, built, weights), f"in {name}, the ")
+    if channels != inputs.channels:
         inputs = replace(Inputs.for_channels(channels), resizing=inputs.resizing)
-    return StoredEncoder(name, architecture, size, crop, weights, inputs)
+    return StoredEncoder(name, architecture.with_channels(channels), size, crop, weights, inputs)
 
 
 def _flat(content: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[Any]:
@@ -40,18 +79,24 @@ def _flat(content: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Itera
             yield from _flat(value, f"{prefix}{key}.", depth + 1)
 
 
-def _backbone_weights(stored: Weights, model: nn.Module, name: str) -> Weights:
+def _backbone_weights(
+    stored: Weights, architecture: Architecture, model: nn.Module, name: str
+) -> Weights:
     own = model.state_dict()
     needed = [key for key in own if not key.endswith("num_batches_tracked")]
-    first = needed[0]
-    prefixes = [key.removesuffix(first) for key in stored if f".{key}".endswith(f".{first}")]
-    whole = [prefix for prefix in prefixes if all(prefix + key in stored for key in needed)]
+
+    def lacking(weights: Weights) -> list[str]:
+        return [key for key in needed if key not in weights]
+
+    found = _by_prefix(stored, len(needed) / 2)
+    if architecture.library == "timm" and all(map(lacking, found.values())):
+        found = {key: _in_timms_layout(one, architecture, model) for key, one in found.items()}
+    whole = [prefix for prefix, weights in found.items() if not lacking(weights)]
     if not whole:
-        prefix = prefixes[0] if prefixes else ""
-        lacking = [key for key in needed if prefix + key not in stored]
+        first, *more = min(map(lacking, found.values()), key=len, default=needed)
         raise MismatchedWeights(
-            f"the weights in {name} are not for this backbone: they lack {lacking[0]} and "
-            f"{len(lacking) - 1} more"
+            f"the weights in {name} are not for this backbone: they lack {first} and "
+            f"{len(more)} more"
         )
     prefix, *others = whole
     if others:
@@ -59,8 +104,29 @@ def _backbone_weights(stored: Weights, model: nn.Module, name: str) -> Weights:
             f"{name} holds this backbone {len(whole)} times: using {prefix}*, and not {others[0]}*",
             stacklevel=1,
         )
-    inside = {key.removeprefix(prefix): w for key, w in stored.items() if key.startswith(prefix)}
     # Heads are left out. What lies within the backbone's own layers must stay, so that a deeper
     # model's weights do not pass for a shallower one's.
     layers = {key.partition(".")[0] for key in own} | {"reg_token", "register_tokens"}
-    return own | {key: w for key, w in inside.items() if key.partition(".")[0] in layers}
+    return own | {key: w for key, w in found[prefix].items() if key.partition(".")[0] in layers}
+
+
+def _by_prefix(stored: Weights, fewest: float) -> dict[str, Weights]:
+    """What lies under each prefix that has enough of them."""
+    counts = Counter(key[: at.end()] for key in stored for at in re.finditer(r"^|\.", key))
+    return {
+        prefix: {key.removeprefix(prefix): w for key, w in stored.items() if key.startswith(prefix)}
+        for prefix, count in counts.items()
+        if count >= fewest
+    }
+
+
+def _in_timms_layout(weights: Weights, architecture: Architecture, model: nn.Module) -> Weights:
+    """From that of the authors' code, by the filter that timm applies to their published files."""
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    if architecture.side:
+        weights = {_CHUNK.sub("blocks.", key): weight for key, weight in weights.items()}
+        with torch.device("meta"):  # at the stored size, or the filter would resize the positions
+            model = architecture.at_size(stored_side(model, architecture.side, weights)).build()
+    with suppress(Exception):  # it may fail in any way on what lies under another prefix
+        return convert(dict(weights), model) if convert else weights
+    return weights

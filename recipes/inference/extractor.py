@@ -162,7 +162,9 @@ class Extractor:
             inputs=self.inputs,
             keeps_depth=self.keeps_depth,
         )
-        reader = CentreCropReader(originals, self.encoder.image_size, self.encoder.eval_crop)
+        size, crop = self.encoder.image_size, self.encoder.eval_crop
+        # A pretrained model's library decodes every pixel, and fewer would move its features.
+        reader = CentreCropReader(originals, size, crop, may_reduce=not self.inputs.resizing)
         unreadable = UnreadableFiles(len(images), self.options.max_bad_share)
         unreadable.record(len(images) - len(rows), [])  # or only an earlier pass's bad ones count
         batches = reader.batches(

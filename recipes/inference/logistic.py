@@ -41,7 +41,7 @@ class Guesses(NamedTuple):
     def of(cls, classifier: Classifier, features: Tensor, labels: Tensor) -> Self:
         parts, count = [], max(_LOGITS_AT_ONCE // len(classifier.classes), 1)
         for rows, own in zip(features.split(count), labels.split(count), strict=True):
-            probabilities = classifier(rows).softmax(dim=1)
+            probabilities = classifier.probabilities(rows)
             best = probabilities.max(dim=1)
             parts.append((best.indices, best.values, probabilities.gather(1, own[:, None])[:, 0]))
         return cls(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))

@@ -5,11 +5,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from recipes.augment import to_pixels
+from recipes.augment.centre_crop import centre_square
 from recipes.data import ImageData
 from recipes.data.cache import Cache
 from recipes.data.images import Images
 from recipes.data.loaders.worker_count import worker_count
-from recipes.data.preprocess.crop import centre_square
 from recipes.distributed import barrier_without_timeout
 from recipes.encoder import Encoder
 from recipes.inference.extractor import Extractor

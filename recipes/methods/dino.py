@@ -68,6 +68,7 @@ class DINO(TeacherMethod):
     """
 
     view_count = None
+    prefers_teacher = True
     running_centre: Tensor
 
     def __init__(

@@ -1,5 +1,6 @@
 """Classify one model's features in three ways: by kNN, a logistic regression and its own head."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -21,6 +23,8 @@ from recipes.support.progress import slow_progress
 from recipes.support.trained_on import TrainedOn
 from toolkit.errors import BadValue
 from toolkit.support.neighbours import vote
+
+_WORDNET_ID = re.compile(r"n\d{8}")
 
 
 class Features(NamedTuple):
@@ -98,7 +102,7 @@ class Judges:
 
     def answers(self, classifier: Classifier, sides: Sequence[Features]) -> Answers:
         """Its classes are matched with the data's by name."""
-        known = list(map(class_name, classifier.classes))
+        known = _names_for(classifier, self.classes)
         classes = list(dict.fromkeys([*self.classes, *known]))
         theirs, ours = ({name: n for n, name in enumerate(own)} for own in (known, classes))
         values = torch.cat([side.values for side in sides])
@@ -124,9 +128,22 @@ class Judges:
         return answers
 
 
-def knows_the_classes(classifier: Classifier | None, classes: Sequence[str]) -> bool:
-    unknown = sorted(set(classes) - set(map(class_name, classifier.classes if classifier else ())))
+def knows_the_classes(classifier: Classifier, classes: Sequence[str]) -> bool:
+    unknown = sorted(set(classes) - set(_names_for(classifier, classes)))
     if 0 < len(unknown) <= len(classes) / 2:  # so it is no classifier for another task
         message = f"the model's classifier is not scored, as it lacks {some_of(unknown)}"
         warnings.warn(message, stacklevel=1)
     return not unknown
+
+
+def _names_for(classifier: Classifier, classes: Sequence[str]) -> list[str]:
+    """Its classes as the data would spell them: ImageNet's own folders go by WordNet id."""
+    names = list(map(class_name, classifier.classes))
+    subset = infer_imagenet_subset({"num_classes": len(names)})
+    if not subset or not all(_WORDNET_ID.fullmatch(name) for name in classes):
+        return names
+    imagenet = ImageNetInfo(subset)
+    # Libraries shorten the descriptions, and reword a few.
+    pairs = zip(names, imagenet.label_descriptions(), strict=True)
+    alike = sum(full.lower().startswith(name.lower().partition(",")[0]) for name, full in pairs)
+    return imagenet.label_names() if alike > 0.9 * len(names) else names

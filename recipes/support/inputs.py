@@ -14,6 +14,7 @@ from toolkit.errors import BadValue
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 USUAL_SIDE = 224
 CROP_MODES = ("center", "squash", "border")  # timm's names
+INTERPOLATIONS = ("bicubic", "bilinear")
 
 Range = tuple[float, float]
 Numbers = float | Sequence[float]
@@ -25,6 +26,7 @@ class Resizing(NamedTuple):
 
     interpolation: str
     squash: bool = False  # to a square, in place of keeping its shape
+    rounds_down: bool = False  # half of an odd margin, as transformers does; else to an even number
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ class Inputs:
             return self
         if mode == "center" and self.resizing is None:
             return replace(self, crop_mode=mode)
-        interpolation = self.resizing.interpolation if self.resizing else "bilinear"
-        return replace(self, crop_mode=mode, resizing=Resizing(interpolation, mode == "squash"))
+        resizing = self.resizing or Resizing("bilinear")
+        return replace(self, crop_mode=mode, resizing=resizing._replace(squash=mode == "squash"))
 
     @property
     def keeps_whole_image(self) -> bool:
@@ -163,9 +165,11 @@ def checked_std(given: Any, channels: int | None, prefix: str) -> tuple[float, .
 def _checked_resizing(stored: Any, prefix: str) -> Resizing | None:
     if stored is None:
         return None
-    if stored["interpolation"] not in ("bilinear", "bicubic"):
+    if stored["interpolation"] not in INTERPOLATIONS:
         raise BadValue(f"{prefix}interpolation is neither bilinear nor bicubic")
-    return Resizing(stored["interpolation"], bool(stored["squash"]))
+    return Resizing(
+        stored["interpolation"], bool(stored["squash"]), bool(stored.get("rounds_down"))
+    )
 
 
 def _for_each_channel(

@@ -17,6 +17,8 @@ from filelock import FileLock, Timeout
 from recipes.support.paths import (
     EXPORT_CONFIG,
     EXPORT_ONNX,
+    EXPORT_PROCESSOR,
+    EXPORT_PROGRAM,
     EXPORT_TRAINED_ON,
     EXPORT_WEIGHTS,
     REPORT_PAGE,
@@ -26,7 +28,14 @@ from toolkit.errors import ExistingFile, FolderInUse
 from toolkit.support.files import errors_naming, fresh_file, partial_path
 
 _LOCK_SECONDS = 6  # a killed command's data workers may keep its lock for five
-_EXPORT = (EXPORT_WEIGHTS, EXPORT_ONNX, EXPORT_TRAINED_ON, EXPORT_CONFIG)
+_EXPORT = (
+    EXPORT_WEIGHTS,
+    EXPORT_ONNX,
+    EXPORT_PROGRAM,
+    EXPORT_PROCESSOR,
+    EXPORT_TRAINED_ON,
+    EXPORT_CONFIG,
+)
 _REPORT = (*(f"{name}.csv" for name in REPORT_TABLES), REPORT_PAGE)
 
 
@@ -104,19 +113,29 @@ class NewFolder:
     names: Sequence[str]  # of the files that it may have; it is whole once the last is there
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """A new folder appears in one step. In one that was there, the files come in order."""
+        self.stage(files)
+        self.publish()
+
+    def stage(self, files: Mapping[str, bytes]) -> None:
+        """Write them into `unfinished`, in place of what was there."""
         with errors_naming(self.folder):
+            _remove(self.unfinished)
             self.unfinished.mkdir()
             for name, content in files.items():
                 with fresh_file(self.unfinished / name) as file:
                     file.write(content)
+
+    def publish(self) -> None:
+        """A new folder appears in one step. In one that was there, the files come in order."""
+        with errors_naming(self.folder):
             if not self.folder.is_dir():
                 _check_absent(self.folder)
                 self.unfinished.rename(self.folder)  # which fails if that holds anything by now
                 return
             _check_absent(*(self.folder / name for name in self.names))
-            for name in sorted(files, key=self.names.index):
-                _publish(self.unfinished / name, self.folder / name)
+            for name in self.names:
+                if (self.unfinished / name).exists():
+                    _publish(self.unfinished / name, self.folder / name)
 
     def discard(self) -> None:
         """With any files that were published without the last, as a kill may leave them."""

@@ -15,6 +15,7 @@ TABLES = (".csv", ".tsv", ".txt", *JSON_TABLES)
 SHARDS = (".parquet", ".tar")
 MODEL_FILES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".safetensors")
 EXPORT_WEIGHTS, EXPORT_CONFIG, EXPORT_ONNX = "model.safetensors", "config.json", "model.onnx"
+EXPORT_PROCESSOR, EXPORT_PROGRAM = "preprocessor_config.json", "run_onnx.py"
 EXPORT_TRAINED_ON = "trained_on.safetensors"
 REPORT_PAGE = "index.html"
 REPORT_TABLES = ("scores", "classes", "confusion", "mistakes", "doubted", "coverage", "near_copies")

@@ -184,6 +184,16 @@ def test_the_teacher_or_the_student(teacher, capsys):
         assert all(torch.equal(weights[prefix + key], value) for key, value in pairs) == is_it
 
 
+@pytest.mark.parametrize(("words", "prefix"), [([], "teacher.0."), (["--student"], "backbone.")])
+def test_dino_exports_the_teacher_that_its_paper_evaluates(words, prefix, images):
+    heads = ["--model.hidden_dim=8", "--model.prototypes=8", "--data.views=[{copies: 2}]"]
+    cli = run(tiny(images, "--model.backbone=vit_mini", *heads, config="cifar10/dino_vit"))
+    main(["export", *words, str(folder_of(cli) / "last.ckpt"), "model"])
+    weights = cli.model.state_dict()
+    assert not torch.equal(weights["teacher.0.cls_token"], weights["backbone.cls_token"])
+    assert torch.equal(Encoder.load("model").model.cls_token, weights[f"{prefix}cls_token"])
+
+
 def test_a_missing_extra_is_named_before_any_work(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'layerwise\[onnx\]'"):

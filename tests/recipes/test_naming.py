@@ -1,8 +1,13 @@
 """Every kind of MODEL, against its own library's features and preprocessing."""
 
+import csv
 import json
+import re
 import shutil
+import threading
 from argparse import Namespace
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +16,19 @@ import timm
 import torch
 import torchvision
 import transformers as hf
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import save_file
 from timm.data import create_transform, resolve_model_data_config
 
 from recipes.embed import embed
 from recipes.encoder import Encoder
+from recipes.evaluate import evaluate
+from recipes.export import export
 from recipes.fit import fit
 from recipes.methods import SimCLR
-from tests.images import folder_of, run, tiny, write_bands, write_image
+from recipes.predict import predict
+from tests.images import folder_of, run, tiny, write_bands, write_classes, write_image
 from tests.pretrained import CLIP, CONVNET, DINOV2, RESNET, VIT, as_if_trained, snapshot
 from tests.recipes.method_cases import build
 from toolkit.errors import BadValue, MismatchedWeights, MissingFile
@@ -235,3 +244,112 @@ def test_a_stored_hugging_face_architecture_is_only_data(kind, args):
     torch.save({"encoder": about | {"classes": []}, "state_dict": {}}, "m.ckpt")
     with pytest.raises(BadValue, match=r"takes no setting|past the limit|not a plain image"):
         Encoder.load("m.ckpt")
+
+
+def test_a_weights_file_with_numpy_values_beside_the_weights():
+    model = torchvision.models.resnet18()
+    scores = {"best": np.float64(0.5), "all": np.arange(3.0), "epoch": np.int64(3)}
+    for is_zip in (True, False):
+        content = {"state_dict": model.state_dict(), **scores}
+        torch.save(content, "w.pth", _use_new_zipfile_serialization=is_zip)
+        assert torch.equal(Encoder.load("w.pth", "resnet18").model.conv1.weight, model.conv1.weight)
+    torch.save(content | {"folder": Path("runs")}, "w.pth")
+    with pytest.raises(BadValue, match="save only its state dict"):
+        Encoder.load("w.pth", "resnet18")
+
+
+@pytest.mark.parametrize("backbone", ["timm/resnet18", "torchvision/resnet18", "timm/test_vit"])
+@pytest.mark.parametrize("bands", [1, 13])
+def test_a_weights_file_says_how_many_bands_it_takes(backbone, bands):
+    model = timm.create_model(backbone.partition("/")[2], in_chans=bands, num_classes=0)
+    torch.save(as_if_trained(model).state_dict(), "w.pth")
+    encoder = Encoder.load("w.pth", backbone)
+    pixels = torch.randn(2, bands, encoder.image_size, encoder.image_size)
+    assert encoder.inputs.channels == bands
+    torch.testing.assert_close(encoder.model(pixels), model(pixels))
+
+
+@pytest.mark.parametrize("registers", [0, 4])
+@torch.no_grad()
+def test_a_weights_file_of_dinov2s_training_code(registers):
+    """That code is timm's plain ViT, but for its chunks of blocks and a few names."""
+    plain = timm.create_model("vit_small_patch14_dinov2", img_size=42).eval()
+    weights = {
+        re.sub(r"blocks\.(\d+)", lambda n: f"blocks.{int(n[1]) // 3}.{n[1]}", key): weight
+        for key, weight in plain.state_dict().items()
+    }
+    tokens = torch.randn(1, registers, 384)
+    weights |= {"mask_token": torch.zeros(1, 384)} | (
+        {"register_tokens": tokens} if registers else {}
+    )
+    torch.save({"teacher": {f"backbone.{key}": w for key, w in weights.items()}}, "w.pth")
+    encoder = Encoder.load("w.pth", f"timm/vit_small_patch14{'_reg4' * bool(registers)}_dinov2")
+    assert encoder.image_size == 42
+
+    pixels = torch.randn(2, 3, 42, 42)
+    states = torch.cat([plain.cls_token, plain.patch_embed(pixels[:1])], dim=1) + plain.pos_embed
+    states = torch.cat([states[:, :1], tokens, states[:, 1:]], dim=1)
+    expected = plain.norm(plain.blocks(states))[:, 0]
+    torch.testing.assert_close(encoder.model(pixels[:1]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_gated_model_is_called_gated(monkeypatch):
+    class Gate(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Gate) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        local = partial(
+            hf_hub_download, endpoint=f"http://127.0.0.1:{server.server_port}", token=False
+        )
+        monkeypatch.setattr("recipes.encoder.lookup.hf_hub_download", local)
+        with pytest.raises(OSError, match=r"someone/model is gated.*hf auth login"):
+            Encoder.load("someone/model")
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "head", [{"num_labels": 1}, {"num_labels": 4, "problem_type": "multi_label_classification"}]
+)
+def test_a_sigmoid_classifier_gives_its_own_probabilities(head):
+    model = hf.ViTForImageClassification.from_pretrained(VIT, ignore_mismatched_sizes=True, **head)
+    torch.nn.init.normal_(model.classifier.weight, std=0.2)
+    model.save_pretrained("m")
+    hf.AutoImageProcessor.from_pretrained(VIT).save_pretrained("m")
+    export("m", "export")
+    write_image("d/a.png", size=(32, 32))
+    theirs = hf.pipeline("image-classification", "m")(Image.open("d/a.png"))[0]
+    for name in ("m", "export"):
+        predict(name, "d", f"{name}.csv")
+        _, label, probability = list(csv.reader(Path(f"{name}.csv").read_text().splitlines()))[1]
+        assert label == theirs["label"]
+        assert float(probability) == pytest.approx(theirs["score"], abs=1e-4)
+
+
+def test_a_regression_is_no_classifier():
+    head = {"num_labels": 3, "problem_type": "regression"}
+    hf.ViTForImageClassification.from_pretrained(VIT, **head).save_pretrained("m")
+    hf.AutoImageProcessor.from_pretrained(VIT).save_pretrained("m")
+    assert Encoder.load("m").classifier is None
+
+
+@pytest.mark.parametrize("names", ["timm", "torchvision", "others"])
+def test_imagenets_classifier_is_scored_on_folders_named_by_wordnet_id(names):
+    labels = {
+        "timm": timm.data.ImageNetInfo().label_descriptions(),
+        "torchvision": torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"],
+        "others": [f"part {number}" for number in range(1000)],
+    }[names]
+    model = as_if_trained(timm.create_model("test_resnet"))
+    model.fc.bias.data[1] = 100  # it always says goldfish, which is n01443537
+    config = {"label_names": labels}
+    timm.models._hub.save_for_hf(model, "m", model_config=config, safe_serialization=True)
+    write_classes("d", 6, ["n01443537"])
+    write_classes("d", 2, ["n01440764"], first_seed=10)
+    result = evaluate("m", "d", image_size=32, holdout=0.5, near_copies=False)
+    assert result.get("classifier_top1") == (None if names == "others" else 0.75)

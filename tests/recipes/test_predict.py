@@ -117,7 +117,7 @@ def test_logits_that_overflow_are_an_error(classifier, images):
     encoder = Encoder.load(classifier)
     encoder.classifier.weight.fill_(3e38)
     with claim_export("huge") as output:
-        write_export(output, encoder.as_stored("huge"), encoder.model)
+        write_export(output, encoder)
     with pytest.raises(BadValue, match="NaN or infinity"):
         predict("huge", images, "out.csv")
     assert [path.name for path in Path().iterdir()] == ["huge"]

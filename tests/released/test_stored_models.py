@@ -31,7 +31,7 @@ def test_a_classifier_gives_its_stored_logits(sample):
     for logits in (encoder.classifier(encoder.model(IMAGES)), in_timm(IMAGES)):
         torch.testing.assert_close(logits, seen["logits"], atol=1e-3, rtol=1e-3)
     assert encoder.classifier.classes == ["blue", "green", "red"]
-    assert encoder.inputs.resizing == ("bicubic", False)
+    assert encoder.inputs.resizing == ("bicubic", False, False)
 
 
 @pytest.mark.usefixtures("no_report")

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 
+from recipes.augment.centre_crop import for_views
 from recipes.data.formats.reading import UnreadableImage
 from recipes.data.images import STREAM_THEM, Images, evenly
 from recipes.data.loaders.squares import blank
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.workers import BatchReader, Decoded
-from recipes.data.preprocess.crop import for_views
 from recipes.support.out_of_memory import oom_hint
 
 MAX_IMAGE_SIZE = 96

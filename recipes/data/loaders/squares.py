@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import to_dtype
 
+from recipes.augment.centre_crop import centre_boxes, centre_square
 from recipes.augment.spatial import resized_crop, stretched_boxes
 from recipes.data.images import Images, Indices
 from recipes.data.loaders.workers import BatchReader, Decoded
-from recipes.data.preprocess.crop import centre_boxes, centre_square
 from toolkit.support.devices import upload
 
 
@@ -26,6 +26,7 @@ class CentreCropReader(BatchReader):
     images: Images
     size: int
     fraction: float = 1.0
+    may_reduce: bool = True  # decode a large JPEG at a smaller scale
 
     def read(self, task: Indices | list[int]) -> Decoded:
         if self.images.pixels is not None:
@@ -38,7 +39,8 @@ class CentreCropReader(BatchReader):
         return Decoded([batch.contiguous()], indices, errors)
 
     def _square(self, index: int) -> Tensor:
-        image = self.images.read(index, min_side=math.ceil(2 * self.size / self.fraction))
+        min_side = math.ceil(2 * self.size / self.fraction) if self.may_reduce else None
+        image = self.images.read(index, min_side)
         if self.fraction == 1 and image.shape[1:] == (self.size, self.size):
             return image
         return centre_square(image, self.size, self.fraction, self.images.inputs)

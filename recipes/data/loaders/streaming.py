@@ -9,11 +9,11 @@ from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.v2.functional import resize
 
 from recipes.augment import Augment
+from recipes.augment.centre_crop import for_views
 from recipes.augment.spatial import ASPECT_RATIOS
 from recipes.data.formats.reading import UnreadableImage
 from recipes.data.images import Images, Indices
 from recipes.data.loaders.workers import BatchReader, Decoded
-from recipes.data.preprocess.crop import for_views
 from toolkit.errors import BadValue
 
 _MAX_STAND_INS = 100

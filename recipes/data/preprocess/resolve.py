@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from recipes.augment.centre_crop import centre_boxes
 from recipes.data.formats.picture import Picture
-from recipes.data.preprocess.crop import centre_boxes
 from recipes.data.preprocess.sample import Measurement, Sample, declared_if_filled, is_ordinary
 from recipes.support.data_options import DataOptions, option
 from recipes.support.inputs import (

@@ -83,6 +83,7 @@ class Method(OptimizerMixin, LightningModule):
     # A supervised method trains `classifier` through its own loss; for the others it is the probe.
     supervised: ClassVar[bool] = False
     skips_unlabelled: ClassVar[bool] = False  # for a loss to which they add nothing
+    prefers_teacher: ClassVar[bool] = False  # `export` then takes the EMA, as the paper scores that
     class_weights: Tensor | None  # for the classifier's loss, if it is `balanced`
 
     def __init__(
@@ -417,6 +418,7 @@ class Method(OptimizerMixin, LightningModule):
             "eval_crop": self.eval_crop,
             "classes": self.classes,
             "supervised": self.supervised,
+            "prefers_teacher": self.prefers_teacher,
             "freeze_batch_norm": self.freeze_batch_norm,
             "holdout_is_known": self.holdout_is_known,
             "trained_on": self.labels_learnt.as_stored(),

@@ -21,7 +21,7 @@ def centre_square(images: Tensor, size: int, fraction: float, inputs: Inputs) ->
         return resize(center_crop(images, [side, side]), [size, size], antialias=True)
     if images.ndim == 4 and images.dtype == torch.uint8 and images.is_cpu:  # for Pillow, below
         return torch.stack([centre_square(image, size, fraction, inputs) for image in images])
-    side = math.floor(size / fraction + 1e-9)
+    side = resized_side(size, fraction)
     if mode == "border":
         sides = [max(round(own / (max(shape) / side)), 1) for own in shape]
     elif mode == "squash":
@@ -30,7 +30,15 @@ def centre_square(images: Tensor, size: int, fraction: float, inputs: Inputs) ->
         images = center_crop(images, [min(own, _MAX_ASPECT * min(shape)) for own in shape])
         sides = [side]
     resized = _resized(images, sides, InterpolationMode(inputs.resizing.interpolation))
-    return center_crop(_bordered(resized, size, inputs.mean), [size, size])
+    resized = _bordered(resized, size, inputs.mean)
+    if inputs.resizing.rounds_down:
+        top, left = ((own - size) // 2 for own in resized.shape[-2:])
+        return resized[..., top : top + size, left : left + size]
+    return center_crop(resized, [size, size])
+
+
+def resized_side(size: int, fraction: float) -> int:
+    return math.floor(size / fraction + 1e-9)
 
 
 def _resized(images: Tensor, sides: list[int], mode: InterpolationMode) -> Tensor:

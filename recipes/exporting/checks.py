@@ -1,0 +1,27 @@
+"""Compare an export, as its own library opens it, with the model that it was made from."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from recipes.encoder import Encoder
+from recipes.encoder.preprocessing import Transform
+from recipes.support.inputs import Resizing
+
+
+def noise_for(encoder: Encoder, count: int = 2) -> Tensor:
+    shape = (count, encoder.inputs.channels, encoder.image_size, encoder.image_size)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def are_alike(ours: Tensor, theirs: Tensor, tolerance: float = 1e-4) -> bool:
+    limit = tolerance * ours.abs().max()
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= limit)
+
+
+def prepares_alike(encoder: Encoder, transform: Transform, rounds_down: bool) -> bool:
+    """But for where the crop falls: a library resizes first, and has its own way to round."""
+    resizing = (encoder.inputs.resizing or Resizing("bilinear"))._replace(rounds_down=rounds_down)
+    ours = encoder.preprocessing._replace(inputs=replace(encoder.inputs, resizing=resizing))
+    return not (encoder.inputs.intensity or ours.difference(transform))
