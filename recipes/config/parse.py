@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler
 
 import toolkit
 from recipes import methods
-from recipes.config.merge import CLASS_SETTINGS, INHERITED, PLAIN_DICTS, Settings, merge
+from recipes.config.merge import CLASS_SETTINGS, INHERITED, PLAIN_DICTS, Settings, Whole, merge
 from recipes.config.messages import explained
 from recipes.data import ImageData
 from recipes.process.failures import as_bad_setting
@@ -184,3 +184,9 @@ def instantiate(config: Namespace) -> Namespace:
     except Exception as error:
         failure = build.failure or error
         raise failure from failure.__cause__
+
+
+def model_arguments(settings: Settings) -> dict[str, Any]:
+    """Parsed and built, but for the optimization, which may depend on them."""
+    model = merge(settings, {"model": {"optimization": Whole(optimizer="SGD")}})["model"]
+    return instantiate(parse({"model": model, "data": {"root": "."}})).model.keywords

@@ -15,6 +15,7 @@ from recipes.support.catalogue import find_config, packaged_name
 from recipes.support.yaml_text import parse, read_config
 from toolkit.errors import BadValue, MissingFile
 
+_IF_TRANSFORMER = "if_transformer"  # a config's section with settings for such a backbone
 _LIMITS = {
     "data": {"image_size": limits.MAX_SIDE, "num_workers": limits.MAX_PROCESSES},
     "data.views": {"size": limits.MAX_SIDE, "copies": limits.MAX_VIEWS},
@@ -33,6 +34,7 @@ class Request:
     name: str = "run"
     help_words: list[str] = field(default_factory=list)
     prints_config: bool = False
+    has_transformer: bool = False  # known only once the model is
 
     @classmethod
     def from_words(cls, words: Sequence[str]) -> "Request":
@@ -82,7 +84,17 @@ class Request:
         return {k.removeprefix(prefix): v for k, v in self.objects.items() if k.startswith(prefix)}
 
     def layers(self, packaged: bool = True) -> list[Settings]:
-        return [config for name, config in self.configs if packaged or not name] + self.overrides
+        layers = []
+        for name, config in self.configs:
+            if packaged or not name:
+                layers.append({key: v for key, v in config.items() if key != _IF_TRANSFORMER})
+                if self.has_transformer and _IF_TRANSFORMER in config:
+                    layers.append(config[_IF_TRANSFORMER])
+        return layers + self.overrides
+
+    @property
+    def depends_on_backbone(self) -> bool:
+        return any(_IF_TRANSFORMER in config for _, config in self.configs)
 
     def merged(self, packaged: bool = True) -> Settings:
         return reduce(merge, self.layers(packaged), {})
@@ -107,6 +119,9 @@ class Request:
 
     def check(self) -> None:
         """Find the mistakes that show without torch, which takes seconds to import."""
+        for _, config in self.configs:
+            if not isinstance(section := config.get(_IF_TRANSFORMER, {}), Mapping):
+                raise BadValue(f"{_IF_TRANSFORMER} must hold settings, got {section!r:.80}")
         if self.prints_config or self.help_words:
             return
         resumes = self.checkpoint() is not None

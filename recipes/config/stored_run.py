@@ -1,6 +1,7 @@
 """What a checkpoint says about the run that wrote it, and the settings that continue that run."""
 
-from dataclasses import dataclass, field
+import warnings
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, Self
@@ -14,9 +15,10 @@ from lightning.pytorch.strategies import Strategy
 
 from recipes.augment import Augment
 from recipes.config.merge import PLAIN_DICTS, Settings, as_list, merge
-from recipes.config.parse import find_class
+from recipes.config.parse import find_class, model_arguments
 from recipes.config.request import Request
 from recipes.encoder.budget import ModelBudget
+from recipes.encoder.kind import is_transformer, starts_as_transformer
 from recipes.encoder.stored import KEY, prepare_checkpoint, reading, stored_architecture
 from recipes.methods import Method
 from recipes.methods.base.stored_settings import BACKBONE_SETTINGS, backbone_settings, teacher_paths
@@ -26,7 +28,7 @@ from recipes.support.yaml_text import parse_config
 from toolkit.checkpoint.allowlist import Allowed, check_allowed
 from toolkit.checkpoint.load import CheckedCheckpoint, load_checkpoint
 from toolkit.checkpoint.serialization import ALLOWLIST
-from toolkit.errors import BadValue
+from toolkit.errors import BadValue, MissingFile
 from toolkit.support.lightning_internals import epochs_done
 
 STATE_KEY = "RunFolder"  # among the checkpoint's callbacks
@@ -70,6 +72,7 @@ class StoredRun:
     epochs: int  # that are done
     encoder: dict[str, Any]
     budget: ModelBudget
+    has_transformer: bool
     state: RunState
     settings: Settings  # as stored: to compare with, and to use only once they are checked
 
@@ -83,9 +86,11 @@ class StoredRun:
         with reading(name):
             state = RunState(**checkpoint["callbacks"].get(STATE_KEY, {}))
             position = int(checkpoint["global_step"]), int(epochs_done(checkpoint))
-            budget = ModelBudget.of_weights(checkpoint["state_dict"], name)
+            weights = checkpoint["state_dict"]
+            backbone = {key: w for key, w in weights.items() if key.startswith("backbone.")}
+            model = ModelBudget.of_weights(weights, name), is_transformer(backbone)
             settings = parse_config(state.config, f"the config in {path}")
-            return cls(path, *position, checkpoint[KEY], budget, state, settings), checkpoint
+            return cls(path, *position, checkpoint[KEY], *model, state, settings), checkpoint
 
     def has_reached(self, max_steps: int, max_epochs: int | None) -> bool:
         return 0 <= max_steps <= self.step or 0 <= (max_epochs or -1) <= self.epochs
@@ -104,6 +109,9 @@ def merged_settings(request: Request, stored: StoredRun | None) -> Settings:
 
     A packaged config is not laid over the run that began with it: a release may have changed it.
     """
+    if request.depends_on_backbone:
+        is_one = stored.has_transformer if stored else _has_transformer(request)
+        request = replace(request, has_transformer=is_one)
     folder = stored.path.parent if stored else request.path("run_dir")
     if folder and (folder / CONFIG).is_file() and not request.configs:
         source, found = folder / CONFIG, read_migrated_config(folder / CONFIG)
@@ -125,6 +133,18 @@ def merged_settings(request: Request, stored: StoredRun | None) -> Settings:
         settings = reduce(merge, request.layers(packaged=False), base)
         _check_inherited(settings, request.merged(packaged=False), str(source), stored is not None)
     return settings
+
+
+def _has_transformer(request: Request) -> bool:
+    try:
+        return starts_as_transformer(
+            model_arguments(request.merged()) | request.objects_in("model")
+        )
+    except MissingFile as error:
+        if not request.prints_config:  # which may come before the run that makes the model
+            raise
+        warnings.warn(f"{error}. A transformer would get other settings", stacklevel=1)
+        return False
 
 
 def _anchor_paths(settings: Settings, started_in: Path) -> None:

@@ -3,24 +3,25 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
+from huggingface_hub.errors import GatedRepoError
 from torch import nn
 
-from recipes.encoder import pretrained
-from recipes.encoder.backbones import PRESETS, Architecture, find_stock
-from recipes.encoder.budget import ModelBudget, check_numbers, within
+from recipes.encoder.backbones import Architecture
+from recipes.encoder.budget import check_numbers
+from recipes.encoder.pretrained.of_timm import from_timm
+from recipes.encoder.pretrained.of_torchvision import from_torchvision
+from recipes.encoder.pretrained.of_transformers import from_timm_in_transformers, from_transformers
+from recipes.encoder.stock import PRESETS, find_stock
 from recipes.encoder.stored import KEY, StoredEncoder, is_an_export, reading
 from recipes.encoder.weights_file import from_weights, load_weights
 from recipes.support.paths import (
     EXPORT_CONFIG,
     EXPORT_TRAINED_ON,
     EXPORT_WEIGHTS,
-    MODEL_FILES,
     check_model_file,
 )
 from toolkit.errors import BadValue, FileProblem, MissingFile
@@ -40,11 +41,11 @@ def read_model(model: str | Path, named: Named | None = None) -> StoredEncoder:
     check_model_file(path)
     library, stock = (name not in PRESETS and find_stock(name)) or (None, name)
     if library == "timm":
-        return pretrained.from_timm(stock, stock, {}, name)
+        return from_timm(stock, stock, {}, name)
     if library == "torchvision" and "." not in stock:
-        return pretrained.from_torchvision(stock, name)
+        return from_torchvision(stock, name)
     if find_stock(f"timm/{name}") and "." in name:  # a tag, which only timm has
-        return pretrained.from_timm(name, name, {}, name)
+        return from_timm(name, name, {}, name)
     if _ON_THE_HUB.fullmatch(name):
         return _from_the_hub(name)
     raise MissingFile(
@@ -71,16 +72,13 @@ def _from_file(path: Path, named: Named | None) -> StoredEncoder:
 
 def _from_folder(folder: Path) -> StoredEncoder:
     config = folder / EXPORT_CONFIG
-    weights = [file for file in folder.iterdir() if file.suffix in MODEL_FILES]
-    others = config.is_file() and _of_another_library(config, weights, str(folder), "local-dir")
+    others = config.is_file() and _of_another_library(config, str(folder), "local-dir")
     return others or StoredEncoder.from_export(folder)
 
 
 def _from_the_hub(name: str) -> StoredEncoder:
     try:
-        config, weights = Path(hf_hub_download(name, EXPORT_CONFIG)), []
-        with suppress(EntryNotFoundError):  # they may be in shards, or in an older format
-            weights.append(Path(hf_hub_download(name, EXPORT_WEIGHTS)))
+        config = Path(hf_hub_download(name, EXPORT_CONFIG))
     except GatedRepoError as error:
         raise FileProblem(
             f"{name} is gated: ask for access at https://huggingface.co/{name}, and log in with "
@@ -92,25 +90,22 @@ def _from_the_hub(name: str) -> StoredEncoder:
             f"that name ({str(error).strip().splitlines()[0][:160]})"
         ) from error
     files = [EXPORT_CONFIG, EXPORT_WEIGHTS, EXPORT_TRAINED_ON]
-    return _of_another_library(config, weights, name, "hf-hub") or StoredEncoder.from_export(
+    return _of_another_library(config, name, "hf-hub") or StoredEncoder.from_export(
         Path(snapshot_download(name, allow_patterns=files))
     )
 
 
-def _of_another_library(
-    file: Path, weights: list[Path], name: str, timms_scheme: str
-) -> StoredEncoder | None:
+def _of_another_library(file: Path, name: str, timms_scheme: str) -> StoredEncoder | None:
     """None for one of our exports, which has the keys of those libraries too."""
-    size = sum(one.stat().st_size for one in weights)
-    with reading(name), within(ModelBudget.of_bytes(size, name) if weights else None):
+    with reading(name):
         config = json.loads(file.read_bytes())
         if is_an_export(config):
             return None
         check_numbers(config | {"label2id": None}, f"the settings of {name}")
         kind, args = config.get("model_type"), config.get("model_args") or {}
         if kind == "timm_wrapper":
-            return pretrained.from_timm_in_transformers(config["architecture"], args, name)
+            return from_timm_in_transformers(config["architecture"], args, name)
         if "architecture" in config:
             source = f"{timms_scheme}:{name}"
-            return pretrained.from_timm(source, config["architecture"], args, name)
-        return pretrained.from_transformers(name) if kind else None
+            return from_timm(source, config["architecture"], args, name)
+        return from_transformers(name) if kind else None

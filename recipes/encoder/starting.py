@@ -10,7 +10,7 @@ from torch import nn
 from recipes.encoder import Encoder
 from recipes.encoder.backbones import DEFAULT_BACKBONE, Architecture
 from recipes.encoder.lookup import read_model
-from recipes.encoder.pretrained import checked_preprocessing, usual_preprocessing
+from recipes.encoder.pretrained.transforms import checked_preprocessing, usual_preprocessing
 from recipes.encoder.stem import channels_of
 from recipes.support.inputs import USUAL_SIDE, Inputs, checked_channels
 from toolkit.errors import BadValue

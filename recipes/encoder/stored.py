@@ -11,8 +11,9 @@ from typing import Any, Self
 import safetensors.torch
 from torch import Tensor, nn
 
-from recipes.encoder.backbones import OWN, Architecture, find_stock, without_sources
+from recipes.encoder.backbones import OWN, Architecture
 from recipes.encoder.classifier import Classifier
+from recipes.encoder.stock import find_stock, without_sources
 from recipes.migrate import migrate_checkpoint, migrate_export
 from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from recipes.encoder.backbones import Architecture
-from recipes.encoder.pretrained import usual_preprocessing
+from recipes.encoder.pretrained.transforms import usual_preprocessing
 from recipes.encoder.stem import channels_of, stored_channels
 from recipes.encoder.stored import StoredEncoder, Weights, reading
 from recipes.encoder.vit import stored_side

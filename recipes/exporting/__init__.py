@@ -5,7 +5,7 @@ import torch
 from recipes.encoder import Encoder, hugging_face
 from recipes.encoder.stored import StoredEncoder
 from recipes.exporting import for_timm, for_transformers
-from recipes.exporting.files import export_files
+from recipes.exporting.contents import export_files
 from recipes.support.outputs import NewFolder
 from recipes.support.summary import printable
 

@@ -5,9 +5,9 @@ from typing import Any
 import timm
 
 from recipes.encoder import Encoder
-from recipes.encoder.pretrained import timms_transform
-from recipes.exporting.checks import are_alike, noise_for, prepares_alike
-from recipes.exporting.files import export_files
+from recipes.encoder.pretrained.transforms import timms_transform
+from recipes.exporting.comparing import are_alike, noise_for, prepares_alike
+from recipes.exporting.contents import export_files
 from recipes.support.inputs import Resizing
 from recipes.support.outputs import NewFolder
 

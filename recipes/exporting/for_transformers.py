@@ -12,8 +12,8 @@ from PIL.Image import Resampling
 from recipes.augment.centre_crop import resized_side
 from recipes.encoder import Encoder, hugging_face
 from recipes.encoder.stored import SAVED_BY_TRANSFORMERS, StoredEncoder
-from recipes.exporting.checks import are_alike, noise_for, prepares_alike
-from recipes.exporting.files import export_files
+from recipes.exporting.comparing import are_alike, noise_for, prepares_alike
+from recipes.exporting.contents import export_files
 from recipes.support.inputs import Resizing
 from recipes.support.outputs import NewFolder
 from recipes.support.paths import EXPORT_CONFIG, EXPORT_PROCESSOR, EXPORT_WEIGHTS

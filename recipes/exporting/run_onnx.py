@@ -55,8 +55,9 @@ def read(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
         if not settings["resizing"]:  # a large JPEG is decoded at a smaller scale
             image.draft(None, (math.ceil(2 * settings["input_size"] / settings["eval_crop"]),) * 2)
         upright = ImageOps.exif_transpose(image)
+    opacity: Any = 1
     if has_high_depth:
-        values, opacity = np.asarray(upright, np.float32)[..., None], np.ones(1, np.float32)
+        values = np.asarray(upright, np.float32)[..., None]
     else:
         rgba = np.asarray(upright.convert("RGBA"), np.float32)
         values, opacity = rgba[..., :3], rgba[..., 3:] / 255

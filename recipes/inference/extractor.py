@@ -16,7 +16,7 @@ from recipes.augment import normalise
 from recipes.data.cache import key_of
 from recipes.data.formats import DECODERS
 from recipes.data.images import Images, Indices
-from recipes.data.loaders.squares import CentreCropReader
+from recipes.data.loaders.centre_crops import CentreCropReader
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.worker_count import worker_count
 from recipes.data.loaders.workers import Decoded

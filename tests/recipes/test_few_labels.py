@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from lightning.pytorch import Callback
 from torch import nn
@@ -11,10 +12,21 @@ from torch import nn
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.fit import fit
-from tests.images import Batches, folder_of, run, tiny, write_classes, write_clothes
-from tests.pretrained import DINOV2, RESNET
+from recipes.support.catalogue import find_config
+from tests.images import (
+    Batches,
+    folder_of,
+    run,
+    runner_for,
+    tiny,
+    weights_file,
+    write_classes,
+    write_clothes,
+)
+from tests.pretrained import CONVNET, DINOV2, RESNET
 from tests.recipes.method_cases import build
 from toolkit.errors import BadValue
+from toolkit.optim import Muon
 
 # One group, or each worker would train an encoder of its own.
 pytestmark = [pytest.mark.usefixtures("hub"), pytest.mark.xdist_group("few labels")]
@@ -205,3 +217,50 @@ def test_each_config_takes_a_vit_in_half_precision(words, precision, images):
     cli = run(tiny(images, *more, config=config))
     assert cli.trainer.callback_metrics["train/loss"].isfinite()
     assert evaluate(folder_of(cli) / "best.ckpt", images)["linear_top1"] > 0.8
+
+
+def optimizer_of(config, *words, **sections):
+    """Its name and its lr, as the run stores them."""
+    runner = runner_for(["--config", config, "--data.root=.", *words], **sections)
+    optimizer = runner.settings["model"]["init_args"]["optimization"]["optimizer"]
+    return optimizer["class_path"].rpartition(".")[2], optimizer["init_args"]["lr"]
+
+
+FOR_A_RESNET = {"adapt": ("AdamW", 4e-4), "finetune": ("AdamW", 1e-4)}
+FOR_A_VIT = {"adapt": ("Muon", 3e-4), "finetune": ("AdamW", 2e-5)}
+
+
+@pytest.mark.parametrize("config", ["adapt", "finetune"])
+def test_the_optimizer_suits_the_kind_of_model(config):
+    for name in (RESNET, "resnet18.a1_in1k", CONVNET):
+        assert optimizer_of(config, f"--model.pretrained={name}") == FOR_A_RESNET[config]
+    weights = weights_file("vit_mini", 16)
+    for model in (
+        {"pretrained": DINOV2},
+        {"pretrained": weights, "backbone": "vit_mini"},
+        {"pretrained": False, "backbone": timm.create_model("test_vit", num_classes=0)},
+    ):
+        size = {"image_size": 160 if model["pretrained"] is False else None}
+        assert optimizer_of(config, model=model, data=size) == FOR_A_VIT[config]
+
+
+def test_the_users_optimizer_wins_over_that_for_a_vit():
+    vit, option = f"--model.pretrained={DINOV2}", "--model.optimization.optimizer"
+    assert optimizer_of("adapt", vit, f"{option}.lr=0.5", f"{option}.momentum=0.8") == ("Muon", 0.5)
+    assert optimizer_of("adapt", vit, f"{option}=LAMB") == ("LAMB", FOR_A_VIT["adapt"][1])
+    Path("mine.yaml").write_text("model: {optimization: {optimizer: {lr: 0.25}}}")
+    assert optimizer_of("finetune", vit, "--config=mine.yaml") == ("AdamW", 0.25)
+    Path("mine.yaml").write_text("if_transformer: true")
+    with pytest.raises(BadValue, match="if_transformer must hold settings"):
+        optimizer_of("finetune", "--config=mine.yaml")
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
+def test_a_vit_keeps_its_optimizer_through_a_resume_with_ones_own_config(images):
+    Path("mine.yaml").write_text(find_config("adapt").read_text())
+    more = [f"--model.pretrained={DINOV2}", "--data.image_size=28", "--run_dir=run"]
+    run(words := tiny(images, *more, config="mine.yaml"))
+    trainer = run([*words, "--trainer.max_epochs=2"]).trainer
+    assert type(trainer.optimizers[0]) is Muon and trainer.global_step == 6
+    assert optimizer_of("finetune", "--model.pretrained=run/last.ckpt") == FOR_A_VIT["finetune"]

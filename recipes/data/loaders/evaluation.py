@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from recipes.augment import normalise
 from recipes.data.images import UNLABELLED, Images, Indices
-from recipes.data.loaders.squares import CentreCropReader, blank
+from recipes.data.loaders.centre_crops import CentreCropReader, blank
 from recipes.data.loaders.unreadable import UnreadableFiles
 
 PADDING = -1

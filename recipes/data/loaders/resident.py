@@ -11,7 +11,7 @@ from torchvision.transforms.v2.functional import resize
 from recipes.augment.centre_crop import for_views
 from recipes.data.formats.reading import UnreadableImage
 from recipes.data.images import STREAM_THEM, Images, evenly
-from recipes.data.loaders.squares import blank
+from recipes.data.loaders.centre_crops import blank
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.workers import BatchReader, Decoded
 from recipes.support.out_of_memory import oom_hint

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from recipes.encoder.backbones import DEFAULT_BACKBONE, READY_BUILT, find_stock
+from recipes.encoder.backbones import DEFAULT_BACKBONE, READY_BUILT
 from recipes.encoder.budget import ModelBudget, within
+from recipes.encoder.stock import find_stock
 from recipes.encoder.stored import allowed_arguments, check_may_build, reading
 from toolkit.checkpoint.allowlist import Allowed, check_allowed
 from toolkit.checkpoint.serialization import ADVICE, ALLOWLIST

@@ -12,7 +12,7 @@ from torchvision.transforms.v2.functional import to_dtype
 from recipes.augment import to_pixels
 from recipes.data import ImageData
 from recipes.data.images import Images
-from recipes.data.loaders.squares import CentreCropReader
+from recipes.data.loaders.centre_crops import CentreCropReader
 from recipes.support.data_urls import image_url
 from toolkit.support.modes import evaluating
 

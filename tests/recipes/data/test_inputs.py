@@ -18,7 +18,7 @@ from torch import nn
 from recipes.augment import MEAN, STD, Augment
 from recipes.cli import main
 from recipes.data import ImageData
-from recipes.data.loaders.squares import CentreCropReader
+from recipes.data.loaders.centre_crops import CentreCropReader
 from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.export import export

@@ -1,0 +1,1 @@
+"""Weights that timm, torchvision and Hugging Face publish, each with its own preprocessing."""
