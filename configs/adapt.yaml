@@ -29,3 +29,11 @@ data:
     - {copies: 2, crop_scale: [0.4, 1.0], jitter: [0.4, 0.4, 0.2, 0.05], grey: 0.1}
 trainer:
   max_epochs: 5
+# Chosen on DINOv2-small, which gains little with the settings above.
+if_transformer:
+  model:
+    temperature: 0.1
+    optimization:
+      optimizer:
+        class_path: Muon
+        init_args: {lr: 5.0e-4, momentum: 0.9}

@@ -22,3 +22,9 @@ data:
 trainer:
   max_epochs: 20
   check_val_every_n_epoch: 5
+# A pretrained ViT forgets more easily.
+if_transformer:
+  model:
+    optimization:
+      optimizer:
+        init_args: {lr: 2.0e-5}

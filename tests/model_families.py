@@ -45,6 +45,10 @@ TRANSFORMERS = {
         {"image_size": 32, "embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 2},
         *("ViT", _SQUARE, pooled),
     ),
+    "hiera": (
+        {"image_size": [32, 32], "embed_dim": 8, "depths": [1] * 4, "num_heads": [1] * 4},
+        *("Bit", _CROPPED, pooled),
+    ),
     "convnext": (_STAGES, "ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}, pooled),
     "resnet": (
         {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},

@@ -63,11 +63,8 @@ def with_names_in_memory(model: Any, weights: dict[str, Tensor]) -> dict[str, Te
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    if (
-        without_pooler(report["missing_keys"])
-        or report["unexpected_keys"]
-        or report["mismatched_keys"]
-    ):
+    wrong = [*report["unexpected_keys"], *report["mismatched_keys"]]
+    if wrong or without_pooler(report["missing_keys"]):
         return weights  # which the caller will find not to fit
     return as_backbone(loaded).state_dict()
 
@@ -124,13 +121,12 @@ def see_every_patch(config: Any) -> None:
 
 def with_positions_for(model: Any, resized: nn.Module, side: int) -> dict[str, Tensor]:
     """`model`'s weights for one that was built for `side`, by its own interpolation."""
-    weights = model.state_dict()
+    weights, interpolate = model.state_dict(), model.embeddings.interpolate_pos_encoding
+    takes_table = "pos_embeds" in inspect.signature(interpolate).parameters  # as Hiera's does
     for key, like in resized.state_dict().items():
         if like.shape != weights[key].shape:
-            tokens = like.reshape(1, -1, like.shape[-1])
-            weights[key] = model.embeddings.interpolate_pos_encoding(tokens, side, side).view_as(
-                like
-            )
+            tokens, table = like.reshape(1, -1, like.shape[-1]), [weights[key]] * takes_table
+            weights[key] = interpolate(tokens, *table, side, side).reshape_as(like)
     return weights
 
 

@@ -50,8 +50,9 @@ def _at_its_size(encoder: Encoder) -> StoredEncoder:
     try:
         encoder.model.forward(noise_for(encoder))  # without our hook, which asks
     except (RuntimeError, ValueError):
-        architecture = stored.architecture
-        architecture = replace(architecture, args=architecture.args | {"image_size": size})
+        args = stored.architecture.args
+        sides = [size, size] if isinstance(args["image_size"], list) else size
+        architecture = replace(stored.architecture, args=args | {"image_size": sides})
         weights = hugging_face.with_positions_for(encoder.model, architecture.build(), size)
         return replace(stored, architecture=architecture, weights=weights)
     return stored

@@ -48,9 +48,7 @@ def read(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
     """Upright and on white. Height x width x channels: uint8, or floats from 0 to 1."""
     with Image.open(path) as image:
         has_high_depth = image.mode.startswith(("I", "F"))
-        loses_bits = ";16" in str(image.tile) and not has_high_depth and settings["deep"]
-        has_pages = image.format == "TIFF" and getattr(image, "n_frames", 1) > 1
-        if settings["channels"] not in (1, 3) or loses_bits or has_pages:
+        if settings["channels"] not in (1, 3) or is_misread(image, settings["deep"]):
             raise ValueError(f"Pillow cannot read {path} as this model needs: prepare it yourself")
         if not settings["resizing"]:  # a large JPEG is decoded at a smaller scale
             image.draft(None, (math.ceil(2 * settings["input_size"] / settings["eval_crop"]),) * 2)
@@ -73,6 +71,16 @@ def read(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
     values = 1 - (1 - values) * opacity
     values = np.broadcast_to(values, (*values.shape[:2], settings["channels"]))
     return values if settings["intensity"] or has_high_depth else np.rint(255 * values).astype("u1")
+
+
+def is_misread(image: Any, needs_depth: bool) -> bool:
+    """Whether Pillow drops pages or bits of this file, or hides the range of its values."""
+    if image.format == "TIFF" and image.n_frames > 1:
+        return True
+    if image.mode == "I" or ";12" in str(image.tile):
+        return True
+    has_more_bits = ";16" in str(image.tile) or image.format == "PPM"
+    return needs_depth and has_more_bits and not image.mode.startswith(("I", "F"))
 
 
 def square(values: np.ndarray, settings: dict[str, Any]) -> np.ndarray:

@@ -227,7 +227,7 @@ def optimizer_of(config, *words, **sections):
 
 
 FOR_A_RESNET = {"adapt": ("AdamW", 4e-4), "finetune": ("AdamW", 1e-4)}
-FOR_A_VIT = {"adapt": ("Muon", 3e-4), "finetune": ("AdamW", 2e-5)}
+FOR_A_VIT = {"adapt": ("Muon", 5e-4), "finetune": ("AdamW", 2e-5)}
 
 
 @pytest.mark.parametrize("config", ["adapt", "finetune"])

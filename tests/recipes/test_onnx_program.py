@@ -9,6 +9,7 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 import transformers as hf
 from PIL import Image
@@ -125,9 +126,21 @@ def test_it_prepares_the_pixels_that_embed_does(inputs, files):
         )
 
 
-def test_it_refuses_a_file_that_pillow_would_cut_to_8_bits():
-    Path("a.png").write_bytes(imagecodecs.png_encode(np.full((8, 8, 3), 300, np.uint16)))
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: path.write_bytes(imagecodecs.png_encode(np.full((8, 8, 3), 300, np.uint16))),
+        lambda path: tifffile.imwrite(path, np.full((8, 8, 3), 300, np.uint16), compression="lzw"),
+        lambda path: tifffile.imwrite(
+            path, np.ones((3, 8, 8), np.uint16), photometric="minisblack"
+        ),
+        lambda path: tifffile.imwrite(path, np.ones((8, 8), np.int16)),
+    ],
+    ids=["colour PNG", "colour TIFF", "pages", "signed"],
+)
+def test_it_refuses_a_file_that_pillow_would_misread(save):
+    save(Path("file"))
     inputs = Inputs(intensity=((0.0, 4000.0),) * 3, deep=True)
     encoder = Encoder(Architecture(OWN, "pixels"), 8, 1.0, torch.nn.Flatten(), inputs)
-    with pytest.raises(ValueError, match=r"Pillow cannot read a\.png"):
-        run_onnx.prepare("a.png", program_settings(encoder))
+    with pytest.raises(ValueError, match="Pillow cannot read file"):
+        run_onnx.prepare("file", program_settings(encoder))

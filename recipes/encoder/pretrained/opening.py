@@ -25,7 +25,7 @@ def fetching(name: str) -> Iterator[None]:
     except OSError as error:
         raise FileProblem(f"cannot get the weights of {name}: {error}") from error
     except Exception as error:  # the libraries have no one kind for a model that they cannot open
-        raise BadValue(f"cannot open {name}: {str(error)[:500]}") from error
+        raise BadValue(f"cannot open {name}: {str(error) or repr(error):.500}") from error
 
 
 def weights_budget(name: str) -> ModelBudget:
