@@ -37,3 +37,5 @@ if_transformer:
       optimizer:
         class_path: Muon
         init_args: {lr: 5.0e-4, momentum: 0.9}
+  data:
+    views: {crop_scale: [0.6, 1.0], interpolation: bicubic}
