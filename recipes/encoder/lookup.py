@@ -27,6 +27,8 @@ from recipes.support.paths import (
 from toolkit.errors import BadValue, FileProblem, MissingFile
 
 _ON_THE_HUB = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# The libraries make lists of these lengths as soon as they read a config.
+_COUNTS = ("num_hidden_layers", "num_labels", "num_classes", "vision_config", "model_args")
 
 Named = Callable[[], tuple[Architecture, nn.Module]]
 
@@ -101,7 +103,7 @@ def _of_another_library(file: Path, name: str, timms_scheme: str) -> StoredEncod
         config = json.loads(file.read_bytes())
         if is_an_export(config):
             return None
-        check_numbers(config | {"label2id": None}, f"the settings of {name}")
+        check_numbers({key: config.get(key) for key in _COUNTS}, f"the settings of {name}")
         kind, args = config.get("model_type"), config.get("model_args") or {}
         if kind == "timm_wrapper":
             return from_timm_in_transformers(config["architecture"], args, name)

@@ -30,6 +30,9 @@ class TrainedOn:
     def __bool__(self) -> bool:
         return bool(len(self.sketches) or self.unlisted)
 
+    def __repr__(self) -> str:
+        return f"TrainedOn({len(self.sketches):,} sketches)" if self else "TrainedOn()"
+
     def __or__(self, other: "TrainedOn") -> "TrainedOn":
         if not (self and other):
             return self or other

@@ -176,6 +176,7 @@ def test_a_timm_transform_that_we_cannot_follow_is_an_error(changes, difference)
         (save_timm, "test_resnet", {"model_args": {"num_classes": 4_000_000}}),
         (save_transformers, "dinov2", {"num_hidden_layers": 10**9}),
         (save_transformers, "vit", {"num_hidden_layers": 10**6}),
+        (save_transformers, "convnext", {"depths": [10**9] * 4}),
         (save_transformers, "vit", {"hidden_size": 16_384}),
     ],
 )
@@ -204,3 +205,9 @@ def test_a_timm_model_that_transformers_saved(classifies, photos):
         pixels = hf.AutoImageProcessor.from_pretrained("timms")(opened(photos)).pixel_values
         assert_alike(classifier(features), model(pixels).logits)
         assert classifier.classes == ["cat", "dog", "eel"]
+
+
+def test_other_numbers_in_a_config_may_be_large():
+    config = Path(save_transformers("vit", "theirs"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"trained_on_day": 20240131}))
+    assert Encoder.load("theirs").image_size == 32

@@ -6,7 +6,7 @@ import torch
 
 from recipes.encoder import hugging_face
 from recipes.encoder.backbones import Architecture
-from recipes.encoder.budget import within
+from recipes.encoder.budget import check_numbers, within
 from recipes.encoder.classifier import Classifier
 from recipes.encoder.preprocessing import Preprocessing, measure
 from recipes.encoder.pretrained.of_timm import of_timms_model, timms_architecture
@@ -25,6 +25,7 @@ def from_transformers(name: str) -> StoredEncoder:
         kind = given.model_type
         maker = base = hugging_face.model_class(kind)
         args = hugging_face.settings_of(given)
+        check_numbers(args, f"the settings of {name}")
         architecture = Architecture(hugging_face.LIBRARY, kind, allowed_arguments(kind, args, name))
         size, crop, inputs = _as_its_processor(name, architecture.channels)
 
