@@ -19,7 +19,13 @@ from recipes.config.parse import find_class, model_arguments
 from recipes.config.request import Request
 from recipes.encoder.budget import ModelBudget
 from recipes.encoder.kind import is_transformer, starts_as_transformer
-from recipes.encoder.stored import KEY, prepare_checkpoint, reading, stored_architecture
+from recipes.encoder.stored import (
+    KEY,
+    prepare_checkpoint,
+    reading,
+    stored_architecture,
+    weights_below,
+)
 from recipes.methods import Method
 from recipes.methods.base.stored_settings import BACKBONE_SETTINGS, backbone_settings, teacher_paths
 from recipes.migrate import read_migrated_config
@@ -87,7 +93,7 @@ class StoredRun:
             state = RunState(**checkpoint["callbacks"].get(STATE_KEY, {}))
             position = int(checkpoint["global_step"]), int(epochs_done(checkpoint))
             weights = checkpoint["state_dict"]
-            backbone = {key: w for key, w in weights.items() if key.startswith("backbone.")}
+            backbone = weights_below("backbone.", weights)
             model = ModelBudget.of_weights(weights, name), is_transformer(backbone)
             settings = parse_config(state.config, f"the config in {path}")
             return cls(path, *position, checkpoint[KEY], *model, state, settings), checkpoint

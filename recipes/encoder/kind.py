@@ -25,9 +25,7 @@ def starts_as_transformer(arguments: Mapping[str, Any]) -> bool:
     if backbone is None and isinstance(pretrained, str):
         if Path(pretrained).expanduser().exists() or not find_stock(pretrained):
             return is_transformer(read_model(pretrained).weights)
-        backbone = (
-            f"timm/{pretrained}" if "." in pretrained and "/" not in pretrained else pretrained
-        )
+        backbone = pretrained.partition(".")[0]  # a tag only chooses weights
     if not isinstance(backbone, nn.Module):
         named, args = backbone or DEFAULT_BACKBONE, arguments.get("backbone_args")
         with torch.random.fork_rng(devices=[]):

@@ -66,8 +66,8 @@ class Preprocessing(NamedTuple):
         odd = side + (3 - side + self.size) % 4
         generator = torch.Generator().manual_seed(0)
         for shape in ((2 * side, wide), (side // 2 + 1, 2 * side // 3 + 1), (side, odd)):
-            noise = torch.randint(64, 192, (channels, *shape), generator=generator).byte()
-            pictures.append((noise, "resizes with another filter, or crops a pixel away"))
+            grain = torch.randint(64, 192, (channels, *shape), generator=generator).byte()
+            pictures.append((grain, "resizes with another filter, or crops a pixel away"))
         return pictures
 
 
@@ -98,6 +98,12 @@ def measure(processor: Transform, channels: int, name: str) -> Preprocessing:
             return ours
         differences.append(difference)
     raise _cannot_follow(name, max(differences).text)
+
+
+def noise(size: int, inputs: Inputs, count: int = 1) -> Tensor:
+    """A batch to try a network on, which is always the same."""
+    shape = (count, inputs.channels, size, size)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 def as_read(pixels: Tensor) -> Any:

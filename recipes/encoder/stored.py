@@ -63,11 +63,11 @@ class StoredEncoder:
                 stored_architecture(about["architecture"], name),
                 about["image_size"],
                 about["eval_crop"],
-                _below(_PREFIX, everything),
+                weights_below(_PREFIX, everything),
                 Inputs.from_stored(about, name),
                 Classifier.of_method(everything, about),
                 TrainedOn.from_stored(about["trained_on"]["backbone"]),
-                _below(_TEACHER, everything),
+                weights_below(_TEACHER, everything),
                 bool(about["prefers_teacher"]),
             )
 
@@ -132,7 +132,7 @@ def _trained_on(folder: Path, config: dict[str, Any]) -> dict[str, TrainedOn]:
     return found
 
 
-def _below(prefix: str, weights: Weights) -> Weights:
+def weights_below(prefix: str, weights: Weights) -> Weights:
     return {key.removeprefix(prefix): w for key, w in weights.items() if key.startswith(prefix)}
 
 

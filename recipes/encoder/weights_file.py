@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from recipes.encoder.backbones import Architecture
 from recipes.encoder.pretrained.transforms import usual_preprocessing
 from recipes.encoder.stem import channels_of, stored_channels
-from recipes.encoder.stored import StoredEncoder, Weights, reading
+from recipes.encoder.stored import StoredEncoder, Weights, reading, weights_below
 from recipes.encoder.vit import stored_side
 from recipes.support.inputs import Inputs, checked_channels
 from toolkit.checkpoint.load import UnsafeCheckpoint, load_checkpoint
@@ -113,11 +113,7 @@ def _backbone_weights(
 def _by_prefix(stored: Weights, fewest: float) -> dict[str, Weights]:
     """What lies under each prefix that has enough of them."""
     counts = Counter(key[: at.end()] for key in stored for at in re.finditer(r"^|\.", key))
-    return {
-        prefix: {key.removeprefix(prefix): w for key, w in stored.items() if key.startswith(prefix)}
-        for prefix, count in counts.items()
-        if count >= fewest
-    }
+    return {prefix: weights_below(prefix, stored) for prefix, n in counts.items() if n >= fewest}
 
 
 def _in_timms_layout(weights: Weights, architecture: Architecture, model: nn.Module) -> Weights:

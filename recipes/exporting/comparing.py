@@ -2,17 +2,14 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from recipes.encoder import Encoder
-from recipes.encoder.preprocessing import Transform
-from recipes.support.inputs import Resizing
+from recipes.encoder.preprocessing import Transform, noise
 
 
 def noise_for(encoder: Encoder, count: int = 2) -> Tensor:
-    shape = (count, encoder.inputs.channels, encoder.image_size, encoder.image_size)
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return noise(encoder.image_size, encoder.inputs, count)
 
 
 def are_alike(ours: Tensor, theirs: Tensor, tolerance: float = 1e-4) -> bool:
@@ -22,6 +19,6 @@ def are_alike(ours: Tensor, theirs: Tensor, tolerance: float = 1e-4) -> bool:
 
 def prepares_alike(encoder: Encoder, transform: Transform, rounds_down: bool) -> bool:
     """But for where the crop falls: a library resizes first, and has its own way to round."""
-    resizing = (encoder.inputs.resizing or Resizing("bilinear"))._replace(rounds_down=rounds_down)
+    resizing = encoder.inputs.eval_resizing._replace(rounds_down=rounds_down)
     ours = encoder.preprocessing._replace(inputs=replace(encoder.inputs, resizing=resizing))
     return not (encoder.inputs.intensity or ours.difference(transform))

@@ -14,9 +14,11 @@ from recipes.support.paths import EXPORT_CONFIG, EXPORT_TRAINED_ON, EXPORT_WEIGH
 from recipes.support.trained_on import NOTHING
 from toolkit.migrate import FORMAT
 
+HEAD = "linear_classifier"  # among the weights, unless timm has a place for it
+
 
 def export_files(
-    stored: StoredEncoder, others: Mapping[str, Any] | None = None, head: str = "linear_classifier"
+    stored: StoredEncoder, others: Mapping[str, Any] | None = None, head: str = HEAD
 ) -> dict[str, bytes]:
     """`others` are another library's keys of the config. The classifier goes under `head`."""
     weights = dict(stored.weights)

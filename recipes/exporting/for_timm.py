@@ -7,8 +7,7 @@ import timm
 from recipes.encoder import Encoder
 from recipes.encoder.pretrained.transforms import timms_transform
 from recipes.exporting.comparing import are_alike, noise_for, prepares_alike
-from recipes.exporting.contents import export_files
-from recipes.support.inputs import Resizing
+from recipes.exporting.contents import HEAD, export_files
 from recipes.support.outputs import NewFolder
 
 
@@ -46,7 +45,7 @@ def _config(encoder: Encoder, name: str) -> dict[str, Any]:
     }
     args |= {"in_chans": inputs.channels} if inputs.channels != 3 else {}
     classes = encoder.classifier.classes if encoder.classifier else []
-    head = usual.classifier if isinstance(usual.classifier, str) else "linear_classifier"
+    head = usual.classifier if isinstance(usual.classifier, str) else HEAD
     return {
         "architecture": name,
         "num_classes": len(classes),
@@ -54,7 +53,7 @@ def _config(encoder: Encoder, name: str) -> dict[str, Any]:
         "pretrained_cfg": {
             "input_size": [inputs.channels, size, size],
             "fixed_input_size": usual.fixed_input_size,
-            "interpolation": (inputs.resizing or Resizing("bilinear")).interpolation,
+            "interpolation": inputs.eval_resizing.interpolation,
             "crop_pct": encoder.eval_crop,
             "crop_mode": inputs.eval_crop_mode,
             "mean": list(inputs.mean),

@@ -14,7 +14,6 @@ from recipes.encoder import Encoder, hugging_face
 from recipes.encoder.stored import SAVED_BY_TRANSFORMERS, StoredEncoder
 from recipes.exporting.comparing import are_alike, noise_for, prepares_alike
 from recipes.exporting.contents import export_files
-from recipes.support.inputs import Resizing
 from recipes.support.outputs import NewFolder
 from recipes.support.paths import EXPORT_CONFIG, EXPORT_PROCESSOR, EXPORT_WEIGHTS
 from toolkit.errors import BadValue
@@ -78,7 +77,7 @@ def _as_published(stored: StoredEncoder) -> Any:
 def _processor(encoder: Encoder) -> Any:
     """DINOv2's class, which can resize, crop and normalise as any other model needs."""
     inputs, size = encoder.inputs, encoder.image_size
-    side, resizing = resized_side(size, encoder.eval_crop), inputs.resizing or Resizing("bilinear")
+    side, resizing = resized_side(size, encoder.eval_crop), inputs.eval_resizing
     return hugging_face.library().BitImageProcessor(
         size={"height": side, "width": side} if resizing.squash else {"shortest_edge": side},
         crop_size={"height": size, "width": size},

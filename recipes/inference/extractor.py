@@ -23,6 +23,7 @@ from recipes.data.loaders.workers import Decoded
 from recipes.data.preprocess.resolve import Resolved, describe_crop, for_trained_model
 from recipes.data.preprocess.sample import Sample
 from recipes.encoder import Encoder
+from recipes.encoder.preprocessing import noise
 from recipes.encoder.stem import feature_width
 from recipes.inference.float32 import full_float32
 from recipes.process.hardware import describe_machine
@@ -93,10 +94,9 @@ class Extractor:
         if not architecture.is_own:
             package = sys.modules[type(model).__module__.partition(".")[0]]
             return getattr(package, "__version__", "")
-        shape = (1, self.inputs.channels, self.encoder.image_size, self.encoder.image_size)
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        image = noise(self.encoder.image_size, self.inputs)
         with self.in_use():
-            return bytes_of(model(noise.to(self.device)))
+            return bytes_of(model(image.to(self.device)))
 
     @property
     def identity(self) -> list[int]:

@@ -86,8 +86,13 @@ class Inputs:
             return self
         if mode == "center" and self.resizing is None:
             return replace(self, crop_mode=mode)
-        resizing = self.resizing or Resizing("bilinear")
-        return replace(self, crop_mode=mode, resizing=resizing._replace(squash=mode == "squash"))
+        resizing = self.eval_resizing._replace(squash=mode == "squash")
+        return replace(self, crop_mode=mode, resizing=resizing)
+
+    @property
+    def eval_resizing(self) -> Resizing:
+        """That of the pretrained weights, or else the closest to what is done without one."""
+        return self.resizing or Resizing("bilinear")
 
     @property
     def keeps_whole_image(self) -> bool:

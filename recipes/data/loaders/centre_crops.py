@@ -53,7 +53,7 @@ class CentreCropReader(BatchReader):
         shapes = self.images.shapes[rows]
         boxes = centre_boxes(shapes, self.fraction, inputs)
         boxes = upload(stretched_boxes(boxes, shapes, pixels.shape[2:]), pixels.device)
-        mode: Any = inputs.resizing.interpolation if inputs.resizing else "bilinear"
+        mode: Any = inputs.eval_resizing.interpolation
         with torch.autocast(pixels.device.type, enabled=False):
             unflipped = boxes.new_zeros(len(rows))
             return resized_crop(to_dtype(pixels, scale=True), boxes, unflipped, self.size, mode)

@@ -9,7 +9,8 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from recipes.encoder.backbones import Architecture
 from recipes.encoder.budget import within
 from recipes.encoder.classifier import Classifier
-from recipes.encoder.pretrained.opening import fetching, noise, weights_budget
+from recipes.encoder.preprocessing import noise
+from recipes.encoder.pretrained.opening import fetching, weights_budget
 from recipes.encoder.pretrained.transforms import checked_preprocessing
 from recipes.encoder.stock import find_stock
 from recipes.encoder.stored import StoredEncoder, allowed_arguments

@@ -8,9 +8,9 @@ from recipes.encoder import hugging_face
 from recipes.encoder.backbones import Architecture
 from recipes.encoder.budget import check_numbers, within
 from recipes.encoder.classifier import Classifier
-from recipes.encoder.preprocessing import Preprocessing, measure
+from recipes.encoder.preprocessing import Preprocessing, measure, noise
 from recipes.encoder.pretrained.of_timm import of_timms_model, timms_architecture
-from recipes.encoder.pretrained.opening import fetching, noise, weights_budget
+from recipes.encoder.pretrained.opening import fetching, weights_budget
 from recipes.encoder.stored import StoredEncoder, allowed_arguments
 from recipes.support.limits import MAX_SIDE, check_sizes
 from toolkit.errors import BadValue

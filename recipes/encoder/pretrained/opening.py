@@ -7,10 +7,8 @@ from pathlib import Path
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from torch import Tensor
 
 from recipes.encoder.budget import ModelBudget
-from recipes.support.inputs import Inputs
 from recipes.support.paths import EXPORT_WEIGHTS, MODEL_FILES
 from toolkit.errors import BadValue, FileProblem, Refusal
 
@@ -38,7 +36,3 @@ def weights_budget(name: str) -> ModelBudget:
         except EntryNotFoundError:  # they are in shards, or in an older format
             return ModelBudget()
     return ModelBudget.of_bytes(sum(file.stat().st_size for file in files), name)
-
-
-def noise(size: int, inputs: Inputs) -> Tensor:
-    return torch.randn(1, inputs.channels, size, size)
