@@ -77,10 +77,10 @@ def index(root: str, table: str) -> None:
     """In a process of its own, for the peak of memory. `scores` times the search for copies."""
     before, start = peak_gb(), time.perf_counter()
     parts = open_source(Path(root), DataOptions(labels=table or None))
-    splits, whole = given_splits(parts, root, None)
-    assert whole is not None
+    splits = given_splits(parts, root, None)
+    assert splits.unsplit is not None
     unsettled = np.zeros(len(splits.train), bool)
-    held = held_out(splits.train, whole.name_checksums(), 0.1, unsettled, unsettled)
+    held = held_out(splits.train, splits.unsplit.name_checksums(), 0.1, unsettled, unsettled)
     print(len(held), time.perf_counter() - start, peak_gb() - before)
 
 

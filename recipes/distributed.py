@@ -1,15 +1,17 @@
 """What the methods need across processes."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchSyncBatchNorm
+from numpy.typing import NDArray
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
@@ -77,6 +79,19 @@ def on_rank_zero(trainer: Trainer | None, work: Callable[[], Result]) -> Result:
     with barrier_without_timeout(trainer):
         result: Any = work() if trainer.is_global_zero else None
     return trainer.strategy.broadcast(result)
+
+
+def shared_among_ranks(
+    trainer: Trainer | None, sets: Sequence[Any], work: Callable[[Any], NDArray]
+) -> NDArray:
+    """A row for each image of these sets. Each rank does the `work` for its share of each set."""
+    if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
+        return np.concatenate(list(map(work, sets)))
+    count, rank = trainer.world_size, trainer.global_rank
+    with barrier_without_timeout(trainer):
+        own = [work(one.take(np.array_split(np.arange(len(one)), count)[rank])) for one in sets]
+    dist.all_gather_object(everyones := [own] * count, own)
+    return np.concatenate([rows for shares in zip(*everyones, strict=True) for rows in shares])
 
 
 class _Gather(torch.autograd.Function):

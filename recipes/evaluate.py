@@ -22,7 +22,7 @@ from recipes.inference.extractor import Extractor
 from recipes.inference.float32 import full_float32
 from recipes.inference.scores import describe_counts
 from recipes.process.hardware import best_device
-from recipes.scoring.comparison import Comparison
+from recipes.scoring.comparison import Comparison, Result
 from recipes.scoring.report import Report
 from recipes.scoring.table import print_table
 from recipes.support.data_options import DataOptions, options_without_section
@@ -30,8 +30,6 @@ from recipes.support.limits import check_settings
 from recipes.support.outputs import claim_export, claim_file, claim_report
 from recipes.support.paths import REPORT_PAGE, describe
 from recipes.support.summary import format_summary, printable
-
-Result = dict[str, Any]
 
 
 @options_without_section
@@ -48,8 +46,9 @@ def evaluate(
     backbone: nn.Module | str | None = None,
     **options: Any,
 ) -> Any:
-    """Score kNN, a logistic regression and any classifier of the model's own, and print a table.
+    """Score a model's own classifier, kNN and a logistic regression, and print a table.
 
+    Without a validation split or a `holdout`, every label is scored out of fold.
     Returns a dict with `knn_top1`, `linear_top1` and more, or a list of them for a list of models.
     The arguments that are not listed here are those of `embed`.
 
@@ -87,7 +86,7 @@ def evaluate(
             comparison.check_can_save(len(names))
         splits = replace(comparison.splits, train=comparison.train)  # only those with a label
         summary = {"Images": f"{describe(root)}: {splits}"}
-        print(format_summary(summary | {"Classes": describe_counts(splits.class_counts())}))
+        print(format_summary(summary | {"Classes": describe_counts(comparison.class_counts())}))
         page = Report(summary["Images"], splits) if report else None
         results, best = _score_each(stored, comparison, reading, backbone, page, bool(export))
         print_table(results)
@@ -125,7 +124,7 @@ def _score_each(
         machine = {} if results else {"Machine": rows["Machine"]}
         print(format_summary(machine | {"Input": f"{name}: {rows['Input']}"}))
         with full_float32():
-            scored = comparison.score(name, extractor)
+            scored = comparison.score(name, stored, extractor)
             merit = comparison.merit(scored) if saves and len(models) > 1 else 0.0
             if page:  # about the classifier that the user will have
                 is_finished = encoder.classifier and not (saves or encoder.classifier.is_probe)

@@ -12,6 +12,7 @@ from lightning.pytorch import Callback
 from PIL import Image
 
 from recipes.data.cache import records
+from recipes.data.loaders.thumbnails import DIGEST
 from recipes.data.sources import open_source
 from recipes.data.splits.near_copies import THUMBNAIL
 from recipes.data.splitter import Splitter
@@ -19,6 +20,7 @@ from recipes.encoder.backbones import Architecture
 from recipes.fit import as_request
 from recipes.run.runner import Runner
 from recipes.support.data_options import DataOptions
+from recipes.support.trained_on import NOTHING
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
@@ -73,8 +75,10 @@ def write_parts(root, parts, shots=1):
 
 
 def splits_of(root, **settings):
-    options = DataOptions(num_workers=0, **settings)
-    return Splitter(open_source(options.checked_root(root), options), str(root), options).split()
+    """As a run splits them."""
+    options = DataOptions(**{"num_workers": 0, "holdout": 0.1} | settings)
+    splitter = Splitter(open_source(options.checked_root(root), options), str(root), options)
+    return splitter.for_run(splitter.listed(), NOTHING)[0]
 
 
 def tiny(root, *more, config="quickstart"):
@@ -149,12 +153,12 @@ def packs(folder):
 
 
 def cached_count(folder):
-    """The records in a cache, but for thumbnails."""
+    """The records in a cache, but for digests and thumbnails."""
     count = 0
     for pack in packs(folder):
         with pack.open("rb") as file:
             sizes = [size - records.HEADER_BYTES for *_, size in records.scan(file)]
-            count += len(sizes) - sizes.count(THUMBNAIL.itemsize)
+            count += len(sizes) - sum(sizes.count(k.itemsize) for k in (DIGEST, THUMBNAIL))
     return count
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from toolkit.errors import BadValue
 
-FORMAT, FORMAT_KEY = 3, "layerwise_format"  # format 1 carries no number
+FORMAT, FORMAT_KEY = 4, "layerwise_format"  # format 1 carries no number
 
 Checkpoint = dict[str, Any]
 Migrations = Mapping[int, Sequence[Callable[[Checkpoint], None]]]  # by the format that they reach

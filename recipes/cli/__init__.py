@@ -20,6 +20,7 @@ from recipes.support import paths
 from recipes.support.catalogue import print_configs
 from recipes.support.data_options import DataOptions, options_with_dashes, options_without_section
 from recipes.support.outputs import claim_export, claim_file, claim_report
+from recipes.support.summary import printable
 
 _OUTPUTS: dict[str, Any] = {"output": claim_file, "json": claim_file}
 _OUTPUTS |= {"folder": claim_export, "save": claim_export, "report": claim_report}
@@ -95,11 +96,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         message = one_line(error)
         if message is None or os.environ.get("LAYERWISE_TRACEBACK"):
             raise
-        print(f"layerwise: error: {message}", file=sys.stderr)
+        print(f"layerwise: error: {printable(message)}", file=sys.stderr)
         raise SystemExit(2) from None
     finally:
         warnings.formatwarning = usual
 
 
 def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
-    return f"layerwise: warning: {message}\n"
+    lines = map(printable, f"layerwise: warning: {message}".split("\n"))
+    return "\n".join([*lines, ""])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.config.merge import CLASS_SETTINGS, Settings, as_list, merge
-from recipes.migrate import read_migrated_config
+from recipes.migrate.configs import read_migrated_config
 from recipes.support import limits, paths
 from recipes.support.catalogue import find_config, packaged_name
 from recipes.support.yaml_text import parse, read_config

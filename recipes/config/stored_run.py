@@ -28,8 +28,9 @@ from recipes.encoder.stored import (
 )
 from recipes.methods import Method
 from recipes.methods.base.stored_settings import BACKBONE_SETTINGS, backbone_settings, teacher_paths
-from recipes.migrate import read_migrated_config
+from recipes.migrate.configs import is_a_runs_config, read_migrated_config
 from recipes.support.paths import CONFIG, shard_files
+from recipes.support.secrets import WITHHELD, without_secrets
 from recipes.support.yaml_text import parse_config
 from toolkit.checkpoint.allowlist import Allowed, check_allowed
 from toolkit.checkpoint.load import CheckedCheckpoint, load_checkpoint
@@ -122,7 +123,7 @@ def merged_settings(request: Request, stored: StoredRun | None) -> Settings:
     if folder and (folder / CONFIG).is_file() and not request.configs:
         source, found = folder / CONFIG, read_migrated_config(folder / CONFIG)
     elif stored and stored.settings:
-        source, found = stored.path, stored.settings
+        source, found = stored.path, _with_its_secrets(stored)
     elif stored and not (request.configs or "model" in request.merged()):
         raise BadValue(f"{stored.path} was not written by `layerwise fit`: give its --config")
     else:
@@ -137,8 +138,34 @@ def merged_settings(request: Request, stored: StoredRun | None) -> Settings:
         if stored:
             _anchor_paths(base, Path(stored.state.working_dir).resolve())
         settings = reduce(merge, request.layers(packaged=False), base)
+        _check_none_withheld(settings, request, str(source))
         _check_inherited(settings, request.merged(packaged=False), str(source), stored is not None)
     return settings
+
+
+def _with_its_secrets(stored: StoredRun) -> Settings:
+    """A checkpoint's settings, from the `config.yaml` beside it if that is the same run's."""
+    file = stored.path.with_name(CONFIG)
+    whole = read_migrated_config(file) if is_a_runs_config(file) else {}
+    return whole if without_secrets(whole) == stored.settings else stored.settings
+
+
+def _check_none_withheld(settings: Settings, request: Request, name: str) -> None:
+    """A run can go on without a logger whose key its checkpoint lacks, but without nothing else."""
+    trainer = settings.get("trainer") or {}
+    loggers = as_list(trainer.get("logger"))
+    if len(kept := [one for one in loggers if WITHHELD not in str(one)]) < len(loggers):
+        trainer["logger"] = kept or None
+        if "trainer.logger" not in request.objects:
+            why = f"{name} does not keep its settings, which may be secret"
+            warnings.warn(f"this run goes on without a logger, as {why}", stacklevel=1)
+    for section in ("model", "data", "trainer"):
+        for key, value in (settings.get(section) or {}).items():
+            if WITHHELD in str(value):
+                raise BadValue(
+                    f"{name} does not keep the texts in {section}.{key}, which may be secret: give "
+                    "that setting again, or the run's config.yaml with --config"
+                )
 
 
 def _has_transformer(request: Request) -> bool:

@@ -19,17 +19,19 @@ from recipes.data.cache import NO_KEY, Cache, Keys, key_of
 from recipes.data.formats import decode
 from recipes.data.formats.picture import Picture
 from recipes.data.formats.reading import as_unreadable
+from recipes.support.data_options import option
 from recipes.support.inputs import Inputs
 from recipes.support.out_of_memory import oom_hint
 from recipes.support.paths import file_stamp
-from recipes.support.trained_on import Sketches
+from recipes.support.summary import printable
 from toolkit.errors import BadValue
 
 UNLABELLED, NO_GROUP = -1, 0
 STREAM_THEM = "Set data.storage to stream"
 _AT_ONCE = 50_000  # names: enough to be quick, and few enough to take little memory
-_FOR_EACH_IMAGE = ("labels", "numbers", "pixels", "shapes", "groups", "copies", "sketches")
+_FOR_EACH_IMAGE = ("labels", "numbers", "pixels", "shapes", "groups", "copies", "digests")
 Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 class Paths:
@@ -136,9 +138,10 @@ class Images:
     cache: DecodedImages | None = None
     shapes: Tensor | None = None  # each one's own height and width, if `pixels` has stretched it
     keeps_depth: bool = False  # without a range, give a file of more than 8 bits as floats
+    may_be_dark: bool = False  # as other such files of this set fill their type's range
     groups: Indices | None = None  # a key for each one's patient or part, or NO_GROUP
     copies: Indices | None = None  # a key that near-copies share, or NO_GROUP
-    sketches: Sketches | None = None  # by which a model knows them again
+    digests: Indices | None = None  # of each labelled one's pixels, or NO_GROUP if unreadable
 
     @classmethod
     def of(cls, source: Source, labels: Any) -> Self:
@@ -189,15 +192,14 @@ class Images:
         with as_unreadable(self.name(index)):
             inputs = picture.at_own_depth(self.inputs) if self.keeps_depth else self.inputs
             pixels = picture.pixels(inputs)
-        has_own_scale = picture.has_high_depth and not self.inputs.intensity
+        has_own_scale = picture.has_high_depth and not (self.inputs.intensity or self.may_be_dark)
         dim = 16 if pixels.dtype == torch.uint8 else 1 / 16
         if has_own_scale and pixels.max() < dim and picture.values.max() > 16:
+            why = "uses few of its bits, and comes out near black: give the range of its values as"
+            if not self.inputs.declared_depth:
+                raise BadValue(f"{printable(self.name(index))} {why} {option('intensity')}")
             # One text for all such files, which Python then shows once.
-            warnings.warn(
-                "a file of more than 8 bits uses few of them, and comes out near black: give "
-                "the range of its values as the intensity",
-                stacklevel=1,
-            )
+            warnings.warn(f"a file of more than 8 bits {why} the intensity", stacklevel=1)
         return pixels
 
     def read(self, index: int, min_side: int | None = None, seed: int = 0) -> Tensor:
@@ -214,8 +216,12 @@ class Images:
         as_they_are = inputs.channels == 3 and inputs.intensity is None
         return replace(self, inputs=inputs, pixels=self.pixels if as_they_are else None)
 
+    @property
+    def has_label(self) -> Mask:
+        return self.labels.numpy() != UNLABELLED
+
     def labelled(self) -> Self:
-        rows = np.flatnonzero(self.labels.numpy() != UNLABELLED)
+        rows = np.flatnonzero(self.has_label)
         return self if len(rows) == len(self) else self.take(rows)
 
     def take(self, indices: Indices) -> Self:
@@ -240,5 +246,5 @@ def evenly(rows: Indices, limit: int) -> Indices:
 def some_of(names: Sequence[object], count: int | None = None, shown: int = 5) -> str:
     """The first few, for a message."""
     more = (count or len(names)) - min(len(names), shown)
-    first = ", ".join(map(str, names[:shown]))
+    first = printable(", ".join(map(str, names[:shown])))
     return f"{first} and {more:,} more" if more > 0 else first

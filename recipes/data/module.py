@@ -18,18 +18,19 @@ from recipes.data.images import Images, Indices, evenly
 from recipes.data.loaders.evaluation import PADDING, PlainImages
 from recipes.data.loaders.seeding import BatchSeed
 from recipes.data.loaders.storage import Sizes, Storage
-from recipes.data.loaders.training import TrainingBatches, check_batch_values, checked_views
+from recipes.data.loaders.training import TrainingBatches, checked_views
 from recipes.data.loaders.worker_count import worker_count
 from recipes.data.loaders.workers import worker_loader
 from recipes.data.preprocess.resolve import describe_crop, for_new_run
 from recipes.data.preprocess.sample import Sample
 from recipes.data.sources import open_source
-from recipes.data.splits.fingerprint import StoredSplit, changes_since, fingerprint
+from recipes.data.splits.fingerprint import fingerprint
 from recipes.data.splits.sides import Splits
+from recipes.data.splits.stored import EarlierSplit, StoredSplit, changes_since, read_split
 from recipes.data.splitter import Splitter
 from recipes.support.data_options import DataOptions, option
 from recipes.support.inputs import USUAL_SIDE, Inputs
-from recipes.support.limits import check_settings
+from recipes.support.limits import MAX_BATCH_VALUES, check_settings
 from recipes.support.out_of_memory import add_oom_hint
 from recipes.support.paths import describe, is_named
 from recipes.support.trained_on import NOTHING
@@ -80,7 +81,7 @@ class ImageData(LightningDataModule):
         negative_labels: Whether a label such as -1 marks an image as "unlabelled", or is one of
             the "classes".
         group_column: The column with each image's patient, part or the like. No split divides one.
-        near_copies: Look for near-copies, and group them. Equal images are grouped in any case.
+        near_copies: Keep near-copies on one side of a hold-out, as equal images always are.
         crop_mode: How an image becomes square: "center" cuts its middle out, "squash" stretches it
             and "border" pads it. By default the pretrained model's, or else "center".
     """
@@ -146,7 +147,7 @@ class ImageData(LightningDataModule):
         self._loaded_for: object = None
         self._seed = BatchSeed()
         self._skips_unlabelled = False
-        self._stored_split: StoredSplit | None = None
+        self._earlier_split: EarlierSplit | None = None
 
     @property
     def views(self) -> list[Augment]:
@@ -177,8 +178,7 @@ class ImageData(LightningDataModule):
         self._skips_unlabelled = getattr(model, "skips_unlabelled", False)
         self.resolve(model, stage)
         if stage == "fit":
-            batch_size = min(self.batch_size, len(self.found.train))
-            check_batch_values(batch_size, self.views, self.inputs)
+            self.check_batch_limit(trainer)
             if trainer is None:
                 self.fit_batch_to_images()
             else:
@@ -186,48 +186,65 @@ class ImageData(LightningDataModule):
         elif trainer is None:  # no checkpoint is to come, so the images are loaded now
             _ = self.splits
 
-    def resolve(self, model: Any, stage: str) -> None:
-        """Decide the split and the preprocessing. A model's own are the defaults.
+    def check_batch_limit(self, trainer: Trainer | None) -> None:
+        """Refuse a batch that is too large. The images are listed only if their number decides."""
+        parts = trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
+        batch_size = self.global_batch_size // parts if self.global_batch_size else self.batch_size
+        channels = self.options.channels or self.inputs.channels
+        each = channels * sum((view.size or 0) ** 2 for view in self.views)
+        if batch_size * each > MAX_BATCH_VALUES:
+            values = min(batch_size, len(self._splitter.listed().train)) * each
+            if values > MAX_BATCH_VALUES:
+                raise BadValue(
+                    f"the views of one batch hold {values:,} values, past the limit of "
+                    f"{MAX_BATCH_VALUES:,}: lower the batch size, or their number or size"
+                )
 
-        No image is loaded yet, since Lightning reads a checkpoint only after `setup`.
+    def resolve(self, model: Any, stage: str) -> None:
+        """List the images and decide the preprocessing. A model's own are the defaults.
+
+        The images are split and loaded later, since Lightning reads a checkpoint after `setup`.
         """
         options, self._stage = self.options, stage
         if hasattr(model, "resolve_inputs"):
             self.image_size = options.image_size or model.image_size
             self.eval_crop = options.eval_crop_for(model.eval_crop, model.inputs)
         self._trained_on = getattr(model, "trained_on", NOTHING)
-        self.found = found = self._splitter.split(
-            self._trained_on,
-            getattr(model, "known_classes", ()),
-            self._stored_split,
-            getattr(model, "holdout_is_known", True),
-            self.trainer,
-        )
-        self._sample = Sample.of(self.found.train, 2 * self._sizes.side)
+        self.listed = self._splitter.listed(getattr(model, "known_classes", ()))
+        self._sample = Sample.of(self.listed.train, 2 * self._sizes.side)
         if hasattr(model, "resolve_inputs"):
             self._resolved = model.resolve_inputs(options, self._sample, stage)
         else:
             self._resolved = for_new_run(options, self._sample, None)
         self.inputs = self._resolved.inputs
-        sides = key_of([found.train.numbers, self._scored_labels])
-        if (wanted := (self.inputs, self._sizes, sides, found.classes)) != self._loaded_for:
-            self._loaded, self._loaded_for = None, wanted
-        for cached in ("test_images", "_fingerprint", "checksum"):
+        for cached in ("_split", "test_images", "checksum"):
             vars(self).pop(cached, None)
 
     @cached_property
-    def _fingerprint(self) -> torch.Tensor:
-        return fingerprint(self.found)
+    def _split(self) -> tuple[Splits, StoredSplit]:
+        """All ranks make this together, as they share the reading."""
+        settings = self.listed, self._trained_on, self._earlier_split, self.trainer
+        found, stored = self._splitter.for_run(*settings)
+        sides = key_of([found.train.numbers, found.scored_labels])
+        if (wanted := (self.inputs, self._sizes, sides, found.classes)) != self._loaded_for:
+            self._loaded, self._loaded_for = None, wanted
+        return found, stored
 
     @property
-    def _scored_labels(self) -> bytes:
-        return self.found.val.labels.numpy().tobytes() if self.found.val else b""
+    def found(self) -> Splits:
+        """The images that were `listed`, split into those that train and those that are scored."""
+        return self._split[0]
 
     @cached_property
     def checksum(self) -> int:
-        """Of the images' names, classes and splits, and of some of their pixels."""
-        pixels = (picture.values.tobytes() for picture in self._sample.pictures)
-        return key_of([self._fingerprint.numpy().tobytes(), self._scored_labels, *pixels])
+        """One number for all names, classes and sides, and for some images' pixels."""
+        found = self.found
+        pixels = (p.values.tobytes() for p in Sample.of(found.train, 2 * self._sizes.side).pictures)
+        return key_of([fingerprint(found).tobytes(), found.scored_labels, *pixels])
+
+    def has_other_images(self) -> bool:
+        """Than the run whose split it keeps."""
+        return bool(self._earlier_split and not self._earlier_split.lists(self._splitter.listed()))
 
     @property
     def _sizes(self) -> Sizes:
@@ -236,11 +253,11 @@ class ImageData(LightningDataModule):
     @property
     def splits(self) -> Splits:
         """The images that were `found`, ready to use. The first call decodes or caches them."""
-        trainer = self.trainer
+        trainer, found = self.trainer, self.found
         if self._loaded is None:
             if self._resolved.warning:
                 rank_zero_warn(self._resolved.warning)
-            splits = self.found.changed(lambda images: images.read_with(self.inputs))
+            splits = found.changed(lambda images: images.read_with(self.inputs))
             self._loaded = self.storage.load(splits, self._sizes, self.options.num_workers, trainer)
         device = trainer.strategy.root_device if trainer else torch.device("cpu")
         pixels = self._loaded.train.pixels
@@ -264,9 +281,9 @@ class ImageData(LightningDataModule):
                 f"accumulated): lower {setting}"
             )
 
-    def describe(self) -> dict[str, str]:
+    def describe(self, names_files: bool = True) -> dict[str, str]:
         """Rows for a summary. They count the images that are really used."""
-        splits = self.splits
+        splits = self.splits if names_files else replace(self.splits, remarks="")
         images = f"{self.name}: {replace(splits, train=self.training_images)}"
         sides = (self.found.train, self.found.val), (splits.train, splits.val)
         found, kept = (len(train) + len(val or ()) for train, val in sides)
@@ -303,21 +320,20 @@ class ImageData(LightningDataModule):
         self._seed.end()
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"images": self._fingerprint, "skips_unlabelled": self._skips_unlabelled}
-        return self._seed.state_dict() | own | {"holdout": self.options.holdout}
+        own = {"split": dict(vars(self._split[1])), "skips_unlabelled": self._skips_unlabelled}
+        return self._seed.state_dict() | own
 
     def keep_split(self, state_dict: dict[str, Any]) -> None:
-        """That of the run which stored this state, from the next `resolve` on."""
-        if state_dict["images"] is not None:
-            self._stored_split = StoredSplit(state_dict["images"], state_dict["holdout"])
+        """Keep the split of the run that stored this state, from the next `resolve` on."""
+        self._earlier_split = state_dict["split"] and read_split(state_dict["split"])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seed.load_state_dict(state_dict)
         self._skips_unlabelled = bool(state_dict["skips_unlabelled"])  # its epochs stay as long
-        if self.trainer and self._stage == "fit" and state_dict["images"] is not None:
+        if self.trainer and self._stage == "fit":
             self.keep_split(state_dict)
-            self.resolve(self.trainer.lightning_module, "fit")
-            if change := changes_since(state_dict["images"], self.found):
+            vars(self).pop("_split", None)
+            if self._earlier_split and (change := changes_since(self._earlier_split, *self._split)):
                 rank_zero_info(change)
 
     def on_exception(self, exception: BaseException) -> None:
@@ -333,7 +349,7 @@ class ImageData(LightningDataModule):
     def can_evaluate(self) -> bool:
         """Whether both splits have labels, as any accuracy needs."""
         val = self.found.val
-        return val is not None and bool((val.labels >= 0).any())
+        return val is not None and bool(val.has_label.any())
 
     @property
     def training_images(self) -> Images:
@@ -402,7 +418,7 @@ class ImageData(LightningDataModule):
 
     @property
     def bank_rows(self) -> Indices:
-        return evenly(np.flatnonzero(self.splits.train.labels.numpy() >= 0), self.bank_size)
+        return evenly(np.flatnonzero(self.splits.train.has_label), self.bank_size)
 
     def bank_dataloader(self) -> DataLoader:
         return self.plain_loader(self.splits.train, self.bank_rows)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from recipes.encoder.backbones import OWN, Architecture
 from recipes.encoder.classifier import Classifier
 from recipes.encoder.stock import find_stock, without_sources
-from recipes.migrate import migrate_checkpoint, migrate_export
+from recipes.migrate.models import digests_of, migrate_checkpoint, migrate_export
 from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
 from recipes.support.paths import EXPORT_CONFIG, EXPORT_TRAINED_ON, EXPORT_WEIGHTS
@@ -46,6 +46,7 @@ class StoredEncoder:
     trained_on: TrainedOn = NOTHING
     teacher: Weights = field(default_factory=dict)  # a method's EMA of `weights`
     prefers_teacher: bool = False  # as the method's paper evaluates that
+    is_ours: bool = False  # so `trained_on` was kept. Of another library's model nothing is known
 
     def __post_init__(self) -> None:
         check_sizes(MAX_SIDE, **{f"the image size in {self.name}": self.image_size})
@@ -69,6 +70,7 @@ class StoredEncoder:
                 TrainedOn.from_stored(about["trained_on"]["backbone"]),
                 weights_below(_TEACHER, everything),
                 bool(about["prefers_teacher"]),
+                is_ours=True,
             )
 
     @classmethod
@@ -103,6 +105,7 @@ class StoredEncoder:
                 Inputs.from_stored(config, name),
                 classifier,
                 trained_on["backbone"],
+                is_ours=True,
             )
 
 
@@ -119,16 +122,13 @@ def _verified(file: Path, sha256: str | None) -> bytes:
 
 
 def _trained_on(folder: Path, config: dict[str, Any]) -> dict[str, TrainedOn]:
-    """An export's backbone's and its classifier's. Their sketches may have been taken away."""
+    """An export's backbone's and its classifier's. Its owner may have removed their digests."""
     about, file = config["trained_on"], folder / EXPORT_TRAINED_ON
-    sketches = safetensors.torch.load(_verified(file, about["sha256"])) if file.is_file() else {}
+    lists = safetensors.torch.load(_verified(file, about["sha256"])) if file.is_file() else {}
     found = {}
     for part in ("backbone", "classifier"):
-        classes = about[part]["unlisted_classes"]
-        if about[part]["images"] and part not in sketches:
-            classes = [*classes, *config.get("classes", ())]
-        unlisted = [(classes, None)] if classes else []
-        found[part] = TrainedOn.from_stored({"sketches": sketches.get(part), "unlisted": unlisted})
+        is_complete = about[part]["is_complete"] and (part in lists or not about[part]["images"])
+        found[part] = TrainedOn(digests_of(lists.get(part)).numpy(), bool(is_complete))
     return found
 
 

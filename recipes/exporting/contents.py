@@ -11,6 +11,7 @@ import torch
 
 from recipes.encoder.stored import StoredEncoder
 from recipes.support.paths import EXPORT_CONFIG, EXPORT_TRAINED_ON, EXPORT_WEIGHTS
+from recipes.support.secrets import without_secrets
 from recipes.support.trained_on import NOTHING
 from toolkit.migrate import FORMAT
 
@@ -33,8 +34,8 @@ def export_files(
         {key: weight.clone(memory_format=dense) for key, weight in weights.items()},
         metadata={"format": "pt"},
     )
-    about["trained_on"], sketches = _trained_on(stored)
-    config = asdict(stored.architecture) | {
+    about["trained_on"], digests = _trained_on(stored)
+    config = without_secrets(asdict(stored.architecture), marks=False) | {
         "input_size": stored.image_size,
         "eval_crop": stored.eval_crop,
         **stored.inputs.as_stored(),
@@ -44,20 +45,19 @@ def export_files(
     }
     config |= {key: value for key, value in (others or {}).items() if key not in config}
     text = f"{json.dumps(config, indent=2)}\n"
-    return {EXPORT_WEIGHTS: content, EXPORT_CONFIG: text.encode()} | sketches
+    return {EXPORT_WEIGHTS: content, EXPORT_CONFIG: text.encode()} | digests
 
 
 def _trained_on(stored: StoredEncoder) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """What the config says, and the file of sketches if there are any."""
+    """What the config says, and the file of digests if there are any."""
     head = stored.classifier.trained_on if stored.classifier else NOTHING
     about: dict[str, Any] = {"sha256": None}
-    sketches = {}
+    digests = {}
     for part, own in (("backbone", stored.trained_on), ("classifier", head)):
-        classes = sorted({name for one in own.unlisted for name in one.classes})
-        about[part] = {"images": len(own.sketches), "unlisted_classes": classes}
-        if len(own.sketches):
-            sketches[part] = own.stored["sketches"].clone()
-    if not sketches:
+        about[part] = {"images": len(own.digests), "is_complete": own.is_complete}
+        if len(own.digests):
+            digests[part] = torch.tensor(own.digests)
+    if not digests:
         return about, {}
-    content = safetensors.torch.save(sketches)
+    content = safetensors.torch.save(digests)
     return about | {"sha256": hashlib.sha256(content).hexdigest()}, {EXPORT_TRAINED_ON: content}

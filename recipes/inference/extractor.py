@@ -44,7 +44,8 @@ class Extractor:
     options: DataOptions
     sample: Sample = field(default_factory=lambda: Sample([], []))  # of the images
     memory_advice: str | None = None
-    keeps_depth: bool = False  # as for `Images`
+    keeps_depth: bool = False  # this and the next are as for `Images`
+    may_be_dark: bool = False
 
     @classmethod
     def for_fitting(
@@ -69,7 +70,8 @@ class Extractor:
         inputs, own = resolved.inputs, encoder.inputs
         if options.intensity is None:
             inputs = replace(inputs, intensity=own.intensity, deep=own.deep)
-        return cls(encoder, inputs, device, options, sample, keeps_depth=not own.declared_depth)
+        depth = not own.declared_depth, resolved.inputs.deep
+        return cls(encoder, inputs, device, options, sample, None, *depth)
 
     def __post_init__(self) -> None:
         _ = self.width  # which raises an error for a size that the model cannot take
@@ -161,6 +163,7 @@ class Extractor:
             images.source,
             inputs=self.inputs,
             keeps_depth=self.keeps_depth,
+            may_be_dark=self.may_be_dark,
         )
         size, crop = self.encoder.image_size, self.encoder.eval_crop
         # A pretrained model's library decodes every pixel, and fewer would move its features.

@@ -91,14 +91,21 @@ def fit_logistic(
     return Fitted(Classifier(list(classes), weight.float().cpu(), bias.float().cpu()), penalty)
 
 
-def folds(labels: Tensor, groups: NDArray[np.int64] | None = None) -> list[Tensor]:
-    """Masks that share each class's groups evenly. A class's only group is in none."""
+def folds(
+    labels: Tensor, groups: NDArray[np.int64] | None = None, trains: NDArray[np.bool_] | None = None
+) -> list[Tensor]:
+    """Masks that share each class's groups evenly.
+
+    A class's only group is in none, and nor is a group with an image that always `trains`.
+    """
     own = labels.cpu().numpy()
     groups = np.arange(len(own)) if groups is None else groups
     _, first, groups = np.unique(groups, return_index=True, return_inverse=True)
     shuffled = torch.randperm(len(first), generator=torch.Generator().manual_seed(0)).numpy()
     by_class = shuffled[own[first][shuffled].argsort(stable=True)]
-    numbers = by_class.argsort() % _FOLDS
+    by_class = by_class if trains is None else by_class[~np.isin(by_class, groups[trains])]
+    numbers = np.full(len(first), -1)
+    numbers[by_class] = np.arange(len(by_class)) % _FOLDS
     classes, members = np.unique([own, groups], axis=1)
     numbers[members[np.bincount(classes)[classes] == 1]] = -1
     masks = (torch.from_numpy(numbers[groups] == number) for number in range(_FOLDS))

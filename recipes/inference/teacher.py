@@ -30,19 +30,19 @@ class Teacher:
             intensity=data.inputs.ranges,
             crop_mode=data.inputs.crop_mode,
             batch_size=min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128),
-            num_workers=worker_count(data.options.num_workers, data.found, trainer),
+            num_workers=worker_count(data.options.num_workers, data.listed, trainer),
             max_bad_share=data.options.max_bad_share,
         )
         device = trainer.strategy.root_device
         try:
-            self.extractor = Extractor.for_fitting(encoder, data.found.train, options, device)
+            self.extractor = Extractor.for_fitting(encoder, data.listed.train, options, device)
         except BadValue as error:
             raise BadValue(f"the teacher cannot be used: {error}") from error
         self.extractor.memory_advice = "Lower model.teacher_size, or take a smaller teacher"
         self.width, self.identity = self.extractor.width, self.extractor.identity
         self.cache = cache
         # Before any images are cached, which cost less to make again.
-        splits = filter(None, (data.found.train, data.found.val))
+        splits = data.listed.sides
         cache.reserved = sum(CachedFeatures(self.extractor, s, cache).lacking_bytes for s in splits)
 
     def cached(self, images: Images) -> CachedFeatures:

@@ -82,10 +82,9 @@ class Distillation(Method):
             return super().setup(stage)
         with isolate_rng(include_cuda=False):
             encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
-        if encoder.trained_on:  # its features give those labels away
-            own = self.labels_learnt
-            self.labels_learnt = own._replace(backbone=own.backbone | encoder.trained_on)
-            self._data.resolve(self, stage)
+        own = self.labels_learnt  # the teacher's features give away the labels that it has learnt
+        self.labels_learnt = own._replace(backbone=own.backbone | encoder.trained_on)
+        self._data.resolve(self, stage)
         super().setup(stage)
         cache = self._data.storage.cache(self.teacher_cache)
         self.teacher = Teacher(encoder, self._data, cache, self.trainer)

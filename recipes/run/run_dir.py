@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from recipes.migrate import is_a_runs_config
+from recipes.migrate.configs import is_a_runs_config
 from recipes.process import slurm
 from recipes.support.outputs import claimed
-from recipes.support.paths import BEST, CHECKPOINT, CONFIG, file_stamp
+from recipes.support.paths import CHECKPOINT, CONFIG, file_stamp
 from toolkit.errors import BadValue, ExistingFile, FolderInUse
 from toolkit.support.files import write_atomically
 
@@ -44,7 +44,6 @@ def claim(folder: Path, expected: str | None) -> Iterator[None]:
             raise FolderInUse(f"another run has just saved in {folder}: give the command again")
         if expected is None:
             write_atomically(folder / _UNSAVED, b"")
-            (folder / BEST).unlink(missing_ok=True)  # of a start that never saved
         try:
             yield
         finally:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
@@ -22,6 +23,7 @@ from recipes.run.callbacks.record import RunRecord
 from recipes.run.report import read_metrics
 from recipes.run.trainer import build_trainer, requeue_signal, saves_checkpoints
 from recipes.support.paths import CHECKPOINT
+from recipes.support.secrets import without_secrets
 from recipes.support.yaml_text import HEADER, parse_config
 from toolkit.errors import BadValue
 from toolkit.support.lightning_arguments import as_parsed_arguments
@@ -60,14 +62,15 @@ class Runner:
             parts.trainer[key] = value
         if request.path("run_dir") and not saves_checkpoints(parts.trainer):
             raise BadValue("run_dir needs checkpoints, which the trainer's settings turn off")
-        self.model = self._build_model(parts)
         run_id = self.stored.state.id if self.stored else secrets.token_hex(8)
-        state = RunState(text, request.packaged_configs, list(request.objects), run_id)
-        self._record = RunRecord(
-            self._folder, state, self.settings, self.stored, parts.pixel_baseline
-        )
+        shared = HEADER + yaml.safe_dump(without_secrets(self.settings), sort_keys=False)
+        state = RunState(shared, request.packaged_configs, list(request.objects), run_id)
+        self._record = RunRecord(self._folder, state, text, self.stored, parts.pixel_baseline)
         self._requeue_signal = requeue_signal(parts.trainer)
         self.trainer = build_trainer(parts, self._record, checkpoint)
+        if self.settings["data"]["image_size"]:  # at which the model is about to be tried
+            self.datamodule.check_batch_limit(self.trainer)
+        self.model = self._build_model(parts)
 
     def _find_the_run(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """Choose the folder, and return the settings and the checkpoint to resume from."""
@@ -101,10 +104,8 @@ class Runner:
             model.restore_preprocessing(stored.encoder, str(stored.path), resumes=True)
         model.hparams.clear()
         model.hparams.update(as_parsed_arguments(spec["class_path"], arguments | changes))
-        # A logger's settings may hold a password.
-        trainer = {k: v for k, v in self.settings["trainer"].items() if k != "logger"}
-        model.run_settings = self.settings | {"trainer": trainer}
-        if (trainer.get("max_epochs") or 0) < self.request.packaged_epochs:
+        model.run_settings = self.settings
+        if (self.settings["trainer"].get("max_epochs") or 0) < self.request.packaged_epochs:
             mark_as_trial(model)
         return model
 
@@ -144,6 +145,12 @@ class Runner:
         return run_dir.has_finished(self._folder, None if reached else self.settings)
 
     def _say_finished(self) -> None:
+        if self.stored and self.datamodule.has_other_images():
+            raise BadValue(
+                f"the run in {self.stored.path.parent} has finished, on other images than those of "
+                f"{self.datamodule.name}. Give a new run a run_dir of its own, or raise "
+                "trainer.max_epochs or max_steps to train this one on"
+            )
         if self.stored and self.trainer.is_global_zero:
             print(
                 f"The run in {self.stored.path.parent} has already finished, at step "

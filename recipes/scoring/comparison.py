@@ -1,41 +1,50 @@
 """Score several models on the same images, none of which any of them was trained on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from operator import or_
 from typing import Any
 
-from recipes.data.images import Images
-from recipes.data.splits.near_copies import are_among
+import numpy as np
+
+from recipes.data.images import Images, Indices, Mask, some_of
+from recipes.data.splits.groups import group_numbers, keys_of, with_their_groups
 from recipes.data.splitter import Splitter
 from recipes.encoder import Classifier
 from recipes.encoder.stored import StoredEncoder
 from recipes.inference.extractor import Extractor
 from recipes.inference.logistic import Fitted
-from recipes.scoring.judges import Answers, Features, Judges, knows_the_classes
+from recipes.scoring.judges import Answers, Features, Judges, fold_masks, known_classes, out_of_fold
 from recipes.support.data_options import option
-from recipes.support.summary import printable
+from recipes.support.summary import counted, printable
+from recipes.support.trained_on import TrainedOn
 from toolkit.errors import BadValue
+
+Result = dict[str, Any]
 
 
 @dataclass
 class Scored:
-    """One model. Its `answers` are by judge, for those that give probabilities."""
+    """One model's figures, and its `answers` by judge."""
 
-    result: dict[str, Any]
+    result: Result
     judges: Judges
     train: Features
     fitted: Fitted | None
     answers: dict[str, Answers]
 
     @cached_property
-    def out_of_fold(self) -> Answers:
-        assert self.fitted is not None
-        return self.judges.out_of_fold(self.train, self.fitted.penalty)
+    def training_folds(self) -> list[Answers]:
+        """The regression's answers for the training images, unless those are what was scored."""
+        if not self.fitted or self.result["folds"]:
+            return []
+        return out_of_fold(partial(self.judges.refitted, self.fitted.penalty), self.train)
 
 
 class Comparison:
+    """Scores on the given split, on a hold-out, or else on every label out of fold."""
+
     def __init__(
         self,
         splitter: Splitter,
@@ -44,81 +53,143 @@ class Comparison:
         temperature: float,
         balanced: bool,
     ) -> None:
-        self._near_copies, self._where = splitter.options.near_copies, splitter.where
+        self._splitter = splitter
         self._trained_on = reduce(or_, (model.trained_on for model in models))
-        self.splits = splitter.split(self._trained_on)
-        classes, labelled = self.splits.classes, self.splits.changed(Images.labelled)
+        self.splits = splits = splitter.for_evaluation(self._trained_on)
+        labelled = splits.changed(Images.labelled)
         self.train, self.val = labelled.train, labelled.val
-        self.judges = Judges(classes, k, temperature, balanced)
-        heads = [model.classifier for model in models] if classes else []
-        self._heads = [head for head in heads if head and knows_the_classes(head, classes)]
+        self.judges = Judges(splits.classes, k, temperature, balanced)
+        self._scored = self.val  # by kNN and the regression
+        if splits.unsplit and not splitter.options.holdout:
+            self._plan_folds()
+        heads = (model.classifier for model in models if model.classifier)
+        heads = (head for head in heads if known_classes(head, splits.classes).any())
         # What only a classifier was trained on may still score kNN and a new regression.
-        everything = reduce(or_, (head.trained_on for head in self._heads), self._trained_on)
-        self._unseen = splitter.split(everything).unseen if self._heads else self.splits.unseen
-        if not (self.train and (self.val or (self._heads and len(self._unseen)))):
+        self._learnt = [self._trained_on, *(head.trained_on for head in heads)]
+        if not (self.train and (self._scored or self._learnt[1:])):
             raise self._nothing_to_score()
+
+    def _plan_folds(self) -> None:
+        is_seen = self._is_seen(self.train)
+        masks = [scored for _, scored in fold_masks(self.train, is_seen)]
+        note = self._splitter.why_none_is_held_out(self.train, is_seen)
+        if masks:
+            self._scored = self.train.take(np.flatnonzero(np.any(masks, axis=0)))
+            note = f"{len(self._scored):,} are scored out of fold"
+            if is_seen.any():
+                note += f", but none of the {is_seen.sum():,} that the model was trained on"
+        self.splits = self.splits.noting(note)
+
+    def class_counts(self) -> dict[str, tuple[int, int]]:
+        return replace(self.splits, val=self._scored).class_counts()
+
+    def _is_seen(self, images: Images) -> Mask:
+        return np.isin(keys_of("digests", [images]), self._trained_on.digests)
+
+    def _given_away(self, trained_on: TrainedOn, near_copies: bool) -> Indices:
+        """Digests of the images that share a group with one that trained, now or earlier."""
+        sides = self.splits.sides
+        digests = keys_of("digests", sides)
+        trained = np.isin(digests, trained_on.digests)
+        trained[: len(sides[0])] |= not self.splits.unsplit
+        return digests[with_their_groups(trained, group_numbers(*sides, near_copies=near_copies))]
 
     def _nothing_to_score(self) -> BadValue:
         way_out = f"Give other images to score as {option('val_root')}"
         if not self.splits.classes:
             way_out = f"Give class folders, or a CSV as {option('labels')}"
+        found = printable(f"{self._splitter.where} has {self.splits}")
         return BadValue(
-            f"evaluate needs labelled images to fit and others to score, and {self._where} has "
-            f"{self.splits}. {way_out}"
+            f"evaluate needs labelled images to fit and others to score, and {found}. {way_out}"
         )
 
     def check_can_save(self, models: int) -> None:
-        if not self.val:
+        if not self._scored:
             raise self._nothing_to_score()
-        if models > 1 and self.splits.val_is_test:
-            assert self.train.sketches is not None
-            seen = are_among(self.train.sketches, self._trained_on.sketches, self._near_copies)
-            if seen.any() or self._trained_on.unlisted:
-                raise BadValue(
-                    "test images may not choose the model to save, and the training images would "
-                    f"favour one that was trained on them: give one model, or {option('val_root')}"
-                )
+        if models > 1 and self.splits.val_is_test and self._is_seen(self.train).any():
+            raise BadValue(
+                "test images may not choose the model to save, and the training images would "
+                f"favour one that was trained on them: give one model, or {option('val_root')}"
+            )
 
-    def score(self, name: str, extractor: Extractor) -> Scored:
+    def score(self, name: str, model: StoredEncoder, extractor: Extractor) -> Scored:
         judges, head = self.judges, extractor.encoder.classifier
         sides = [train := Features.of(extractor, self.train, "training")]
-        result: dict[str, Any] = {"model": name, "image_size": extractor.encoder.image_size}
+        sides += [Features.of(extractor, self.val, "validation")] if self.val else []
         counts = train.labels.bincount(minlength=len(judges.classes)).tolist()
-        result |= {"training_images": sum(counts), "validation_images": 0}
+        result: Result = {"model": name, "image_size": extractor.encoder.image_size}
+        result["trained_on_known_images"] = model.is_ours and model.trained_on.is_complete
+        result |= {"training_images": sum(counts), "validation_images": 0, "folds": 0}
         result["training_counts"] = dict(zip(judges.classes, counts, strict=True))
-        fitted, answers = None, {}
-        if self.val:
-            sides.append(val := Features.of(extractor, self.val, "validation"))
-            fitted = judges.fit(train)
-            result |= {"validation_images": len(val.images), "linear_penalty": fitted.penalty}
-            result |= judges.knn_scores(train, val)
-            answers["linear"] = judges.answers(fitted.classifier, [val])
-        if head and any(head is one for one in self._heads):
-            answers |= self._as_it_stands(name, head, sides)
+        answers = self._own_answers(head, sides, result) if head else {}
+        fitted = judges.fit(train) if self._scored else None
+        if fitted and self.val:
+            answers["knn"] = judges.knn(*sides)
+            answers["linear"] = judges.answers(fitted.classifier, sides[1:])
+        elif fitted:
+            linear = partial(judges.refitted, fitted.penalty)
+            for judge, answer in (("knn", judges.knn), ("linear", linear)):
+                if not (folds := out_of_fold(answer, train, self._is_seen(train.images))):
+                    raise self._nothing_to_score()
+                answers[judge], result["folds"] = Answers.joined(folds), len(folds)
+        if not answers:
+            raise self._nothing_to_score()
+        if fitted:
+            result["validation_images"] = len(answers["linear"].labels)
+            result["linear_penalty"] = fitted.penalty
+            images = counted(len(train.images), "training image")
+            source = "the other folds" if result["folds"] else images
+            result |= {"knn_fitted_on": source, "linear_fitted_on": source}
         for judge, own in answers.items():
-            result |= judges.scores(judge, own)
+            result |= judges.scores(judge, own) | self._distinct_scores(judge, own)
         return Scored(result, judges, train, fitted, answers)
 
-    def _as_it_stands(
-        self, name: str, head: Classifier, sides: Sequence[Features]
+    def _own_answers(
+        self, head: Classifier, sides: Sequence[Features], result: Result
     ) -> dict[str, Answers]:
-        unseen = [side.among(self._unseen) for side in sides]
-        if any(side.images for side in unseen):
-            return {"classifier": self.judges.answers(head, unseen)}
-        print(
-            f"The classifier of {printable(name)} is not scored, as any of these images may have "
-            f"trained a classifier here. Give others as {option('val_root')}."
-        )
-        return {}
+        """Of a model's own classifier, for all images of its classes that are new to it."""
+        classes = np.array(self.judges.classes)
+        if not (is_known := known_classes(head, self.judges.classes)).any():
+            return {}  # it is for another task
+        trained = self._given_away(reduce(or_, self._learnt), near_copies=False)
+        new = [side.take(~np.isin(keys_of("digests", [side.images]), trained)) for side in sides]
+        labels = np.concatenate([side.images.labels for side in new])
+        names, counts = np.unique(classes[labels[~is_known[labels]]], return_counts=True)
+        whose = f"The classifier of {printable(result['model'])}"
+        if len(names):
+            lacking = counted(counts.sum(), "image")
+            print(f"{whose} lacks {some_of(names.tolist())}: {lacking} not scored.")
+        if not is_known[labels].any():
+            print(
+                f"{whose} is not scored, as no image of its classes is new to the classifiers "
+                f"here. Give others as {option('val_root')}."
+            )
+            return {}
+        listed = counted(len(head.trained_on.digests), "earlier image")
+        result["classifier_fitted_on"] = listed if head.trained_on.is_complete else "unknown images"
+        result["classifier_lacks"] = dict(zip(names.tolist(), counts.tolist(), strict=True))
+        known = [side.take(is_known[side.images.labels.numpy()]) for side in new]
+        return {"classifier": self.judges.answers(head, known)}
+
+    def _distinct_scores(self, judge: str, answers: Answers) -> Result:
+        """The figures without the near-copies of any image that trained."""
+        if not self._splitter.options.near_copies:
+            return {}
+        trained_on = reduce(or_, self._learnt) if judge == "classifier" else self._trained_on
+        alike = self._given_away(trained_on, near_copies=True)
+        is_right = (answers.guesses.guess == answers.labels).numpy()
+        is_right = is_right[~np.isin(keys_of("digests", answers.sets), alike)]
+        top1 = float(is_right.mean()) if len(is_right) else None
+        return {f"{judge}_distinct_top1": top1, f"{judge}_distinct_images": len(is_right)}
 
     def merit(self, scored: Scored) -> float:
         """By which the model to save is chosen. Test images have no say."""
         key = "linear_balanced" if self.judges.balanced else "linear_top1"
         if not self.splits.val_is_test:
             return scored.result[key]
-        if not any(scored.out_of_fold.sets):
+        if not scored.training_folds:
             raise BadValue(
                 "test images may not choose the model to save, and the training images are too few "
                 "to cross-validate: give one model"
             )
-        return self.judges.scores("linear", scored.out_of_fold)[key]
+        return self.judges.scores("linear", Answers.joined(scored.training_folds))[key]

@@ -1,9 +1,8 @@
 """Classify one model's features in three ways: by kNN, a logistic regression and its own head."""
 
 import re
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +11,14 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from recipes.data.images import Images, Indices, some_of
+from recipes.data.images import Images, Indices, Mask
 from recipes.data.sources.labels import class_name
-from recipes.data.splits.groups import group_numbers
+from recipes.data.splits.groups import group_numbers, keys_of
 from recipes.encoder import Classifier
 from recipes.inference.extractor import Extractor
 from recipes.inference.logistic import Fitted, Guesses, class_weights, fit_logistic, folds
 from recipes.inference.scores import scores
-from recipes.support.progress import slow_progress
+from recipes.support.progress import Progress, slow_progress
 from recipes.support.trained_on import TrainedOn
 from toolkit.errors import BadValue
 from toolkit.support.neighbours import vote
@@ -45,9 +44,8 @@ class Features(NamedTuple):
     def labels(self) -> Tensor:
         return self.images.labels.to(self.values.device)
 
-    def among(self, checksums: np.ndarray) -> "Features":
-        assert self.images.sketches is not None
-        rows = np.flatnonzero(np.isin(self.images.sketches["checksum"], checksums))
+    def take(self, mask: Mask) -> "Features":
+        rows = np.flatnonzero(mask)
         return Features(self.images.take(rows), self.values[rows])
 
 
@@ -67,9 +65,10 @@ class Answers:
     def groups(self) -> Indices:
         return group_numbers(*self.sets)
 
-    def followed_by(self, other: "Answers") -> "Answers":
-        guesses = Guesses(*map(torch.cat, zip(self.guesses, other.guesses, strict=True)))
-        return Answers([*self.sets, *other.sets], guesses, self.classes)
+    @classmethod
+    def joined(cls, parts: Sequence["Answers"]) -> "Answers":
+        guesses = Guesses(*map(torch.cat, zip(*(part.guesses for part in parts), strict=True)))
+        return cls([images for part in parts for images in part.sets], guesses, parts[0].classes)
 
 
 @dataclass(frozen=True)
@@ -78,15 +77,18 @@ class Judges:
     k: int
     temperature: float
     balanced: bool
+    cross_validating: Progress = field(default_factory=lambda: slow_progress("Cross-validating"))
 
     def scores(self, judge: str, answers: Answers) -> dict[str, Any]:
         return scores(judge, answers.guesses.guess, answers.labels, answers.groups, self.classes)
 
-    def knn_scores(self, train: Features, val: Features) -> dict[str, Any]:
+    def knn(self, train: Features, val: Features) -> Answers:
+        """Its answers come without probabilities."""
         weights = class_weights(train.labels, len(self.classes)) if self.balanced else None
         bank = normalize(train.values)
-        guesses = vote(val.values, bank, train.labels, self.k, self.temperature, weights).cpu()
-        return scores("knn", guesses, val.images.labels, group_numbers(val.images), self.classes)
+        guess = vote(val.values, bank, train.labels, self.k, self.temperature, weights).cpu()
+        unknown = torch.full([len(guess)], torch.nan)
+        return Answers([val.images], Guesses(guess, unknown, unknown), self.classes)
 
     def fit(self, train: Features) -> Fitted:
         classifier, penalty = fit_logistic(
@@ -97,50 +99,55 @@ class Judges:
             balanced=self.balanced,
             progress=slow_progress("Fitting the logistic regression"),
         )
-        assert train.images.sketches is not None
-        return Fitted(replace(classifier, trained_on=TrainedOn(train.images.sketches)), penalty)
+        trained_on = TrainedOn(keys_of("digests", [train.images]))
+        return Fitted(replace(classifier, trained_on=trained_on), penalty)
+
+    def refitted(self, penalty: float, train: Features, val: Features) -> Answers:
+        """The answers of a regression with this penalty."""
+        problem, shown = (train.values, train.labels, self.classes), self.cross_validating
+        fitted = fit_logistic(*problem, penalty, balanced=self.balanced, progress=shown)
+        return self.answers(fitted.classifier, [val])
 
     def answers(self, classifier: Classifier, sides: Sequence[Features]) -> Answers:
-        """Its classes are matched with the data's by name."""
+        """Its classes are matched with the data's by name. It must know those of these images."""
         known = _names_for(classifier, self.classes)
         classes = list(dict.fromkeys([*self.classes, *known]))
         theirs, ours = ({name: n for n, name in enumerate(own)} for own in (known, classes))
         values = torch.cat([side.values for side in sides])
-        labels = torch.tensor([theirs[name] for name in self.classes], device=values.device)
+        labels = torch.tensor([theirs.get(name, 0) for name in self.classes], device=values.device)
         guesses = Guesses.of(classifier, values, labels[torch.cat([s.labels for s in sides])])
         guess = torch.tensor([ours[name] for name in known])[guesses.guess]
         return Answers([side.images for side in sides], guesses._replace(guess=guess), classes)
 
-    def out_of_fold(self, train: Features, penalty: float) -> Answers:
-        """For each training image, the answer of a regression that has not seen its group.
 
-        An image is left out if no other fold has its class.
-        """
-        rows = torch.zeros(0, dtype=torch.long)
-        answers = Answers([], Guesses(rows, torch.zeros(0), torch.zeros(0)), self.classes)
-        labels, progress = train.labels, slow_progress("Cross-validating")
-        for held in folds(labels, group_numbers(train.images)):
-            rest = train.values[~held], labels[~held], self.classes
-            fitted = fit_logistic(*rest, penalty, balanced=self.balanced, progress=progress)
-            rows = (held & torch.isin(labels, labels[~held])).nonzero()[:, 0].cpu()
-            side = Features(train.images.take(rows.numpy()), train.values[rows])
-            answers = answers.followed_by(self.answers(fitted.classifier, [side]))
-        return answers
+def fold_masks(images: Images, trains: Mask | None = None) -> list[tuple[Mask, Mask]]:
+    """For each fold, the images to fit on and those to score, which share no group.
+
+    An image is not scored if it always `trains`, or if no other fold has its class.
+    """
+    labels = images.labels.numpy()
+    held = (mask.numpy() for mask in folds(images.labels, group_numbers(images), trains))
+    masks = ((~own, own & np.isin(labels, labels[~own])) for own in held)
+    return [(rest, scored) for rest, scored in masks if scored.any()]
 
 
-def knows_the_classes(classifier: Classifier, classes: Sequence[str]) -> bool:
-    unknown = sorted(set(classes) - set(_names_for(classifier, classes)))
-    if 0 < len(unknown) <= len(classes) / 2:  # so it is no classifier for another task
-        message = f"the model's classifier is not scored, as it lacks {some_of(unknown)}"
-        warnings.warn(message, stacklevel=1)
-    return not unknown
+def out_of_fold(
+    judge: Callable[[Features, Features], Answers], train: Features, trains: Mask | None = None
+) -> list[Answers]:
+    """Each fold's answers from a judge that has seen only the other folds."""
+    return [judge(*map(train.take, masks)) for masks in fold_masks(train.images, trains)]
+
+
+def known_classes(classifier: Classifier, classes: Sequence[str]) -> Mask:
+    """Which of the data's classes a classifier has."""
+    return np.isin(classes, _names_for(classifier, classes))
 
 
 def _names_for(classifier: Classifier, classes: Sequence[str]) -> list[str]:
     """Its classes as the data would spell them: ImageNet's own folders go by WordNet id."""
     names = list(map(class_name, classifier.classes))
     subset = infer_imagenet_subset({"num_classes": len(names)})
-    if not subset or not all(_WORDNET_ID.fullmatch(name) for name in classes):
+    if not subset or not any(_WORDNET_ID.fullmatch(name) for name in classes):
         return names
     imagenet = ImageNetInfo(subset)
     # Libraries shorten the descriptions, and reword a few.

@@ -48,7 +48,7 @@ class DataOptions:
     group_column: str | None = None
     labelled: bool | None = None
     negative_labels: str | None = None
-    holdout: float = 0.1
+    holdout: float | None = None  # without one, `evaluate` scores out of fold
     near_copies: bool = True
     download_dir: str | Path = "data"
     image_size: int | None = None
@@ -66,10 +66,10 @@ class DataOptions:
         crop, workers, bad = self.eval_crop, self.num_workers or 0, self.max_bad_share
         if self.image_size is not None:
             check_sizes(MAX_SIDE, **{option("image_size"): self.image_size})
-        most, negative = MAX_PROCESSES, self.negative_labels
+        most, negative, held = MAX_PROCESSES, self.negative_labels, self.holdout
         check_settings(
             (option("eval_crop"), crop, crop is None or 0 < crop <= 1, "in (0, 1]"),
-            (option("holdout"), self.holdout, 0 < self.holdout < 1, "between 0 and 1"),
+            (option("holdout"), held, held is None or 0 < held < 1, "between 0 and 1"),
             (option("batch_size"), self.batch_size, self.batch_size >= 1, "positive"),
             (option("num_workers"), workers, 0 <= workers <= most, f"0 to {most}"),
             (option("max_bad_share"), bad, 0 <= bad <= 1, "a fraction from 0 to 1"),

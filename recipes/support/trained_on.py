@@ -1,56 +1,38 @@
 """The images whose labels a model was trained on, which must never score it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-
-# Enough to know an image again, and too little to show it. This is part of the stored format.
-SKETCH = np.dtype([("checksum", "<u8"), ("colour", "<f2", 3), ("shape", "<f2", 25)])
-Sketches = NDArray[np.void]
-
-
-class Unlisted(NamedTuple):
-    """Images of these classes, of which no sketches are at hand."""
-
-    classes: list[str]
-    split: Tensor | None = None  # their run's fingerprint, which names those that only validated
 
 
 @dataclass(frozen=True, eq=False)
 class TrainedOn:
-    sketches: Sketches = field(default_factory=lambda: np.zeros(0, SKETCH))
-    unlisted: Sequence[Unlisted] = ()
+    """A set of images, each known only by a one-way digest of its pixels."""
 
-    def __bool__(self) -> bool:
-        return bool(len(self.sketches) or self.unlisted)
+    digests: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    is_complete: bool = True  # or else the model may have learnt other images too
+
+    def __post_init__(self) -> None:
+        # Sorted, since a folder's order would give the classes away. 0 is an image not read.
+        object.__setattr__(self, "digests", np.unique(self.digests[self.digests != 0]))
 
     def __repr__(self) -> str:
-        return f"TrainedOn({len(self.sketches):,} sketches)" if self else "TrainedOn()"
+        return f"TrainedOn({len(self.digests):,} images)" if len(self.digests) else "TrainedOn()"
 
     def __or__(self, other: "TrainedOn") -> "TrainedOn":
-        if not (self and other):
-            return self or other
-        both = np.concatenate([self.sketches, other.sketches])
-        once = both[np.unique(both["checksum"], return_index=True)[1]]
-        return TrainedOn(once, [*self.unlisted, *other.unlisted])
+        both = np.concatenate([self.digests, other.digests])
+        return TrainedOn(both, self.is_complete and other.is_complete)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        content = stored["sketches"]
-        sketches = np.frombuffer(b"" if content is None else content.cpu().numpy(), SKETCH)
-        unlisted = [Unlisted(list(map(str, names)), split) for names, split in stored["unlisted"]]
-        return cls(sketches, unlisted)
+        return cls(stored["digests"].cpu().numpy(), bool(stored["is_complete"]))
 
-    @cached_property
-    def stored(self) -> dict[str, Any]:
-        sketches = torch.from_numpy(self.sketches.view(np.uint8).copy())
-        return {"sketches": sketches, "unlisted": list(map(list, self.unlisted))}
+    def as_stored(self) -> dict[str, Any]:
+        return {"digests": torch.from_numpy(self.digests), "is_complete": self.is_complete}
 
 
-NOTHING = TrainedOn()
+NOTHING, UNKNOWN = TrainedOn(), TrainedOn(is_complete=False)

@@ -11,7 +11,8 @@ from recipes.support.limits import MAX_CONFIG_BYTES, MAX_CONFIG_VALUES
 from toolkit.errors import BadValue
 from toolkit.migrate import FORMAT
 
-HEADER = f"# layerwise format {FORMAT}\n"  # of a config that `fit` writes
+HEADER_START = "# layerwise format "  # of a config that `fit` writes
+HEADER = f"{HEADER_START}{FORMAT}\n"
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -18,12 +18,15 @@ from toolkit.callbacks.features import (
 )
 from toolkit.errors import BadValue
 
+_ENOUGH_IMAGES = 16  # the rank of a few healthy features is low too
+
 
 class CollapseMonitor(FeatureMonitor):
     """Logs `val/feature_std` and `val/effective_rank`, and warns when training makes either low.
 
     The spread is that of unit-length features, as a root of the summed variances: 0 for one point,
     1 for features all over the sphere. The rank is RankMe (Garrido et al. 2023, arXiv:2210.02885).
+    Of fewer than 16 images it only logs them.
 
     Args:
         data: Images, with or without labels: a data set, a loader, or a function that makes a
@@ -67,7 +70,9 @@ class CollapseMonitor(FeatureMonitor):
             fractions = normalize(torch.linalg.svdvals(features), p=1, dim=0)
             rank = torch.special.entr(fractions).sum().exp().item()
         # Untrained networks often give nearly one feature for every image.
-        if trainer.global_step > 0 and not (std >= self.min_std and rank >= self.min_rank):
+        is_healthy = std >= self.min_std and rank >= self.min_rank
+        can_tell = len(features) >= _ENOUGH_IMAGES or math.isnan(std)
+        if trainer.global_step > 0 and can_tell and not is_healthy:
             rank_zero_warn(
                 f"the features have collapsed at step {trainer.global_step}: spread {std:.3g}, "
                 f"effective rank {rank:.3g} of {min(features.shape)}"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,21 +25,21 @@ def errors_naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def fresh_file(path: Path) -> Iterator[BinaryIO]:
+def fresh_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """In place of whatever has that name, so never through a link. It ends up on the disk."""
     path.unlink(missing_ok=True)
-    with path.open("xb") as file:
+    with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """For a file that is meant to be replaced, in a folder that one process writes to."""
+def write_atomically(path: Path, content: bytes | memoryview, private: bool = False) -> None:
+    """Replace a file in a folder that one process writes to. Only its owner reads a private one."""
     unfinished = partial_path(path)
     try:
         with errors_naming(path):
-            with fresh_file(unfinished) as file:
+            with fresh_file(unfinished, 0o600 if private else 0o666) as file:
                 file.write(content)
             unfinished.replace(path)
     finally:

@@ -88,7 +88,7 @@ class Entries:
         encoded = list(map(records.encode, self.keys[rows].tolist(), values))
         sizes = np.array([len(record) for record in encoded], np.int64)
         try:
-            self.cache.folder.mkdir(parents=True, exist_ok=True)
+            self.cache.create()
             if not encoded or not self.cache.make_room(int(sizes.sum())):
                 return not encoded
             start = self._append(encoded)

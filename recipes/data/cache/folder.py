@@ -45,6 +45,10 @@ class Cache:
         parent = Path(parent).expanduser() if parent else Path(torch.hub.get_dir()).parent
         return cls(parent / CACHE_FOLDER, round(gigabytes * 1e9))
 
+    def create(self) -> None:
+        """Make the folder for its owner alone, as it may hold pictures. One that exists stays."""
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+
     @property
     def is_used(self) -> bool:
         return self._spare is not None
@@ -116,6 +120,7 @@ class Cache:
         size, has_waited = None, False
         while not lock.is_locked and size != (size := self.used_bytes(kind)):
             try:
+                self.create()  # or the lock would, for all to read
                 lock.acquire(timeout=_PATIENCE_SECONDS)
             except Timeout:
                 if not has_waited:

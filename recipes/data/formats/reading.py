@@ -9,6 +9,7 @@ from torch import Tensor
 from recipes.data.formats import decode
 from recipes.data.formats.picture import TooLarge
 from recipes.support.inputs import Inputs
+from recipes.support.summary import printable
 from toolkit.errors import BadValue, FileProblem, Refusal
 
 
@@ -34,7 +35,7 @@ def as_unreadable(name: str) -> Iterator[None]:
     try:
         yield
     except TooLarge as error:
-        raise ImageTooLarge(f"cannot read {name}: {error}") from None
+        raise ImageTooLarge(printable(f"cannot read {name}: {error}")) from None
     except Exception as error:  # decoders raise many kinds on damaged input
         kind = "" if isinstance(error, Refusal | OSError) else f"{type(error).__name__}: "
-        raise UnreadableImage(f"cannot read {name}: {kind}{error}") from error
+        raise UnreadableImage(printable(f"cannot read {name}: {kind}{error}")) from error

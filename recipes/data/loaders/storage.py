@@ -87,7 +87,7 @@ class Storage:
 
     def _cached(self, splits: Splits, side: int, workers: int, progress: bool) -> Splits:
         cache = self.cache()
-        cache.folder.mkdir(parents=True, exist_ok=True)  # one that is no use is an error
+        cache.create()  # one that is no use is an error
         # Both splits first, so that neither evicts what the other needs.
         splits = splits.changed(lambda one: replace(one, cache=ReducedImages(cache, one, side)))
         for images in filter(None, (splits.train, splits.val)):

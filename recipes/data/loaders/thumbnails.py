@@ -1,4 +1,4 @@
-"""Read each image's thumbnail, by which its copies are found."""
+"""Read each image's digest, by which a model knows it again, or its whole thumbnail record."""
 
 from dataclasses import dataclass
 
@@ -16,45 +16,54 @@ from recipes.data.loaders.workers import BatchReader, Decoded
 from recipes.data.splits.near_copies import SIDE, THUMBNAIL, Thumbnails
 from recipes.support.inputs import Inputs
 
+DIGEST = np.dtype([("digest", "<i8")])
 _IMAGES_IN_A_TASK = 128
 
 
-def read_thumbnails(
-    images: Images, workers: int, progress: bool, cache: Cache | None = None
+def read_records(
+    images: Images, kind: np.dtype, workers: int, progress: bool, cache: Cache | None
 ) -> Thumbnails:
-    records = np.zeros((len(images), THUMBNAIL.itemsize), np.uint8)
+    """A DIGEST or a THUMBNAIL for each image. That of an unreadable one is all zeros."""
+    records = np.zeros((len(images), kind.itemsize), np.uint8)
     rows, entries = np.arange(len(images)), None
     if cache:
-        entries = Entries(cache, ["thumbnails", DECODERS], images.cache_keys())
+        entries = Entries(cache, [str(kind), DECODERS], images.cache_keys())
         for row, kept in enumerate(entries.read(rows)):
             records[row] = 0 if kept is None else kept
         rows = rows[~records.any(axis=1)]
     title = "Looking for copies" if progress and len(rows) > _IMAGES_IN_A_TASK else None
     any_number = UnreadableFiles(len(images), 1)
-    for (batch,), done, _ in _Reader(images).batches(
+    for (batch,), done, _ in _Reader(images, kind).batches(
         rows, _IMAGES_IN_A_TASK, workers, any_number, title
     ):
         records[done.numpy()] = batch.numpy()
         if entries:
             entries.add(done.numpy(), batch.numpy())
-    return records.view(THUMBNAIL)[:, 0]
+    return records.view(kind)[:, 0]
 
 
 @dataclass
 class _Reader(BatchReader):
     images: Images
+    kind: np.dtype
 
     def read(self, task: Indices) -> Decoded:
         records, rows, _ = Decoded.of_each(task, self._record)
-        batch = torch.stack(records) if records else torch.zeros(0, THUMBNAIL.itemsize)
+        batch = torch.stack(records) if records else torch.zeros(0, self.kind.itemsize)
         return Decoded([batch], rows, [])  # whoever needs an unreadable image will report it
 
     def _record(self, index: int) -> Tensor:
-        return torch.from_numpy(thumbnail(self.images.picture(index, 2 * SIDE)).view(np.uint8))
+        picture, record = self.images.picture(index, 2 * SIDE), np.zeros(1, self.kind)
+        # Stored models hold these digests, so neither this line nor that size may change.
+        digest = key_of([np.ascontiguousarray(picture.values), str(picture.values.shape)])
+        record["digest"] = np.uint64(digest).view(np.int64)
+        if self.kind == THUMBNAIL:
+            record["colour"], record["shape"] = thumbnail(picture)
+        return torch.from_numpy(record.view(np.uint8))
 
 
-def thumbnail(picture: Picture) -> Thumbnails:
-    """An array of one. It depends on no setting, and but for its checksum on no scale of values."""
+def thumbnail(picture: Picture) -> tuple[np.ndarray, np.ndarray]:
+    """An image's mean colour and its shape, which depend on no setting and no scale of values."""
     if picture.bands in (1, 3) and not picture.has_high_depth:
         values = picture.pixels(Inputs()).permute(1, 2, 0).numpy()
     else:
@@ -69,9 +78,4 @@ def thumbnail(picture: Picture) -> Thumbnails:
     shape -= shape.mean()
     some = values[:: len(values) // SIDE + 1].reshape(-1, bands)
     colour = np.abs(some.mean(axis=0))[[0, bands // 2, -1]] + 1e-9
-
-    record = np.zeros(1, THUMBNAIL)
-    record["checksum"] = key_of([np.ascontiguousarray(picture.values), str(picture.values.shape)])
-    record["colour"] = colour / np.linalg.norm(colour)
-    record["shape"] = 0 if is_blank else shape / np.linalg.norm(shape)
-    return record
+    return colour / np.linalg.norm(colour), 0 * shape if is_blank else shape / np.linalg.norm(shape)

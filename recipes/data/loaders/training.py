@@ -19,9 +19,8 @@ from recipes.data.loaders.streaming import RandomCropReader
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.workers import ReaderPool
 from recipes.support.data_options import option
-from recipes.support.inputs import Inputs
-from recipes.support.limits import MAX_BATCH_VALUES, MAX_VIEWS, check_settings
-from toolkit.errors import BadType, BadValue
+from recipes.support.limits import MAX_VIEWS, check_settings
+from toolkit.errors import BadType
 from toolkit.support.devices import upload, upload_together
 from toolkit.support.lightning_internals import next_batch_index
 
@@ -46,15 +45,6 @@ def check_is_view(view: object) -> None:
         raise BadType(
             f"a view must be an Augment itself, and a {type(view).__name__} would never be called: "
             "views are computed together, on the device. Put other changes into a Dataset"
-        )
-
-
-def check_batch_values(batch_size: int, views: Sequence[Augment], inputs: Inputs) -> None:
-    values = batch_size * inputs.channels * sum((view.size or 0) ** 2 for view in views)
-    if values > MAX_BATCH_VALUES:
-        raise BadValue(
-            f"the views of one batch hold {values:,} values, past the limit of "
-            f"{MAX_BATCH_VALUES:,}: lower the batch size, or their number or size"
         )
 
 

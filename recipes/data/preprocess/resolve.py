@@ -23,6 +23,7 @@ from recipes.support.summary import counted
 from toolkit.errors import BadValue
 
 _DIM = 1 / 16  # of a range
+_ENOUGH = 4  # images: fewer may just be dark
 _MOST = 0.7  # of an image
 
 
@@ -102,7 +103,8 @@ def _resolve(
     intensity = checked_intensity(options.intensity, channels, option(""))
     for_high_depth = bool(high_depth)
     if intensity:  # which may be meant for many 8-bit pictures, and not for a stray 16-bit one
-        for_high_depth &= _outermost(intensity)[1] > 255 or len(high_depth) >= len(pictures) / 2
+        are_most = for_high_depth and len(high_depth) >= len(pictures) / 2
+        for_high_depth = are_most or _outermost(intensity)[1] > 255
     elif keeps_range or (model.intensity and (model.deep or not high_depth)):
         intensity, for_high_depth = model.intensity, model.deep
     elif pictures and not is_plain:
@@ -130,6 +132,8 @@ def _resolve(
     if any(picture.from_pages for picture in pictures):
         description += "; a file's pages count as its channels"
     warning = None if "intensity" in measured else _misfit(measurement, inputs, high_depth)
+    if warning and not (options.intensity or keeps_range):  # nobody has chosen this range for them
+        raise BadValue(f"{warning}, or give the range that is used if that is right for them")
     return Resolved(inputs, description, warning, "intensity" in measured)
 
 
@@ -144,16 +148,17 @@ def _misfit(measurement: Measurement, inputs: Inputs, high_depth: list[Picture])
     channels = [values for values in measurement.scaled(ranges) if values.size] if ranges else []
     if not channels:
         return None
+    are_many = len(high_depth) >= _ENOUGH or not (high_depth and inputs.intensity)
+    (low, high), own = _outermost(ranges or ()), _outermost(measurement.ranges())
     if np.mean([np.mean((values < 0) | (values > 1)) for values in channels]) > 0.5:
         how = "mostly lie outside"
-    elif 0 < max(np.ptp(np.quantile(values, [0.001, 0.999])) for values in channels) <= _DIM:
+    elif are_many and max(map(np.ptp, channels)) > 0 and np.ptp(own) <= _DIM * (high - low):
         how = "fill only a small part of"
     else:
         return None
-    used, own = (spelt(_outermost(pairs or ())) for pairs in (ranges, measurement.ranges()))
     return (
-        f"the images' values {how} the intensity range {used}, so they come out flat. "
-        f"Their own is about {own}: give it as {option('intensity')}"
+        f"the images' values {how} the intensity range {spelt((low, high))}, so they come out "
+        f"flat. Their own is about {spelt(own)}: give it as {option('intensity')}"
     )
 
 

@@ -51,7 +51,7 @@ def _all_parts(
     if options.labels:
         folders = [root, val_root] if is_folder(val_root) else [root]
         parts = table_parts(Path(options.labels).expanduser(), folders, options)
-        if val_root is None or ("val" in parts and parts["val"].has_labels):
+        if val_root is None or GIVEN in parts:
             return parts
     elif _is_image_folder(root):
         parts = _folder_parts(root, val_root, options)

@@ -62,11 +62,14 @@ def interpret(
     wants_labels = options.labelled is not False
     one_hot = _one_hot(values, rest) if wants_labels and not options.label_column else None
     label = None if one_hot else label_column(others, options, where)
+    needs_label = is_label_table and wants_labels and label is None and not one_hot
+    if needs_label and len(rest) == 1 and not _names_splits(rest[0], values[rest[0]]):
+        label = rest[0]  # whatever its name, as no other column could hold them
     if options.split_column is None:
         candidates = [name for name in others if name != label and name not in (one_hot or ())]
         split = _split_column({name: values[name] for name in candidates}, where)
     rest = [name for name in rest if name != split and not _names_splits(name, values[name])]
-    if is_label_table and wants_labels and label is None and not one_hot and rest:
+    if needs_label and label is None and rest:
         if len(rest) > 1:
             raise _unclear_labels(rest, where, _why_not_one_hot({n: values[n] for n in rest}))
         label = rest[0]
@@ -119,7 +122,7 @@ def has_usual_name(name: object, options: DataOptions) -> bool:
 def may_hold_splits(name: object, some_values: Sequence[Any], options: DataOptions) -> bool:
     if plain_name(name) in (*_SPLIT_NAMES, plain_name(options.split_column)):
         return True
-    are_flags = splits_in(str(name)) and _flags(some_values)
+    are_flags = _asks_for_a_split(name) and _flags(some_values)
     return bool(are_flags) or any(isinstance(v, str) and split_named(v) for v in some_values)
 
 
@@ -167,6 +170,8 @@ def label_column(columns: Sequence[Any], options: DataOptions, where: object) ->
         return named_column(columns, options.label_column, "label_column", where)
     usual = [column for column in columns if plain_name(column) in LABEL_NAMES]
     usual = [column for column in usual if plain_name(column) == "label"] or usual
+    # Label Studio's name for them counts only where there is no other.
+    usual = [column for column in usual if plain_name(column) != "choice"] or usual
     if len(usual) > 1:
         raise _unclear_labels(usual, where)
     return usual[0] if usual else None
@@ -228,6 +233,11 @@ def _from_one_hot(marked: Mapping[Any, Any]) -> Labels:
     return Labels(places, classes, are_declared=True)
 
 
+def _asks_for_a_split(name: object) -> bool:
+    """Whether a column's whole name is such as `test` or `is_valid`."""
+    return plain_name(name).removeprefix("is") in SPLITS
+
+
 def _names_splits(name: object, values: Sequence[Any]) -> bool:
     splits = set(filter(None, map(split_named, _few(values))))
     return bool(splits) if plain_name(name) in _SPLIT_NAMES else TRAIN in splits and len(splits) > 1
@@ -241,7 +251,7 @@ def _split_column(values: Mapping[Any, Sequence[Any]], where: object) -> Any:
     unclear = clear or [
         name
         for name, cells in values.items()
-        if (splits_in(str(name)) and _flags(cells))
+        if (_asks_for_a_split(name) and _flags(cells))
         or (plain_name(name) in _SPLIT_NAMES[:2] and len(_few(cells)) > 1)
     ]
     if unclear:

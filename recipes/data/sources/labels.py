@@ -137,16 +137,11 @@ def _are_measurements(classes: Sequence[str]) -> bool:
 
 
 def _combinations(classes: Sequence[str]) -> list[str]:
-    """Not "golden retriever": its words are no classes, and are not added to other classes."""
+    """Lists, and names such as "rust scab" whose every word is a class too."""
     if lists := [name for name in classes if name[0] in "[{" and "," in name]:
         return lists
-    tags = {name: frozenset(_TAG.findall(name)) for name in classes}
-    sets, several = set(tags.values()), [name for name in classes if len(tags[name]) > 1]
-    many = len(classes) / 10
-    extended = [n for n in several if any(tags[n] - {tag} in sets for tag in tags[n])]
-    if len(frozenset().union(*sets)) < len(classes) and len(extended) >= many:
-        return extended
-    made_of_classes = [name for name in several if all(tag in tags for tag in tags[name])]
-    if len(made_of_classes) >= many:
-        return made_of_classes
-    return [name for name in made_of_classes if re.search("[,;|]", name)]
+    tags = {name: _TAG.findall(name) for name in classes}
+    combined = [n for n in classes if len(tags[n]) > 1 and all(tag in tags for tag in tags[n])]
+    if len(combined) >= len(classes) / 10:
+        return combined
+    return [name for name in combined if re.search("[,;|]", name)]

@@ -27,6 +27,7 @@ class Part:
     why_no_labels: str | None = None
     unused_folders: Sequence[str] = ()
     is_test: bool = False  # though it is given to validate
+    remarks: str = ""  # like `note`, but with the names of files
 
     @classmethod
     def of(cls, source: Source, meaning: Meaning) -> Self:
@@ -47,7 +48,7 @@ class Part:
             rows[split or TRAIN].append(row)
         return {
             split: replace(self, images=self.images.take(np.array(rows[split])))
-            for split in (TRAIN, *VALIDATION)
+            for split in (TRAIN, GIVEN, *VALIDATION)
             if split in rows
         }
 

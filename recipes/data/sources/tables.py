@@ -22,7 +22,7 @@ from recipes.data.sources.folders import in_folder_order
 from recipes.data.sources.image_column import cell_text, find_image_column
 from recipes.data.sources.json_file import read_json
 from recipes.data.sources.part import Part
-from recipes.data.sources.split_names import TRAIN, VALIDATION
+from recipes.data.sources.split_names import GIVEN, TRAIN, VALIDATION
 from recipes.support.data_options import DataOptions
 from recipes.support.paths import JSON_TABLES
 from toolkit.errors import BadValue
@@ -67,30 +67,31 @@ def own_table_parts(table: Path, options: DataOptions) -> dict[str, Part]:
 def table_parts(
     path: Path, folders: Sequence[Path], options: DataOptions, is_for_labels: bool = True
 ) -> dict[str, Part]:
-    """By split. All images in `folders` are used, of which a second is for validation."""
+    """By split. All images in `folders` are used, and a second's validate if any has a label."""
     finder, remarks = Finder(path, folders), _Remarks()
     labels, splits, groups, meaning = _read(path, finder, options, is_for_labels, remarks)
     if remarks.counts:
         rank_zero_warn(f"{path}: {remarks}")
-    ignored = 0
-    if folders:
-        ignored = sum(listing.ignored for listing in finder.listings)
-        for file in filterfalse(labels.__contains__, finder.paths):
-            labels[file] = UNLABELLED
-            remarks.add("images without a row", file)
     prefixes, by_folder = list(map(prefix_of, finder.folders)), finder.split_prefixes
+    listings = finder.listings if folders else []
+    if listings[1:] and all(labels.get(f, UNLABELLED) == UNLABELLED for f in listings[1].paths):
+        for file in listings.pop().paths:  # which that folder's own layout may label
+            labels.pop(file, None)
+        prefixes.pop()
+    ignored = sum(listing.ignored for listing in listings)
+    for file in filterfalse(labels.__contains__, (f for one in listings for f in one.paths)):
+        labels[file] = UNLABELLED
+        remarks.add("images without a row", file)
     del finder  # and its indices
     files = sorted(labels, key=in_folder_order)  # so that sorting the table changes nothing
     places = np.fromiter(map(labels.__getitem__, files), np.int64, len(files))
     source = Files(paths=Paths(files), prefix=prefixes[0])
-    note = meaning.note + (f"; {remarks}" if remarks.counts else "")
     keys = (
         np.array([groups.get(file, NO_GROUP) for file in files]) if options.group_column else None
     )
-    meaning = meaning._replace(
-        labels=meaning.labels._replace(places=places), groups=keys, note=note
-    )
-    whole = replace(Part.of(source, meaning), ignored=ignored)
+    meaning = meaning._replace(labels=meaning.labels._replace(places=places), groups=keys)
+    remarked = f"; {remarks}" if remarks.counts else ""
+    whole = replace(Part.of(source, meaning), ignored=ignored, remarks=remarked)
     if not (splits or by_folder or prefixes[1:]):
         return {TRAIN: whole}
     sides = list(map(splits.get, files))
@@ -99,9 +100,10 @@ def table_parts(
             s or (split if f.startswith(prefix) else None)
             for f, s in zip(files, sides, strict=True)
         ]
-    for prefix in prefixes[1:]:
+    for prefix in prefixes[1:]:  # the table's own `val` rows join them
         sides = [
-            VALIDATION[0] if f.startswith(prefix) else s for f, s in zip(files, sides, strict=True)
+            GIVEN if f.startswith(prefix) or s == VALIDATION[0] else s
+            for f, s in zip(files, sides, strict=True)
         ]
     return whole.by_split(sides)
 

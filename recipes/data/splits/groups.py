@@ -1,23 +1,25 @@
-"""Images that must stay on one side of a split: those of a stated group, and near-copies."""
+"""Images that must stay on one side of a split: a stated group, equal images and near-copies."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from recipes.data.images import NO_GROUP, Images, Indices
+from recipes.data.images import NO_GROUP, Images, Indices, Mask
 
 Pairs = tuple[Indices, Indices]
 
 
-def group_numbers(*sets: Images) -> Indices:
+def group_numbers(*sets: Images, near_copies: bool = True) -> Indices:
     """For these sets' images, one set after another: the first row of each one's group."""
-    kinds = [one.groups for one in sets], [one.copies for one in sets]
-    pairs = []
-    for kind in kinds:
-        keys = [
-            np.full(len(one), NO_GROUP) if own is None else own
-            for one, own in zip(sets, kind, strict=True)
-        ]
-        pairs.append(with_equal_keys(np.concatenate(keys)))
+    kinds = ("groups", "digests", "copies") if near_copies else ("groups", "digests")
+    pairs = (with_equal_keys(keys_of(kind, sets)) for kind in kinds)
     return connected_components(sum(map(len, sets)), *pairs)
+
+
+def keys_of(kind: str, sets: Sequence[Images]) -> Indices:
+    """The `groups`, `digests` or `copies` of these sets' images, or NO_GROUP where one has none."""
+    keys = ((len(one), getattr(one, kind)) for one in sets)
+    return np.concatenate([np.full(count, NO_GROUP) if own is None else own for count, own in keys])
 
 
 def with_equal_keys(keys: np.ndarray) -> Pairs:
@@ -39,6 +41,12 @@ def connected_components(count: int, *pairs: Pairs) -> Indices:
     return roots
 
 
-def with_their_groups(marked: np.ndarray, groups: Indices) -> np.ndarray:
+def keys_of_sets(count: int, *pairs: Pairs) -> Indices:
+    """A key for each set of rows that pairs join, and NO_GROUP for a row that is alone."""
+    roots = connected_components(count, *pairs)
+    return np.where(np.bincount(roots)[roots] > 1, roots + 1, NO_GROUP)
+
+
+def with_their_groups(marked: Mask, groups: Indices) -> Mask:
     """A mask of every image that shares its group with a marked one."""
     return np.isin(groups, groups[marked])

@@ -3,10 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from recipes.data.images import NO_GROUP, UNLABELLED, Images
+from recipes.data.images import NO_GROUP, Images, Mask
 from recipes.data.splits.groups import group_numbers
-
-Mask = NDArray[np.bool_]
 
 
 def held_out(
@@ -16,7 +14,7 @@ def held_out(
 
     `names` are checksums of the labelled images. The two masks hold those whose side is settled.
     """
-    groups, rows = group_numbers(images), np.flatnonzero(images.labels.numpy() != UNLABELLED)
+    groups, rows = group_numbers(images), np.flatnonzero(images.has_label)
     labels, own = images.labels.numpy()[rows], groups[rows]
     if images.groups is not None:
         stated = images.groups[rows]

@@ -1,10 +1,9 @@
-"""Find near-copies: images whose thumbnails are far closer than those of look-alikes.
+"""Find near-copies: images whose thumbnails are far closer than is usual in their data set.
 
-No fixed distance serves both photos and, say, product shots on white. So a pair's cosine distance
-is set against the distance from each of the two to a further neighbour.
+No fixed distance serves both photos and, say, product shots on white. So the cosine distance
+within a set of near-copies is compared with the distance to images outside it.
 """
 
-import hashlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,131 +12,138 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from recipes.data.images import NO_GROUP, Indices
-from recipes.data.splits.groups import Pairs, connected_components, with_equal_keys
-from recipes.support.progress import Progress, silent
-from recipes.support.trained_on import SKETCH, Sketches
+from recipes.data.images import Indices, evenly
+from recipes.data.splits.groups import Pairs, connected_components, keys_of_sets, with_equal_keys
+from recipes.support.progress import Progress
 
 SIDE = 16
 # The shape is the grey thumbnail, centred and of unit length. An unreadable image is all zeros.
-THUMBNAIL = np.dtype([("checksum", "<u8"), ("colour", "<f2", 3), ("shape", "<f2", SIDE**2)])
+THUMBNAIL = np.dtype([("digest", "<i8"), ("colour", "<f2", 3), ("shape", "<f2", SIDE**2)])
 Thumbnails = NDArray[np.void]
 
 _CANDIDATES, _FURTHEST = 8, 50  # ranks among an image's neighbours
-_BEFORE_ALIGNING, _AFTER_ALIGNING, _FOR_SKETCHES = 0.6, 1 / 15, 1 / 10  # of the further distance
+_BEFORE_ALIGNING, _AFTER_ALIGNING = 0.6, 1 / 15  # of the distance to outside images
 _LARGE_SET = 8000  # in a smaller one, a further neighbour is less alike
 _SAME_COLOUR = 0.98  # a cosine
 _MAX_SHIFT = 0.8  # pixels of a thumbnail
-_CELL, _CELLS_SEARCHED, _AT_ONCE = 1024, 12, 512
+_DENSER = 2  # a neighbour whose own neighbours are this much closer lies in another cloud
+_LEAF, _TREES, _ROUNDS = 1024, 8, 3
 
 
-def copy_keys(thumbnails: Thumbnails, labels: Indices, near: bool, progress: Progress) -> Indices:
-    """A key that equal images share, and with `near` their near-copies. NO_GROUP for the rest."""
-    pairs = [with_equal_keys(thumbnails["checksum"])]
-    if near and len(rows := _distinct(thumbnails)) > 1:
-        # A neighbour from another class would make a class of look-alikes one set of copies.
-        _, classes, sizes = np.unique(labels[rows], return_inverse=True, return_counts=True)
-        ranks = (sizes[classes] - 1).clip(_CANDIDATES, _FURTHEST)
-        one, other = _near_copies(thumbnails[rows], ranks, progress)
+def copy_keys(thumbnails: Thumbnails, labels: Indices, progress: Progress) -> Indices:
+    """A key that equal images and near-copies share. NO_GROUP for the rest."""
+    count, pairs = len(thumbnails), [with_equal_keys(thumbnails["digest"])]
+    roots = connected_components(count, *pairs)
+    has_shape = thumbnails["shape"].any(axis=1)  # as a blank image has not
+    # A large set fills its images' lists of neighbours. So one image then stands for it, and
+    # the search is repeated, which joins the parts of a burst.
+    for _ in range(_ROUNDS):
+        rows = np.flatnonzero((roots == np.arange(count)) & has_shape)
+        if len(rows) < 2:
+            break
+        one, other = _near_copies(thumbnails[rows], labels[rows], progress)
         pairs.append((rows[one], rows[other]))
-    roots = connected_components(len(thumbnails), *pairs)
-    return np.where(np.bincount(roots)[roots] > 1, roots + 1, NO_GROUP)
+        roots = connected_components(count, *pairs)
+        if np.bincount(roots[rows]).max() <= _CANDIDATES:
+            break
+    return keys_of_sets(count, *pairs)
 
 
-def sketches_of(thumbnails: Thumbnails) -> Sketches:
-    """Sums of each thumbnail's pixels with fixed random signs, which roughly keep distances."""
-    width = SKETCH["shape"].shape[0]
-    bits = np.frombuffer(hashlib.shake_128(b"layerwise").digest(SIDE**2 * width), np.uint8) & 1
-    signs = (2 * bits.astype(np.float32) - 1).reshape(SIDE**2, width)
-    sketches = np.zeros(len(thumbnails), SKETCH)
-    sketches[["checksum", "colour"]] = thumbnails[["checksum", "colour"]]
-    for start in range(0, len(sketches), _CELL):
-        rows = slice(start, start + _CELL)
-        sketches["shape"][rows] = thumbnails["shape"][rows].astype(np.float32) @ signs
-    return sketches
+def _near_copies(thumbnails: Thumbnails, labels: Indices, progress: Progress) -> Pairs:
+    """Pairs that are far closer than either image's further neighbour, and those of bursts."""
+    shapes = torch.from_numpy(np.ascontiguousarray(thumbnails["shape"]))
+    colours, rows = thumbnails["colour"].astype(np.float32), np.arange(len(shapes))
+    neighbours, distances = _neighbours(shapes, progress)
+    # A neighbour from another class would make a class of look-alikes one set of copies.
+    ranks = (np.bincount(labels)[labels] - 1).clip(_CANDIDATES, _FURTHEST)
+    further = distances[rows, ranks.clip(max=distances.shape[1]) - 1]
+    neighbours, distances = neighbours[:, :_CANDIDATES], distances[:, :_CANDIDATES]
+    one, places = np.nonzero((colours[:, None] * colours[neighbours]).sum(axis=2) > _SAME_COLOUR)
+    other = neighbours[one, places]
 
+    ratio = _AFTER_ALIGNING * min(len(rows) / _LARGE_SET, 1) ** 0.15
+    outside = np.minimum(further[one], further[other])
+    are_copies = distances[one, places] < _BEFORE_ALIGNING * outside
+    aligned = _aligned_distances(shapes, one[are_copies], other[are_copies])
+    are_copies[are_copies] = aligned < ratio * outside[are_copies]
 
-def are_among(sketches: Sketches, known: Sketches, near: bool) -> NDArray[np.bool_]:
-    """Whether each is one of the `known`, or with `near` a resized or re-encoded copy of one."""
-    checksums = sketches["checksum"]
-    found = known["checksum"]
-    # One that is here itself needs no search: its near-copies are in its group.
-    absent, rows = known[~np.isin(found, checksums)], _distinct(sketches)
-    if near and len(absent) and len(rows):
-        both = np.concatenate([sketches[rows], absent])
-        one, other, distances, further = _neighbours(both, np.full(len(rows), _CANDIDATES))
-        are_copies = (distances < _FOR_SKETCHES * further) & (other >= len(rows))
-        found = np.concatenate([found, checksums[rows[one[are_copies]]]])
-    return np.isin(checksums, found) & (checksums != 0)
-
-
-def _distinct(images: Thumbnails | Sketches) -> Indices:
-    """The first row of each image that has a shape, as a blank one has not."""
-    rows = np.sort(np.unique(images["checksum"], return_index=True)[1])
-    return rows[np.count_nonzero(images["shape"], axis=1)[rows] > 0]
-
-
-def _near_copies(thumbnails: Thumbnails, ranks: Indices, progress: Progress) -> Pairs:
-    one, other, _, further = _neighbours(thumbnails, ranks, progress)
-    ratio = _AFTER_ALIGNING * min(len(thumbnails) / _LARGE_SET, 1) ** 0.15
-    shapes, are_copies = thumbnails["shape"], np.zeros(len(one), bool)
-    for start in range(0, len(one), _CELL):
-        some = slice(start, start + _CELL)
-        sides = (torch.from_numpy(shapes[rows[some]]).float() for rows in (one, other))
-        are_copies[some] = _aligned_distance(*sides).numpy() < ratio * further[some]
+    in_cloud = distances[one, -1] < _DENSER * distances[other, -1]
+    clouds = connected_components(len(rows), (one[in_cloud], other[in_cloud]))
+    are_copies |= in_cloud & np.isin(clouds[one], _bursts(shapes, labels, clouds, distances[:, 0]))
     return one[are_copies], other[are_copies]
 
 
-def _neighbours(
-    images: Thumbnails | Sketches, ranks: Indices, progress: Progress = silent
-) -> tuple[NDArray, ...]:
-    """Pairs that may be copies, their distance, and the lesser of their further distances.
+def _bursts(shapes: Tensor, labels: Indices, clouds: Indices, nearest: NDArray) -> list[int]:
+    """The clouds that are bursts: each image has a neighbour far closer than other clouds are.
 
-    The first of a pair is one of the leading rows, which have a rank for their further neighbour.
+    A cloud is a chain of neighbours of about one density. One that is nearly a whole class is how
+    that class looks, and one with several classes and half of all images is their common scene.
     """
-    shapes = torch.from_numpy(np.ascontiguousarray(images["shape"]))
-    further, found = torch.full([len(images)], torch.inf), []
-    for queries, candidates in _cells(shapes, len(ranks)):
-        progress(f"{int(further.isfinite().sum()):,} of {len(ranks):,} images")
-        others = normalize(shapes[candidates].float())
-        for rows in queries.split(_AT_ONCE):
-            similarities = normalize(shapes[rows].float()) @ others.T
-            nearest = similarities.topk(min(_FURTHEST + 1, len(others)))  # each finds itself too
-            distances = (1 - nearest.values).clamp(min=1e-6)  # below which it is rounding
-            own = torch.from_numpy(ranks)[rows].clamp(max=len(others) - 1)
-            further[rows] = distances.gather(1, own[:, None])[:, 0]
-            is_close = distances[:, : _CANDIDATES + 1] < _BEFORE_ALIGNING * further[rows, None]
-            places = is_close.nonzero(as_tuple=True)
-            found.append((rows[places[0]], candidates[nearest.indices[places]], distances[places]))
-    one, other, distances = map(torch.cat, zip(*found, strict=True))
-    colours = torch.from_numpy(images["colour"].astype(np.float32))
-    kept = (one != other) & ((colours[one] * colours[other]).sum(dim=1) > _SAME_COLOUR)
-    lesser = torch.minimum(further[one], further[other])
-    return tuple(values[kept].numpy() for values in (one, other, distances, lesser))
+    sample = evenly(np.arange(len(shapes)), _LEAF)
+    others, class_sizes, bursts = shapes[sample].float(), np.bincount(labels), []
+    order = clouds.argsort(kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(clouds[order])) + 1):
+        if len(rows) <= _CANDIDATES:
+            continue
+        classes = np.unique(labels[rows])
+        is_whole_class = class_sizes[classes].sum() - len(rows) < _CANDIDATES
+        if is_whole_class or (len(classes) > 1 and 2 * len(rows) >= len(shapes)):
+            continue
+        outside = (1 - others @ shapes[rows[0]].float())[clouds[sample] != rows[0]].median()
+        if nearest[rows].max() < _AFTER_ALIGNING * outside:
+            bursts.append(rows[0])
+    return bursts
 
 
-def _cells(shapes: Tensor, queries: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Some of the leading rows, and the rows among which to look for their neighbours.
+def _neighbours(shapes: Tensor, progress: Progress) -> tuple[Indices, NDArray]:
+    """Each image's nearest neighbours, in order, and their distances.
 
-    This is an inverted file (Sivic and Zisserman 2003), so the time grows as the images do. Each is
-    a query at its nearest centre, and a candidate at several. A small set is searched in full.
+    A small set is searched in full. In a large one, an image is compared with those in its leaves
+    of some random projection trees (Dasgupta and Freund 2008). Each leaf is as large as any other,
+    however alike the images are, so the time grows as their number does.
     """
-    centres = normalize(shapes[::_CELL].float())
-    count = min(_CELLS_SEARCHED, len(centres))
-    nearest = torch.cat([(s.float() @ centres.T).topk(count).indices for s in shapes.split(_CELL)])
-    sizes = nearest.flatten().bincount(minlength=len(centres)).tolist()
-    for cell, places in enumerate(nearest.flatten().argsort(stable=True).split(sizes)):
-        rows = places // count
-        if len(own := rows[(nearest[rows, 0] == cell) & (rows < queries)]):
-            yield own, rows
+    count, generator = len(shapes), torch.Generator().manual_seed(0)
+    trees, leaf_size = (1, count) if count <= _TREES * _LEAF else (_TREES, _LEAF)
+    neighbours = torch.zeros(count, min(_FURTHEST, count - 1), dtype=torch.long)
+    distances, leaf_of = torch.full(neighbours.shape, torch.inf), torch.full([count], -1)
+    leaves = (_leaves(shapes, torch.arange(count), leaf_size, generator) for _ in range(trees))
+    for number, leaf in enumerate(leaf for tree in leaves for leaf in tree):
+        progress(f"{min(number * leaf_size / trees / count, 1):.0%}")
+        leaf_of[leaf], others = number, normalize(shapes[leaf].float())
+        for places in torch.arange(len(leaf)).split(_LEAF):
+            rows, found = leaf[places], 1 - others[places] @ others.T
+            found[torch.arange(len(rows)), places] = torch.inf  # each finds itself too
+            known = distances[rows].where(leaf_of[neighbours[rows]] != number, torch.inf)
+            best = torch.cat([known, found], dim=1).topk(known.shape[1], largest=False)
+            candidates = torch.cat([neighbours[rows], leaf.expand_as(found)], dim=1)
+            distances[rows], neighbours[rows] = best.values, candidates.gather(1, best.indices)
+    return neighbours.numpy(), distances.clamp_(min=1e-6).numpy()  # below that it is rounding
 
 
-def _aligned_distance(one: Tensor, other: Tensor) -> Tensor:
-    """The cosine distance after the best small shift: tangent distance (Simard et al. 1993).
+def _leaves(
+    shapes: Tensor, rows: Tensor, size: int, generator: torch.Generator
+) -> Iterator[Tensor]:
+    """Halve the rows along the line between two random images, until no part is over `size`."""
+    if (count := -(-len(rows) // size)) == 1:
+        yield rows
+        return
+    one, other = shapes[rows[torch.randint(len(rows), [2], generator=generator)]].float()
+    along = torch.cat([shapes[some].float() @ (one - other) for some in rows.split(_LEAF)])
+    for half in rows[along.argsort(stable=True)].tensor_split([len(rows) * (count // 2) // count]):
+        yield from _leaves(shapes, half, size, generator)
+
+
+def _aligned_distances(shapes: Tensor, one: Indices, other: Indices) -> NDArray:
+    pairs = torch.from_numpy(np.stack([one, other])).split(_LEAF, dim=1)
+    return torch.cat([_tangent_distance(shapes[some].float()) for some in pairs]).numpy()
+
+
+def _tangent_distance(pairs: Tensor) -> Tensor:
+    """The cosine distance of 2 x N shapes after the best small shift (Simard et al. 1993).
 
     The outermost pixels do not count, since a shift brings new ones in there.
     """
-    images = torch.stack([one, other]).unflatten(2, (SIDE, SIDE))
+    images = pairs.unflatten(2, (SIDE, SIDE))
     layers = torch.stack([images, *torch.gradient(images, dim=(2, 3))], dim=2)
     layers = layers[..., 1:-1, 1:-1].flatten(3)
     layers = layers - layers.mean(dim=3, keepdim=True)

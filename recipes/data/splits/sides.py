@@ -1,16 +1,14 @@
 """The sides of a split, and those that a source gives itself."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
-from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
-from recipes.data.images import UNLABELLED, Images, some_of
+from recipes.data.images import UNLABELLED, Images, Mask, some_of
 from recipes.data.sources.labels import class_name, doubt_about, mostly_have_one_image
 from recipes.data.sources.part import Part, validation_split
 from recipes.data.sources.split_names import GIVEN, TRAIN
@@ -30,8 +28,21 @@ class Splits:
     is_held_out: bool = False
     val_is_test: bool = False  # so it may be scored, and may choose nothing
     whole_val: Images | None = None  # `val` lacks the labels of those that may not be scored
-    # Checksums of the images that may score the model as it stands.
-    unseen: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
+    remarks: str = ""  # the source's, which name files
+    unsplit: Part | None = None  # if the source gives no validation images, so we must choose some
+
+    @property
+    def sides(self) -> list[Images]:
+        """The training images, and any validation images with all their labels."""
+        return [*filter(None, (self.train, self.whole_val or self.val))]
+
+    @property
+    def labelled_sides(self) -> list[Images]:
+        return [images.labelled() for images in self.sides]
+
+    @property
+    def scored_labels(self) -> bytes:
+        return self.val.labels.numpy().tobytes() if self.val else b""
 
     @property
     def suits_workers(self) -> bool:
@@ -51,14 +62,14 @@ class Splits:
     def noting(self, note: str) -> Self:
         return replace(self, note=f"{self.note}; {note}")
 
-    def validated_on(self, val: Images, leaks: NDArray[np.bool_], seen: NDArray[np.bool_]) -> Self:
+    def validated_on(self, val: Images, leaks: Mask, seen: Mask) -> Self:
         """An image that training gives away loses its label, and so counts in no score."""
-        has_label, splits = val.labels.numpy() != UNLABELLED, self
+        splits = self
         for left_out, why in (
-            (leaks, "with a near-copy or a group among the training images"),
+            (leaks, "with a copy or a group among the training images"),
             (seen & ~leaks, "that the model was trained on"),
         ):
-            if count := int((left_out & has_label).sum()):
+            if count := int((left_out & val.has_label).sum()):
                 splits = splits.noting(f"the score leaves out {counted(count, 'image')} {why}")
         labels = val.labels.masked_fill(torch.from_numpy(leaks | seen), UNLABELLED)
         splits = replace(splits, val=replace(val, labels=labels), whole_val=val)
@@ -80,13 +91,13 @@ class Splits:
         found.append(f"{len(self.classes):,} classes" if self.classes else "no labels")
         if self.ignored:
             found.append(f"{counted(self.ignored, 'file')} ignored")
-        return ", ".join(found) + self.note
+        return ", ".join(found) + self.note + self.remarks
 
 
 def given_splits(
     parts: Mapping[str, Part], where: str, labelled: bool | None, known: Sequence[str] = ()
-) -> tuple[Splits, Part | None]:
-    """Also returns the part that a hold-out must come from, if one is needed.
+) -> Splits:
+    """The splits and classes of a source's parts.
 
     If the classes are those that a model has `known`, they get its order and its spelling.
     """
@@ -106,12 +117,13 @@ def given_splits(
     images = train.labelled_as(classes, "training")
     val_images = val.labelled_as(classes, "validation") if val else None
     splits = Splits(images, val_images, classes, train.ignored, note, unused.get("test"))
+    splits = replace(splits, remarks=train.remarks)
     if not classes or (val and val.has_labels):
-        return replace(splits, val_is_test=bool(val and (val.is_test or val_name == "test"))), None
+        return replace(splits, val_is_test=bool(val and (val.is_test or val_name == "test")))
     if val_name == GIVEN:
-        return splits.noting("no kNN or probe, as validation has no labels"), None
+        return splits.noting("no kNN or probe, as validation has no labels")
     # Any other unlabelled split, such as a competition's test images, is for predictions.
-    return replace(splits, val=None, test=splits.test or val), train
+    return replace(splits, val=None, test=splits.test or val, unsplit=train)
 
 
 def _numbered_if_known_so(parts: Mapping[str, Part], known: Sequence[str]) -> Mapping[str, Part]:

@@ -49,15 +49,16 @@ def warn_of_few_steps(method: Any, data: ImageData) -> None:
 
 
 def matched_by_name(labels: Tensor, data: ImageData, classes: list[str]) -> Tensor:
-    """The data's labels, as indices into a classifier's `classes`."""
+    """The data's labels, as indices into a classifier's `classes`. Other classes lose theirs."""
     theirs = list(data.found.classes)
     if theirs == classes:
         return labels
     theirs, classes = list(map(class_name, theirs)), list(map(class_name, classes))
     if unknown := sorted(set(theirs) - set(classes)):
-        raise BadValue(
-            f"{data.name} has classes that the classifier was not trained on: {some_of(unknown)}"
-        )
+        lacks = f"{data.name} has classes that the classifier was not trained on"
+        if len(unknown) == len(theirs):
+            raise BadValue(f"{lacks}: {some_of(unknown)}")
+        rank_zero_warn(f"{lacks}, whose images are not scored: {some_of(unknown)}")
     places = {name: place for place, name in enumerate(classes)}
-    table = (*(places[name] for name in theirs), UNLABELLED)
+    table = (*(places.get(name, UNLABELLED) for name in theirs), UNLABELLED)
     return constant(table, labels.dtype, labels.device)[labels]

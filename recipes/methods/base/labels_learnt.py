@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from recipes.data.images import Images
+from recipes.data.splits.groups import keys_of
 from recipes.support.trained_on import NOTHING, TrainedOn
 
 
@@ -18,11 +19,11 @@ class LabelsLearnt(NamedTuple):
         return cls(*(TrainedOn.from_stored(stored[part]) for part in cls._fields))
 
     def as_stored(self) -> dict[str, Any]:
-        return {part: own.stored for part, own in self._asdict().items()}
+        return {part: own.as_stored() for part, own in self._asdict().items()}
 
     def adding(self, images: Images, backbone: bool, classifier: bool) -> "LabelsLearnt":
         """With these labelled images, for the parts that train on them."""
-        new = NOTHING if images.sketches is None else TrainedOn(images.sketches)
+        new = TrainedOn(keys_of("digests", [images]))
         return LabelsLearnt(
             self.backbone | new if backbone else self.backbone,
             self.classifier | new if classifier else self.classifier,

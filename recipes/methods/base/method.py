@@ -32,10 +32,12 @@ from recipes.methods.base.probe import LinearProbe
 from recipes.methods.base.solve import solve_classifier
 from recipes.methods.base.stored_settings import load_untrusted
 from recipes.methods.parts import check_positive, classification_loss, from_the_runs_seed
+from recipes.migrate.models import keep_only_digests
 from recipes.support.data_options import DataOptions
 from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
 from recipes.support.out_of_memory import oom_hint
+from recipes.support.secrets import without_secrets
 from recipes.support.summary import format_summary
 from recipes.support.trained_on import TrainedOn
 from toolkit import Optimization, OptimizerMixin, Rule, micro_batched
@@ -140,7 +142,6 @@ class Method(OptimizerMixin, LightningModule):
         self.was_given_weights = bool(pretrained)
         self.pretrained = self.was_given_weights or self.architecture.is_own
         self.is_trained = False  # by a fit, or loaded from a checkpoint
-        self.holdout_is_known = True  # or any image may have been trained on
         self._resumes = False
         if not self.backbone.training:  # as loaders leave it; single frozen layers stay frozen
             self.backbone.train()
@@ -293,7 +294,7 @@ class Method(OptimizerMixin, LightningModule):
             for size in {view.size for view in data.views} - {self.image_size}:
                 self._width_at(size or self.image_size)
             for logger in self.trainer.loggers:
-                logger.log_hyperparams(self.run_settings or self._plain_settings())
+                logger.log_hyperparams(without_secrets(self.run_settings or self._plain_settings()))
             if self._compiler:
                 self._compiler.set_up(self.micro_batched_modules())
 
@@ -324,12 +325,13 @@ class Method(OptimizerMixin, LightningModule):
         return feature_width(self.backbone, size, self.layout, self.inputs.channels)
 
     def _set_up_classifier(self, data: ImageData, stage: str) -> None:
-        classes = list(data.found.classes)
+        classes = list(data.listed.classes)
         if self.supervised and not classes:
             raise BadValue(f"{type(self).__name__} needs labels, and {data.name} has no classes")
         if self.balanced and stage == "fit" and not classes:
             raise BadValue(f"balanced needs labels, and {data.name} has no classes")
-        wanted = self.supervised or (self.probe and (data.can_evaluate or stage == "test"))
+        is_scored = data.listed.unsplit or any(data.listed.labelled_sides[1:]) or stage == "test"
+        wanted = self.supervised or (self.probe and is_scored)
         if stage == "fit" and (wanted or self.probe):
             if wanted and self.classes not in ([], classes):
                 rank_zero_warn(
@@ -413,20 +415,21 @@ class Method(OptimizerMixin, LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[KEY] = {
             "method": type(self).__name__,
-            "architecture": asdict(self.architecture),
+            "architecture": without_secrets(asdict(self.architecture), marks=False),
             "image_size": self.image_size,
             "eval_crop": self.eval_crop,
             "classes": self.classes,
             "supervised": self.supervised,
             "prefers_teacher": self.prefers_teacher,
             "freeze_batch_norm": self.freeze_batch_norm,
-            "holdout_is_known": self.holdout_is_known,
             "trained_on": self.labels_learnt.as_stored(),
             **self.inputs.as_stored(),
         }
+        key = self.CHECKPOINT_HYPER_PARAMS_KEY
         if self.pretrained:  # loading this checkpoint must not need the one that it started from
             own = self.architecture.as_settings() | {"image_size": self.image_size}
-            checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].update(own)
+            checkpoint[key].update(own)
+        checkpoint[key] = without_secrets(dict(checkpoint[key]), marks=False)
 
     def restore_preprocessing(self, record: dict[str, Any], name: str, resumes: bool) -> None:
         """From a checkpoint's record of its encoder, before its weights come."""
@@ -435,7 +438,6 @@ class Method(OptimizerMixin, LightningModule):
         with reading(name):
             self._set_inputs(Inputs.from_stored(record, name), keeps_weights=False)
             self.image_size, self.eval_crop = record["image_size"], record["eval_crop"]
-            self.holdout_is_known = record["holdout_is_known"]
             self.known_classes = list(record["classes"])
             self.labels_learnt = LabelsLearnt.from_stored(record["trained_on"])
         self.is_trained, self._resumes = True, resumes
@@ -451,7 +453,7 @@ class Method(OptimizerMixin, LightningModule):
                 data.resolve(self, stage)
                 self._take_preprocessing(data, stage)
         classes = list(record["classes"])
-        if stage == "fit" and classes not in ([], now := list(self._data.found.classes)):
+        if stage == "fit" and classes not in ([], now := list(self._data.listed.classes)):
             raise _cannot_resume("classes", now, classes)
         self._set_classes(classes)
         self._classifier_is_trained = True
@@ -470,6 +472,7 @@ class Method(OptimizerMixin, LightningModule):
             inputs = Inputs.from_stored(stored["inputs"], "the state dict")
             self._set_inputs(inputs, keeps_weights=False)
             if "trained_on" in stored:
+                keep_only_digests(stored)
                 self.labels_learnt = LabelsLearnt.from_stored(stored["trained_on"])
             self.is_trained, self._resumes = True, False
         try:

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from recipes.config.stored_run import StoredRun
 from recipes.data.module import ImageData, data_of
 from recipes.methods.base.accuracies import balanced_name
-from recipes.migrate import migrate_checkpoint
+from recipes.migrate.models import migrate_checkpoint
 from recipes.support.paths import BEST
 from toolkit.checkpoint.load import load_checkpoint
 from toolkit.errors import BadValue
@@ -42,9 +42,16 @@ class BestCheckpoint(Callback):
         self.best: Score | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.best = trainer.strategy.broadcast(
-            self._inherited(data_of(trainer)) if trainer.is_global_zero else None
-        )
+        self._has_begun = False
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._begin(trainer)
+
+    def _begin(self, trainer: Trainer) -> None:
+        """Called only once no setting can be refused any more, as it changes the folder."""
+        if not self._has_begun:
+            best = self._inherited(data_of(trainer)) if trainer.is_global_zero else None
+            self.best, self._has_begun = trainer.strategy.broadcast(best), True
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:  # after the module's on_train_start, which scores its start
@@ -54,17 +61,17 @@ class BestCheckpoint(Callback):
         """The best so far, if it is this run's and was scored on these images."""
         own = self.folder / BEST
         partial_path(own).unlink(missing_ok=True)  # a kill's
+        if self.resumed is None or self.resumed.path.parent.resolve() != self.folder.resolve():
+            own.unlink(missing_ok=True)  # of a start that never saved
         if self.resumed is None or not (source := self.resumed.path.with_name(BEST)).is_file():
             return None
-        score, is_in_place = _score_in(source), source.parent.resolve() == self.folder.resolve()
+        (score, weights), is_in_place = _read(source), own.exists()
         # Without a checksum it is of all validation images, and so of any that are now left out.
         same = [data.checksum] if data.found.leaves_some_out else [data.checksum, None]
-        if score and score.run_id == self.run_id and score.images in same:
-            if is_in_place:
-                return score
-            if score.step <= self.resumed.step:  # or it was saved after the step we resume from
-                self._write(source.read_bytes())
-                return score
+        is_ours = score and score.run_id == self.run_id and score.images in same
+        if score and is_ours and (is_in_place or score.step <= self.resumed.step):
+            self._write(weights, data)  # as migrated, so without what an older file gave away
+            return score
         if is_in_place:
             names = (own.with_name(f"earlier-best-{number}.ckpt") for number in count(1))
             kept = own.rename(next(path for path in names if not path.exists()))
@@ -76,6 +83,7 @@ class BestCheckpoint(Callback):
             self._consider(trainer, pl_module)
 
     def _consider(self, trainer: Trainer, method: Any) -> None:
+        self._begin(trainer)
         accuracy = trainer.callback_metrics.get(judged_by(method))
         to_beat = None if data_of(trainer).found.val_is_test else self.best
         if accuracy is None or (to_beat and float(accuracy) <= to_beat.accuracy):
@@ -85,20 +93,21 @@ class BestCheckpoint(Callback):
         self.best = Score(float(accuracy), step, self.run_id, data_of(trainer).checksum)
         weights = internals.checkpoint_without_barrier(trainer, weights_only=True)
         if trainer.is_global_zero:
-            torch.save(weights | {_KEY: [*self.best]}, content := io.BytesIO())
-            self._write(content.getbuffer())
+            self._write(weights | {_KEY: [*self.best]}, data_of(trainer))
 
-    def _write(self, content: bytes | memoryview) -> None:
+    def _write(self, weights: dict[str, Any], data: ImageData) -> None:
+        weights.pop(type(data).__qualname__, None)  # the split, which only a resume needs
+        torch.save(weights, content := io.BytesIO())
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.folder / BEST, content)
+        write_atomically(self.folder / BEST, content.getbuffer())
 
 
-def _score_in(path: Path) -> Score | None:
+def _read(path: Path) -> tuple[Score | None, dict[str, Any]]:
     try:
-        migrate_checkpoint(checkpoint := load_checkpoint(path), str(path))
-        return Score(*checkpoint[_KEY])
+        migrate_checkpoint(checkpoint := load_checkpoint(path, mmap=False), str(path))
+        return Score(*checkpoint[_KEY]), checkpoint
     except (BadValue, KeyError, TypeError):
-        return None
+        return None, {}
 
 
 def judged_by(method: Any) -> str:

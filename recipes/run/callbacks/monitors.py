@@ -56,6 +56,8 @@ class RecipeCollapseMonitor(CollapseMonitor):
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         if self.data is None:
             self.data = data_of(trainer).monitor_dataloader()
+            if module.supervised:  # which rightly keeps one direction for two classes
+                self.min_rank = 0
         return super().measure(trainer, module)
 
     def teardown(self, *_: Any, **__: Any) -> None:

@@ -25,7 +25,9 @@ from recipes.run.callbacks.verdict import (
 )
 from recipes.run.report import read_metrics, write_report
 from recipes.support.paths import CHECKPOINT, CONFIG
+from recipes.support.secrets import without_secrets
 from recipes.support.summary import format_summary, printable
+from recipes.support.yaml_text import parse_config
 from toolkit.callbacks import NoiseScaleMonitor
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_atomically
@@ -43,11 +45,13 @@ class RunRecord(Callback):
         self,
         folder: Path,
         state: RunState,
-        settings: dict[str, Any],
+        config: str,
         stored: StoredRun | None,
         pixel_baseline: bool,
     ) -> None:
-        self.folder, self.state, self.settings, self.stored = folder, state, settings, stored
+        self.folder, self.state, self.stored = folder, state, stored
+        self._config = config  # with the secrets that `state.config` lacks
+        self.settings = parse_config(state.config, "the run's config")
         self.pixel_baseline = pixel_baseline
         self.is_in_place = stored is not None and stored.path == folder / CHECKPOINT
         self.baselines = dict(stored.state.baselines) if stored else {}
@@ -57,12 +61,13 @@ class RunRecord(Callback):
             self.state = replace(state, earlier=earlier, packaged_configs=began_with)
         self._figures: list[Figure] = []
         self._verdict: list[str] = []
-        self._owes_report = self._trained = False
+        self._is_open = self._owes_report = self._trained = False
 
     @property
     def changes(self) -> dict[str, tuple[Any, Any]]:
         """Old and new values. A setting that the stored run lacked is no change."""
-        changes = dict(_differences(self.stored.settings if self.stored else {}, self.settings))
+        before = without_secrets(self.stored.settings) if self.stored else {}
+        changes = dict(_differences(before, self.settings))
         changes.pop("ckpt_path", None)
         return changes
 
@@ -96,17 +101,17 @@ class RunRecord(Callback):
             self.baselines["teacher"] = taught
 
     def _open(self, trainer: Trainer) -> None:
-        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        """Called only once no setting can be refused any more, as it changes the folder."""
+        if trainer.is_global_zero and not (self._is_open or trainer.fast_dev_run):  # type: ignore[attr-defined]
             self.folder.mkdir(parents=True, exist_ok=True)
             run_dir.mark_unfinished(self.folder)
-            text, objects = self.state.config, ", ".join(self.state.objects)
+            text, objects = self._config, ", ".join(self.state.objects)
             if objects:
                 text += f"# Given as objects in Python: {objects}\n"
-            write_atomically(self.folder / CONFIG, text.encode())
-            self._owes_report = True
+            write_atomically(self.folder / CONFIG, text.encode(), private=True)
+            self._is_open = self._owes_report = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._open(trainer)
         if trainer.global_step > 0:
             return
         if pl_module.was_given_weights and not data_of(trainer).found.classes:
@@ -119,12 +124,14 @@ class RunRecord(Callback):
             self.baselines["raw pixels"] = raw
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(trainer)
         if trainer.global_step == 0:  # after the module's on_train_start, which scores its start
             self.baselines = starts(pl_module, trainer.callback_metrics) | self.baselines
         if trainer.is_global_zero:
             run_dir.note_checkpoint(self.folder)
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._open(trainer)
         self._trained = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -136,7 +143,8 @@ class RunRecord(Callback):
     ) -> None:
         if isinstance(exception, SystemExit) and not self._trained:
             return  # nothing new to report, and a scheduler is waiting
-        cause = "" if isinstance(exception, SystemExit | KeyboardInterrupt) else f": {exception}"
+        is_stop = isinstance(exception, SystemExit | KeyboardInterrupt)
+        cause = "" if is_stop else f" by {type(exception).__name__}"  # its text may name a file
         try:
             self._report(trainer, pl_module, f"interrupted{cause}")
         except Exception as error:  # must not hide the first one

@@ -1,4 +1,4 @@
-"""One self-contained page about a run."""
+"""Two self-contained pages about a run: a report to share, and a private one with its images."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +12,8 @@ from recipes.run.report.metrics import Metrics, read_metrics
 from toolkit.support.files import write_atomically
 
 __all__ = ["read_metrics", "write_report"]
+
+PICTURES = "pictures.html"
 
 
 def write_report(
@@ -27,11 +29,11 @@ def write_report(
     advice: Sequence[str] = (),
     verdict: Sequence[str] = (),
 ) -> None:
-    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    page = jinja2.Template(source, autoescape=True).render(
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
+    page = templates.get_template("page.html").render(
         title=path.parent.name,
         summary=summary,
-        found="; ".join(data.describe().values()),
+        found="; ".join(data.describe(names_files=False).values()),
         accuracies=accuracies,
         curves=plots.curves(metrics, baselines),
         counts=data.splits.class_counts(),
@@ -39,10 +41,13 @@ def write_report(
         verdict=verdict,
         noise_scale=plots.noise_scale(metrics),
         heat_map=plots.heat_map(metrics),
+        config=config,
+    )
+    write_atomically(path, page.encode(errors="replace"))  # names need not be valid UTF-8
+    page = templates.get_template(PICTURES).render(
+        title=path.parent.name,
         views=pictures.augmented_views(data),
         channels=data.inputs.channels,
         neighbours=pictures.nearest_neighbours(model, data),
-        config=config,
     )
-    # File names need not be valid UTF-8.
-    write_atomically(path, page.encode(errors="replace"))
+    write_atomically(path.with_name(PICTURES), page.encode(errors="replace"), private=True)

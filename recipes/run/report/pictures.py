@@ -1,6 +1,5 @@
 """The report's images: augmented views, and nearest neighbours."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,6 @@ _COLUMNS, _QUERIES, _THUMBNAIL = 10, 5, 96
 class Picture(NamedTuple):
     url: str
     label: str = ""
-    name: str = ""
 
 
 def _sample(images: Images, count: int) -> list[int]:
@@ -57,12 +55,8 @@ def nearest_neighbours(model: LightningModule, data: ImageData) -> list[list[Pic
 
     def picture(position: int) -> Picture:
         inputs, label = loader.dataset[position]
-        name = Path(images.name(rows[position])).name
-        return Picture(
-            image_url(to_pixels(inputs, data.inputs), _THUMBNAIL),
-            classes[label] if label >= 0 else "",
-            name,
-        )
+        url = image_url(to_pixels(inputs, data.inputs), _THUMBNAIL)
+        return Picture(url, classes[label] if label >= 0 else "")
 
     nearest = similarity.topk(min(_COLUMNS, len(rows))).indices.tolist()
     return [[picture(position) for position in row] for row in nearest]

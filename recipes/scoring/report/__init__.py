@@ -13,6 +13,7 @@ from recipes.data import UnreadableImage
 from recipes.data.images import Images
 from recipes.data.splits.sides import Splits
 from recipes.scoring.comparison import Scored
+from recipes.scoring.judges import Answers
 from recipes.scoring.report import tables
 from recipes.scoring.report.tables import ClassRow, Confusion, Copy, Coverage, Mistake
 from recipes.scoring.table import HEADINGS, JUDGES, table_rows
@@ -26,6 +27,7 @@ _PICTURE_SIDE = 128
 _MARKED_THRESHOLDS = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _IN_THEIR_OWN_ORDER, _MAX_IN_THE_MATRIX = 30, 500  # classes
 _SCORES = ["images", "top1", "balanced", "majority"]
+_FURTHER = ["distinct_images", "distinct_top1", "fitted_on", "trained_on_known_images"]
 _ROW_TYPES: dict[str, Any] = {"classes": ClassRow, "confusion": Confusion, "coverage": Coverage}
 _ROW_TYPES |= {"mistakes": Mistake, "doubted": Mistake}
 
@@ -62,12 +64,10 @@ class Report:
     def add(self, scored: Scored, judge: str) -> None:
         """A section about that judge's answers, or the other's if it has none."""
         self._results.append(result := scored.result)
-        if not scored.answers:
-            return
-        judge = judge if judge in scored.answers else next(iter(scored.answers))
+        judge = judge if judge in scored.answers else next(reversed(scored.answers))
         answers = every_label = scored.answers[judge]
         if scored.fitted:
-            every_label = scored.out_of_fold.followed_by(scored.answers["linear"])
+            every_label = Answers.joined([*scored.training_folds, scored.answers["linear"]])
         cells = tables.confusions(answers)
         section = _Section(
             result["model"],
@@ -84,6 +84,7 @@ class Report:
     def files(self) -> dict[str, bytes]:
         copies = tables.copy_sets(self.splits)
         header = ["model", "image_size", "classified_by", *_SCORES, "interval_low", "interval_high"]
+        header += _FURTHER
         files = {
             "scores.csv": _csv(header, self._score_rows()),
             "near_copies.csv": _csv(Copy._fields, (one for some in copies for one in some)),
@@ -99,7 +100,8 @@ class Report:
             for judge in (judge for judge in JUDGES if f"{judge}_top1" in result):
                 lead = result["model"], result["image_size"], JUDGES[judge]
                 figures = (result[f"{judge}_{name}"] for name in _SCORES)
-                yield [*lead, *figures, *result[f"{judge}_interval"]]
+                further = (result.get(f"{judge}_{name}", result.get(name)) for name in _FURTHER)
+                yield [*lead, *figures, *result[f"{judge}_interval"], *further]
 
     def _page(self, copies: list[list[Copy]]) -> str:
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)

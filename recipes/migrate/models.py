@@ -1,21 +1,18 @@
-"""Bring a recipe's checkpoint, config or export to today's format, in the toolkit's chain.
-
-No other reader knows of the older formats. docs/files.md says how they differ.
-"""
+"""Migrate checkpoints and exports, in the toolkit's chain."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
+from torch import Tensor
 
+from recipes.migrate.configs import keep_old_defaults, migrate_settings
 from recipes.support.catalogue import packaged
 from recipes.support.inputs import MEAN, STD
-from recipes.support.yaml_text import HEADER, parse_config, read_config
+from recipes.support.yaml_text import HEADER, parse_config
 from toolkit import migrate as toolkit
 from toolkit.migrate import Checkpoint, Migrations
-
-Settings = dict[str, Any]
-_OLD_HEADER = "# lightning.pytorch=="  # of a config that `fit` wrote in format 1 or 2
 
 
 def _add_batch_seed(checkpoint: Checkpoint) -> None:
@@ -59,14 +56,13 @@ def _data_states(checkpoint: Checkpoint) -> list[dict[str, Any]]:
 
 
 def _add_trained_on(checkpoint: Checkpoint) -> None:
-    """It has no sketches, so any image of its classes counts, unless its run had held that out."""
-    record, fingerprint = checkpoint["encoder"], None
+    """Format 2 did not list the images whose labels a model had learnt."""
+    record = checkpoint["encoder"]
     run = checkpoint.get("callbacks", {}).get("RunFolder")
     for state in _data_states(checkpoint):
-        fingerprint = state["images"]
         data = parse_config(run["config"], "its config").get("data", {}) if run else {}
         state["holdout"] = data.get("holdout")
-    unlisted = [[record["classes"], fingerprint]] if record["classes"] else []
+    unlisted = record["classes"]
     tunes = record["supervised"] and record["method"] != "LinearEvaluation"
     record["trained_on"] = {
         "backbone": {"sketches": None, "unlisted": unlisted if tunes else []},
@@ -75,34 +71,15 @@ def _add_trained_on(checkpoint: Checkpoint) -> None:
 
 
 def _add_trained_on_to_export(config: dict[str, Any]) -> None:
-    """With a classifier, it does not say whether its backbone was trained on labels too."""
-    part = {"images": 0, "unlisted_classes": config.get("classes", [])}
+    """Format 2 does not say whether an export's backbone or classifier has learnt any label."""
+    part = {"images": 0, "unlisted_classes": ["any"]}
     config["trained_on"] = {"sha256": None, "backbone": part, "classifier": part}
 
 
-def _keep_old_defaults(arguments: Settings) -> None:
-    """Those of MoCo v3 and of MAE, which also hold for a subclass of either."""
-    if "stable_vit" in arguments:
-        arguments.setdefault("predictor_end", "bias")
-    if "stable_vit" in arguments or "decoder_depth" in arguments:
-        arguments.setdefault("xavier", False)
-
-
-def _migrate_settings(settings: Settings) -> Settings:
-    model, data = settings.get("model"), settings.get("data")
-    if isinstance(model, dict) and isinstance(model.get("init_args"), dict):
-        _keep_old_defaults(model["init_args"])
-    if isinstance(data, dict):
-        data.setdefault("negative_labels", "unlabelled")
-    if isinstance(data, dict) and data.get("global_batch_size") and data.get("batch_size") == 256:
-        data["batch_size"] = None  # 256 stood for unset
-    return settings
-
-
 def _complete_run(checkpoint: Checkpoint) -> None:
-    _keep_old_defaults(checkpoint.get("hyper_parameters", {}))
+    keep_old_defaults(checkpoint.get("hyper_parameters", {}))
     if run := checkpoint.get("callbacks", {}).get("RunFolder"):
-        settings = _migrate_settings(parse_config(run["config"], "its config"))
+        settings = migrate_settings(parse_config(run["config"], "its config"))
         run["config"] = HEADER + yaml.safe_dump(settings, sort_keys=False)
         run.setdefault("objects", [])
         run["id"] = ""
@@ -118,9 +95,46 @@ def _complete_best(checkpoint: Checkpoint) -> None:
         checkpoint["best"] += ["", None]
 
 
+def digests_of(rows: Tensor | None) -> Tensor:
+    """From a tensor of digests, or from one of format 3, with 56 more bytes after each digest."""
+    rows = torch.zeros(0, dtype=torch.int64) if rows is None else rows.cpu()
+    return rows if rows.dtype == torch.int64 else rows.view(torch.int64)[::8].unique()
+
+
+def keep_only_digests(record: dict[str, Any]) -> None:
+    """In a checkpoint's record of its encoder, or in the metadata of a method's state dict."""
+    for part, old in record.get("trained_on", {}).items():
+        if "sketches" in old:
+            new = {"digests": digests_of(old["sketches"]), "is_complete": not old["unlisted"]}
+            record["trained_on"][part] = new
+
+
+def _drop_what_shows_images(checkpoint: Checkpoint) -> None:
+    """The checksums of names stay in memory, for a resume to find its hold-out by."""
+    keep_only_digests(checkpoint["encoder"])
+    keep_only_digests(getattr(checkpoint["state_dict"], "_metadata", {}).get("", {}))
+    holdout_is_known = checkpoint["encoder"].pop("holdout_is_known")
+    for state in _data_states(checkpoint):
+        names, holdout = state.pop("images"), state.pop("holdout")
+        state["split"] = {
+            "by_name": torch.zeros(0, 2, dtype=torch.int32) if names is None else names,
+            "holdout": holdout if holdout_is_known else 0,
+        }
+
+
+def _mark_incomplete_lists(config: dict[str, Any]) -> None:
+    for part in ("backbone", "classifier"):
+        old = config["trained_on"][part]
+        config["trained_on"][part] = {
+            "images": old["images"],
+            "is_complete": not old["unlisted_classes"],
+        }
+
+
 MIGRATIONS: Migrations = {
     2: [*toolkit.MIGRATIONS[2], _add_batch_seed, _add_working_dir],
     3: [*toolkit.MIGRATIONS[3], _complete_encoder, _add_trained_on, _complete_run, _complete_best],
+    4: [_drop_what_shows_images],
 }
 
 
@@ -137,19 +151,6 @@ def migrate_export(config: dict[str, Any], name: str) -> None:
             _add_trained_on_to_export,
             lambda old: old.update(multi_label=False),
         ],
+        4: [_mark_incomplete_lists],
     }
     toolkit.migrate(config, name, steps, key="format")
-
-
-def read_migrated_config(path: Path) -> Settings:
-    settings = read_config(path)
-    return _migrate_settings(settings) if _starts_with(path, _OLD_HEADER) else settings
-
-
-def is_a_runs_config(path: Path) -> bool:
-    """An older one cannot be told from any other LightningCLI's."""
-    return path.is_file() and _starts_with(path, HEADER)
-
-
-def _starts_with(path: Path, header: str) -> bool:
-    return path.read_text(encoding="utf-8-sig", errors="replace").startswith(header)

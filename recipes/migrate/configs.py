@@ -1,0 +1,42 @@
+"""Migrate a run's settings. A command reads them before it imports torch."""
+
+from pathlib import Path
+from typing import Any
+
+from recipes.support.yaml_text import HEADER_START, read_config
+
+Settings = dict[str, Any]
+_OLD_HEADER = "# lightning.pytorch=="  # of a config that `fit` wrote in format 1 or 2
+
+
+def keep_old_defaults(arguments: Settings) -> None:
+    """Those of MoCo v3 and of MAE, which also hold for a subclass of either."""
+    if "stable_vit" in arguments:
+        arguments.setdefault("predictor_end", "bias")
+    if "stable_vit" in arguments or "decoder_depth" in arguments:
+        arguments.setdefault("xavier", False)
+
+
+def migrate_settings(settings: Settings) -> Settings:
+    model, data = settings.get("model"), settings.get("data")
+    if isinstance(model, dict) and isinstance(model.get("init_args"), dict):
+        keep_old_defaults(model["init_args"])
+    if isinstance(data, dict):
+        data.setdefault("negative_labels", "unlabelled")
+    if isinstance(data, dict) and data.get("global_batch_size") and data.get("batch_size") == 256:
+        data["batch_size"] = None  # 256 stood for unset
+    return settings
+
+
+def read_migrated_config(path: Path) -> Settings:
+    settings = read_config(path)
+    return migrate_settings(settings) if _starts_with(path, _OLD_HEADER) else settings
+
+
+def is_a_runs_config(path: Path) -> bool:
+    """An older one cannot be told from any other LightningCLI's."""
+    return path.is_file() and _starts_with(path, HEADER_START)
+
+
+def _starts_with(path: Path, header: str) -> bool:
+    return path.read_text(encoding="utf-8-sig", errors="replace").startswith(header)
