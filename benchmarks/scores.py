@@ -1,4 +1,4 @@
-"""Whether `evaluate`'s scores hold: near-copies, wrong labels and many classes."""
+"""Whether `evaluate`'s scores hold: near-copies, few labels, wrong labels and many classes."""
 
 import argparse
 import contextlib
@@ -14,15 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
 from benchmarks.common import against, print_machine, print_table
-from recipes.data.images import NO_GROUP, Indices
+from recipes.data.images import NO_GROUP
 from recipes.data.sources import open_source
 from recipes.data.splitter import Splitter
 from recipes.embed import embed
+from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.support.data_options import DataOptions
+from recipes.support.trained_on import NOTHING
 
 RESNET, DINOV2 = "timm/resnet18.a1_in1k", "facebook/dinov2-small"
 SEEDS = range(3)
@@ -64,33 +67,54 @@ def in_words(result: dict[str, Any], judge: str = "linear") -> str:
 
 
 def shots(args: argparse.Namespace) -> None:
-    """Four shots of each of 500 parts, and 2,000 new parts."""
+    """Several shots of each of some parts, with no split, and then 2,000 new parts."""
     rows: Rows = []
-    for labels in ("random", "true"):
+    for labels, count, each in (("random", 500, 4), ("random", 40, 200), ("true", 500, 4)):
         for seed in SEEDS:
-            random, parts = np.random.default_rng(seed), cifar(args.root, 2500, seed)
+            random, parts = np.random.default_rng(seed), cifar(args.root, count + 2000, seed)
             if labels == "random":
-                parts = [(image, "ab"[random.integers(2)]) for image, _ in parts]
-            taken = [(another_shot(image, random), label) for image, label in parts[:500] * 4]
-            new = [(another_shot(image, random), label) for image, label in parts[500:]]
-            folder, saved = write(f"{labels}{seed}", taken), f"{labels}{seed}.model"
-            result = quietly(RESNET, folder, image_size=32, save=saved)
+                parts = [(image, "ab"[n % 2]) for n, (image, _) in enumerate(parts)]
+            taken = [(another_shot(image, random), label) for image, label in parts[:count] * each]
+            new = [(another_shot(image, random), label) for image, label in parts[count:]]
+            folder = write(f"{labels}{each}-{seed}", taken)
+            result = quietly(RESNET, folder, image_size=32, save=f"{folder}.model")
             leaky = quietly(RESNET, folder, image_size=32, near_copies=False)
-            later = quietly(saved, new)["classifier_top1"]
-            low, high = result["linear_interval"]
+            later = quietly(f"{folder}.model", new)["classifier_top1"]
             truth = 0.5 if labels == "random" else later
-            verdict = "within" if low <= truth <= high else "missed"
-            rows.append([labels, seed, in_words(result), f"{later:.1%}", verdict, in_words(leaky)])
-    print_table(["Labels", "Seed", "Printed", "New parts", "", "Without the search"], rows)
+            bounds = (result[f"{judge}_interval"] for judge in ("knn", "linear"))
+            verdict = "within" if all(low <= truth <= high for low, high in bounds) else "missed"
+            printed = in_words(result, "knn"), in_words(result)
+            rows.append([labels, each, seed, *printed, f"{later:.1%}", verdict, in_words(leaky)])
+    headings = ["Labels", "Shots", "Seed", "kNN", "Regression", "New parts", ""]
+    print_table([*headings, "Regression without the search"], rows)
 
 
-def copy_keys(root: Any) -> Indices:
+def few_labels(args: argparse.Namespace) -> None:
+    """The score that 160 labels print, against that of the saved classifier on 5,000 new images."""
+    items = cifar(args.root, 5000 + 30 * 160, seed=2)
+    embed(RESNET, write("fresh", items[:5000]), "fresh.npz", image_size=64)
+    with np.load("fresh.npz") as fresh:
+        features = torch.from_numpy(fresh["features"])
+        truth = np.array([Path(path).parent.name for path in fresh["paths"]])
+    rows: Rows = []
+    for name, settings in (("Out of fold", {}), ("A hold-out of a tenth", {"holdout": 0.1})):
+        printed, real = [], []
+        for draw in range(30):
+            folder = write(f"draw{draw}", items[5000 + 160 * draw :][:160])
+            saved = f"{name}{draw}"
+            result = quietly(RESNET, folder, image_size=64, save=saved, **settings)
+            classifier: Any = Encoder.load(saved).classifier
+            guesses = np.array(classifier.classes)[classifier(features).argmax(dim=1)]
+            printed.append(100 * result["linear_top1"])
+            real.append(100 * np.mean(guesses == truth))
+        error = against(np.abs(np.subtract(printed, real)).mean(), at_most=4)
+        rows.append([name, f"{np.mean(printed):.1f}", f"{np.mean(real):.1f}", error])
+    print_table(["", "Printed", "On new images", "Mean absolute error"], rows)
+
+
+def copy_keys(root: Any) -> Any:
     options = DataOptions()
-    splits = Splitter(open_source(root, options), "", options).split()
-    keys = np.full(len(splits.train) + len(splits.val or ()), NO_GROUP)
-    for side in filter(None, (splits.train, splits.val)):
-        keys[side.numbers] = side.copies
-    return keys
+    return Splitter(open_source(root, options), "", options).for_evaluation(NOTHING).train.copies
 
 
 def found(args: argparse.Namespace) -> None:
@@ -117,20 +141,29 @@ def found(args: argparse.Namespace) -> None:
 
 
 def speed(args: argparse.Namespace) -> None:
-    """From JPEG files. Embedding is timed on 2,000 of them, once the libraries are loaded."""
-    plain = cifar(args.root, 50_000)
-    items = plain + [(ImageOps.mirror(image), label) for image, label in plain]
-    embed(RESNET, write("one", items[:1]), "one.npz")
-    folder, start = write("embedded", items[:2000], "jpg"), time.perf_counter()
-    embed(RESNET, folder, "features.npz")
-    each, rows = (time.perf_counter() - start) / 2000, []
-    for count in (10_000, 100_000):
-        folder, start = write(str(count), items[:count], "jpg"), time.perf_counter()
-        copy_keys(folder)
-        seconds = time.perf_counter() - start
-        ratio = against(100 * seconds / (each * count), at_most=10)
-        rows.append([count, f"{seconds:.1f}", f"{each * count:.0f}", ratio])
-    print_table(["Images", "Seconds to find copies", "To embed", "%"], rows)
+    """From JPEG files, with reading them. The one scene has more or less noise in each image."""
+    plain, random = cifar(args.root, 50_000), np.random.default_rng(0)
+    scene = np.asarray(plain[0][0])
+
+    def noisy() -> Image.Image:
+        noise = random.normal(0, random.uniform(2, 25), scene.shape)
+        return Image.fromarray((scene + noise).clip(0, 255).astype(np.uint8))
+
+    sets = {
+        "Many scenes": plain + [(ImageOps.mirror(image), label) for image, label in plain],
+        "One scene": [(noisy(), "ab"[number % 2]) for number in range(100_000)],
+    }
+    rows: Rows = []
+    for name, items in sets.items():
+        seconds = []
+        for count in (10_000, 100_000):
+            folder, start = write(f"{name}{count}", items[:count], "jpg"), time.perf_counter()
+            copy_keys(folder)
+            seconds.append(time.perf_counter() - start)
+        rows.append(
+            [name, *(f"{value:.1f}" for value in seconds), f"{seconds[1] / seconds[0]:.1f}"]
+        )
+    print_table(["", "Seconds for 10,000", "For 100,000", "Ratio"], rows)
 
 
 def wrong_labels(args: argparse.Namespace) -> None:
@@ -165,7 +198,8 @@ def many_classes(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (shots, found, speed, wrong_labels, many_classes)}
+    every = shots, few_labels, found, speed, wrong_labels, many_classes
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--root", type=Path, required=True, help="a folder of CIFAR-10, with train")

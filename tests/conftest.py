@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from lightning_utilities.core import rank_zero
 
 from tests.images import write_splits
+from toolkit.optim.engine import orthogonal
 
 # Or Lightning would take the GPU for tests that are written for the CPU.
 if not os.environ.get("LAYERWISE_TEST_GPU"):
@@ -46,6 +47,19 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(autouse=True)
+def _processor(monkeypatch):
+    """Muon's "auto" follows the processor, and a test must mean the same on all."""
+    monkeypatch.setattr(orthogonal, "cpu_multiplies_bfloat16", lambda: False)
+
+
+@pytest.fixture(params=["float32", "bfloat16"])
+def muon_precision(request, _processor, monkeypatch):
+    """What "auto" chooses on each kind of processor. torch emulates products that one lacks."""
+    monkeypatch.setattr(orthogonal, "cpu_multiplies_bfloat16", lambda: request.param == "bfloat16")
+    return request.param
 
 
 @pytest.fixture(scope="session")

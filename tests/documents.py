@@ -1,11 +1,24 @@
 import re
+from pathlib import Path
 
 from tests.processes import ROOT
+
+RELEASED = "tests/released/format-3/manual"
 
 
 def examples(page, language="python"):
     text = (ROOT / page).read_text(encoding="utf-8")
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def versions(*pages):
+    """Today's pages, and the programs of format 3's manual wherever they differ from those."""
+    found = list(pages)
+    for page in pages:
+        old = f"{RELEASED}/{Path(page).name}"
+        if any(examples(old, kind) != examples(page, kind) for kind in ("python", "yaml", "sh")):
+            found.append(old)
+    return found
 
 
 def run_examples(page, skip=None):

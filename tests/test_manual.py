@@ -1,10 +1,11 @@
-"""The examples in the README, in docs/ and in examples/ work."""
+"""The examples in the README, in docs/, in examples/ and in the released manual work."""
 
 import csv
 import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,45 +14,31 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from recipes.cli import main
-from tests.documents import examples, run_examples
+from tests.documents import examples, run_examples, versions
 from tests.images import COLOURS, run, runner_for, tiny, write_classes, write_splits
 from tests.modules import Record, trainer
 from tests.processes import ROOT
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-RELEASED = "tests/released/format-2/manual"  # the programs in that release's manual
 
 
 def fit_commands():
-    pages = [*PAGES, *ROOT.glob(f"{RELEASED}/*.md")]
+    pages = [*PAGES, *ROOT.glob("tests/released/*/manual/*.md")]
     scripts = "".join(script for page in pages for script in examples(page, "sh"))
     commands = re.findall(r"(?:layerwise|recipes\.cli) fit (.*)", scripts.replace("\\\n", ""))
     return [shlex.split(command, comments=True) for command in sorted(set(commands))]
 
 
-@pytest.mark.parametrize("old", sorted(ROOT.glob(f"{RELEASED}/*.md")), ids=lambda old: old.stem)
-def test_the_released_manuals_programs_are_todays_but_for_one_call(old):
-    """So the tests below run them. Once a page's programs change, run its old ones too."""
-    page = old.name if old.name == "README.md" else f"docs/{old.name}"
-    call, step = "param_groups(net, rules), lr=1e-3", "param_groups(net, rules, lr=1e-3)"
-    is_followed = old.stem in ("README", "tutorial")  # the others' commands are parsed below
-    for kind in ("python", "yaml", "sh") if is_followed else ("python", "yaml"):
-        programs = [code.replace(call, step) for code in examples(old, kind)]
-        assert programs == [code for code in examples(page, kind) if "--report" not in code]
+WITH_PYTHON = ["optimizers", "migrating", "rules-and-schedules", "several-optimizers", "models"]
+WITH_PYTHON += ["compatibility", "callbacks", "data", "images", "python", "errors", "scaling"]
+WITH_PYTHON += ["large-batches", "language-models"]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        *("optimizers", "migrating", "rules-and-schedules", "several-optimizers", "compatibility"),
-        *("callbacks", "data", "images", "python", "errors", "large-batches", "models"),
-        "language-models",
-    ],
-)
+@pytest.mark.parametrize("page", versions(*(f"docs/{name}.md" for name in WITH_PYTHON)))
 @pytest.mark.usefixtures("no_report", "hub")
 @pytest.mark.slow
 def test_python_examples_pass_their_own_assertions(page):
-    assert len(run_examples(f"docs/{page}.md")) > 2
+    assert len(run_examples(page)) > 2
 
 
 def follow(page):
@@ -74,8 +61,9 @@ def predicted():
 
 @pytest.mark.usefixtures("no_report", "hub")
 @pytest.mark.slow
-def test_the_tutorial():
-    names = follow("docs/tutorial.md")
+@pytest.mark.parametrize("page", versions("docs/tutorial.md"))
+def test_the_tutorial(page):
+    names = follow(page)
     assert Path("report/index.html").exists()
     assert len(predicted()) == 20 and set(predicted().values()) <= set(names["KINDS"])
     Path("predictions.csv").unlink()
@@ -85,10 +73,11 @@ def test_the_tutorial():
 
 @pytest.mark.usefixtures("no_report", "hub")
 @pytest.mark.slow
-def test_the_folder_route_in_the_readme():
+@pytest.mark.parametrize("page", versions("README.md"))
+def test_the_folder_route_in_the_readme(page):
     write_classes("photos", 8)
     write_classes("new", 1, first_seed=50)
-    follow("README.md")
+    follow(page)
     assert predicted() == {f"new/{name}/0.png": name for name in COLOURS}
     assert timm.create_model("local-dir:model", pretrained=True).num_classes == 3
 
@@ -100,18 +89,21 @@ def test_the_reference_is_up_to_date_and_whole():
     assert [name for name, value in members if not value.__doc__] == []
 
 
-def test_the_mixin_in_the_readme():
+@pytest.mark.parametrize("page", versions("README.md"))
+def test_the_mixin_in_the_readme(page):
     data = TensorDataset(torch.randn(4, 3, 32, 32), torch.arange(4))
     runner = trainer(max_epochs=100, max_steps=2, callbacks=[record := Record()])
-    runner.fit(run_examples("README.md")["Model"](), DataLoader(data, 2))
+    runner.fit(run_examples(page)["Model"](), DataLoader(data, 2))
     peak = 0.3 * 2 / 256
     assert record.first == pytest.approx([peak / 20, 2 * peak / 20])
 
 
-def test_a_method_of_ones_own(monkeypatch):
-    (code,) = [code for code in examples("docs/recipes.md") if "SimSiam" in code]
+@pytest.mark.parametrize("page", versions("docs/recipes.md"))
+def test_a_method_of_ones_own(page, monkeypatch):
+    (code,) = [code for code in examples(page) if "SimSiam" in code]
     Path("my_file.py").write_text(code)
     monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "my_file", raising=False)
     cli = run(tiny(write_splits("d"), "--model=my_file.SimSiam", "--model.output_dim=16"))
     assert type(cli.model).__name__ == "SimSiam"
     assert -1 <= cli.trainer.callback_metrics["train/loss"] <= 1
@@ -119,11 +111,14 @@ def test_a_method_of_ones_own(monkeypatch):
 
 @pytest.mark.parametrize(
     ("page", "config", "groups", "views"),
-    [("rules-and-schedules", "quickstart", 4, 2), ("images", "cifar10/dino_resnet18", 3, 6)],
+    [
+        *((page, "quickstart", 4, 2) for page in versions("docs/rules-and-schedules.md")),
+        *((page, "cifar10/dino_resnet18", 3, 6) for page in versions("docs/images.md")),
+    ],
 )
 @pytest.mark.slow
 def test_yaml_examples(page, config, groups, views):
-    (text,) = examples(f"docs/{page}.md", "yaml")
+    (text,) = examples(page, "yaml")
     Path("more.yaml").write_text(text)
     more = ["--config=more.yaml", "--trainer.max_steps=1", "--trainer.logger=false"]
     cli = run(tiny(write_splits("d"), *more, "--model.backbone=resnet_mini", config=config))

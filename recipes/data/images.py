@@ -192,9 +192,9 @@ class Images:
         with as_unreadable(self.name(index)):
             inputs = picture.at_own_depth(self.inputs) if self.keeps_depth else self.inputs
             pixels = picture.pixels(inputs)
-        has_own_scale = picture.has_high_depth and not (self.inputs.intensity or self.may_be_dark)
+        has_own_scale = picture.has_high_depth and not (self.inputs.deep or self.may_be_dark)
         dim = 16 if pixels.dtype == torch.uint8 else 1 / 16
-        if has_own_scale and pixels.max() < dim and picture.values.max() > 16:
+        if has_own_scale and pixels.max() <= dim and picture.values.max() > 16:
             why = "uses few of its bits, and comes out near black: give the range of its values as"
             if not self.inputs.declared_depth:
                 raise BadValue(f"{printable(self.name(index))} {why} {option('intensity')}")

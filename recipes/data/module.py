@@ -183,8 +183,8 @@ class ImageData(LightningDataModule):
                 self.fit_batch_to_images()
             else:
                 self._seed.begin(trainer)
-        elif trainer is None:  # no checkpoint is to come, so the images are loaded now
-            _ = self.splits
+        else:  # without a Trainer no checkpoint is to come, so the images are loaded too
+            _ = self.found if trainer else self.splits
 
     def check_batch_limit(self, trainer: Trainer | None) -> None:
         """Refuse a batch that is too large. The images are listed only if their number decides."""

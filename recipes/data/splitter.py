@@ -91,7 +91,8 @@ class Splitter:
         assert splits.test is not None
         test = Splits(splits.test.labelled_as(splits.classes, "test"))
         test = self._with_digests(test, self._compare(test, False, trainer))
-        return _with_fair_score(replace(splits, val=test.train, note=""), trained_on)
+        splits = replace(splits, val=test.train, whole_val=None, note="")
+        return _with_fair_score(splits, trained_on)
 
     def _with_hold_out(
         self,

@@ -97,8 +97,9 @@ def _complete_best(checkpoint: Checkpoint) -> None:
 
 def digests_of(rows: Tensor | None) -> Tensor:
     """From a tensor of digests, or from one of format 3, with 56 more bytes after each digest."""
-    rows = torch.zeros(0, dtype=torch.int64) if rows is None else rows.cpu()
-    return rows if rows.dtype == torch.int64 else rows.view(torch.int64)[::8].unique()
+    if rows is None or not len(rows):
+        return torch.zeros(0, dtype=torch.int64)
+    return rows if rows.dtype == torch.int64 else rows.cpu().view(torch.int64)[::8].unique()
 
 
 def keep_only_digests(record: dict[str, Any]) -> None:

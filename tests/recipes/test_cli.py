@@ -68,9 +68,10 @@ def test_a_run_leaves_its_files_and_prints_its_results(capsys):
     assert rows[0]["step"] == "0" and rows[0]["val/knn_top1"]
     assert {"val/probe_top1", "perf/images_per_second", "perf/data_wait"} <= rows[0].keys()
 
-    page = (folder / "report.html").read_text()
-    assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "<img onerror" not in page
-    assert page.count("src=") == page.count('src="data:image/png') > 50
+    page, pictures = ((folder / name).read_text() for name in ("report.html", "pictures.html"))
+    for text, fewest in ((page, 2), (pictures, 50)):
+        assert "&lt;script&gt;alert(1)" in text and "<script" not in text and "onerror" not in text
+        assert text.count("src=") == text.count('src="data:image/png') >= fewest
     assert "hidden_dim: 512" in (folder / "hparams.yaml").read_text()  # TensorBoard's
     assert "Trust ratios" in page and "class_path" in page
     assert SimCLR.load_from_checkpoint(folder / "last.ckpt", weights_only=True).temperature == 0.3
@@ -264,3 +265,24 @@ def test_a_rule_takes_short_names_and_resumes_from_the_checkpoint_alone(images):
         optim.Adamax,
     ]
     assert resumed.trainer.global_step == 6
+
+
+def test_a_batch_past_the_limit_is_refused_before_a_model_is_built():
+    write_classes("d", 40)
+    words = tiny("d", "--data.image_size=4096", "--model.backbone=no_such_model")
+    with pytest.raises(Refusal, match="past the limit of 8,589,934,592"):
+        runner_for([*words, "--data.batch_size=100"])
+    with pytest.raises(Refusal, match="unknown backbone"):  # as 40 images make a smaller batch
+        runner_for([*words, "--data.batch_size=100", "--data.root=d/red"])
+
+
+def test_names_in_warnings_and_errors_are_escaped(capsys):
+    write_classes("d", 4)
+    Path("d/red/\x1b[2J.png").write_bytes(b"no image")
+    Path("t.csv").write_text("path,label\nred/0.png,a\ngreen/0.png,b\n\x1b[2Jgone.png,b")
+    with pytest.warns(UserWarning) as caught, pytest.raises(SystemExit):
+        main(["evaluate", str(RELEASED), "d", "--labels=t.csv"])
+    with pytest.warns(UserWarning) as more, pytest.raises(SystemExit):
+        main(["embed", str(RELEASED), "d", "out.npz", "--max_bad_share=0"])
+    said = "".join([*capsys.readouterr(), *(str(one.message) for one in [*caught, *more])])
+    assert "\x1b" not in said and r"\x1b[2Jgone.png" in said and r"red/\x1b[2J.png" in said

@@ -162,9 +162,6 @@ def test_a_classifiers_classes_are_matched_by_name(images):
     evaluate(RELEASED, images, save="three")
     write_classes("two", 10, ["green", "red"], first_seed=200)
     assert evaluate("three", "two", holdout=0.5)["classifier_per_class"] == {"green": 1, "red": 1}
-    write_classes("two", 10, ["pink"])
-    with pytest.warns(UserWarning, match="not scored, as it lacks pink"):
-        assert "classifier_top1" not in evaluate("three", "two")
 
 
 @pytest.mark.usefixtures("hub")
@@ -200,7 +197,7 @@ def test_a_few_labels_in_a_csv_among_many_images():
     rows = [f"{path.relative_to('d')},{path.parent.name}\n" for path in paths[::2]]
     Path("labels.csv").write_text("image,label\n" + "".join(rows))
     result = evaluate(RELEASED, "d", labels="labels.csv")
-    assert result["training_images"] + result["validation_images"] == 30
+    assert result["training_images"] == result["validation_images"] == 30
     assert result["linear_top1"] == 1
 
 
@@ -217,6 +214,7 @@ def test_what_cannot_work_is_an_error_before_any_work(images):
 def test_the_table_escapes_only_what_cannot_be_printed(capsys):
     labels = torch.tensor([0, 1])
     result = scores("knn", labels, labels, np.arange(2), ["crème\xa0brûlée", "\x1b[2Jtwo\nlines"])
+    result |= {"trained_on_known_images": True, "knn_fitted_on": "2 training images"}
     print_table([{"model": "one", "image_size": 8} | result])
     _, row = capsys.readouterr().out.splitlines()
     assert row.endswith(r"crème\xa0brûlée 100%, \x1b[2Jtwo\nlines 100%")

@@ -89,7 +89,7 @@ def test_objects_replace_the_configs_settings_whole(short_fit):
     assert (
         logged["model"]["init_args"]["hidden_dim"] == 8 and logged["data"]["views"][0]["size"] == 16
     )
-    assert "logger" not in logged["trainer"]
+    assert logged["trainer"]["logger"] is None
     with pytest.warns(UserWarning, match="without the trainer.callbacks, trainer.logger"):
         longer = fit(ckpt_path=run.checkpoint, trainer={"max_epochs": 2})
     assert BYOL.load_from_checkpoint(longer.checkpoint).optimization.rules == optimization.rules

@@ -117,8 +117,11 @@ def test_the_classifier_stays_and_classes_match_by_name(classifier, given):
 
     for split, seed in (("train", 200), ("val", 300)):
         write_classes(f"two/{split}", 2, ["grey"], seed)
-    with pytest.raises(ValueError, match="not trained on: grey"):
-        trainer().validate(model, data("two"), ckpt_path=path)
+    with pytest.warns(UserWarning, match="not trained on, whose images are not scored: grey"):
+        (result,) = trainer().validate(model, data("two"), ckpt_path=path, verbose=False)
+    assert result["val/top1"] == pytest.approx(4 / 5)
+    with pytest.raises(ValueError, match="not trained on: grey, pink"):
+        trainer().validate(model, data(write_classes("other", 4, ["grey", "pink"])), ckpt_path=path)
     with pytest.warns(UserWarning, match="starts anew"):
         trainer(max_steps=1).fit(model, ImageData("two", None, 20, PLAIN, 4))
     assert model.classes == ["green", "grey", "red"]

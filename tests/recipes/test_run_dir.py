@@ -14,9 +14,19 @@ from recipes.cli import main
 from recipes.run import run_dir
 from recipes.run.report import read_metrics
 from recipes.support import outputs
-from tests.images import folder_of, run, runner_for, tiny, write_classes, write_splits
+from tests.images import (
+    blocks,
+    folder_of,
+    run,
+    runner_for,
+    tiny,
+    write_classes,
+    write_parts,
+    write_splits,
+)
 from tests.modules import Record
 from tests.recipes.test_resume import TerminateAt, assert_ends_alike
+from toolkit.errors import BadValue
 
 pytestmark = pytest.mark.usefixtures("no_report")
 LIMITS = [["--trainer.max_epochs=2"], ["--trainer.max_epochs=-1", "--trainer.max_steps=6"]]
@@ -94,6 +104,55 @@ def test_a_finished_run_says_so_and_goes_on_only_if_given_longer(images, limits,
 
     run(["--run_dir=run", "--trainer.max_epochs=9", "--trainer.max_steps=7"], record := Record())
     assert len(record.rows) == 7 - steps and saved_step() == 7
+
+
+@pytest.mark.parametrize("change", ["another folder", "other pixels", "other labels", "one more"])
+def test_a_finished_run_does_not_pass_for_other_images(change, capsys):
+    words = tiny(write_parts("d", range(30)), "--run_dir=run")
+    run(words)
+    shutil.copytree("d", "moved")
+    run([*words, "--data.root=moved"])
+    assert "already finished" in capsys.readouterr().out
+    if change == "another folder":
+        words.append(f"--data.root={write_classes('other', 10)}")
+    elif change == "other pixels":
+        for number, path in enumerate(Path("d").glob("*/*")):
+            blocks(100 + number).save(path)
+    elif change == "other labels":
+        Path("d/a/part4_0.png").rename("d/b/part4_0.png")
+    else:
+        write_parts("d", [30])
+    before = contents("run")
+    with pytest.raises(BadValue, match="has finished, on other images"):
+        run(words)
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [
+        ("--data.root=other", "cannot resume with classes"),
+        ("--data.holdout=0.5", "larger data.holdout"),
+        ("--model.optimization.optimizer=AdamW", "optimizer"),
+        ("--trainer.val_check_interval=900", "val_check_interval"),
+    ],
+)
+def test_a_refused_command_changes_nothing_in_the_folder(word, cause):
+    words = tiny(write_parts("d", range(30)), "--run_dir=run")
+    write_classes("other", 10)
+    run(words)
+    before = contents("run")
+    with pytest.raises(BadValue, match=cause):
+        run([*words, "--trainer.max_epochs=20", word])
+    assert contents("run") == before
+
+
+def test_nor_does_one_that_is_refused_as_its_first_step_is_planned(images):
+    Path("run").mkdir()
+    words = "--trainer.max_epochs=20", "--model.optimization.schedule.warmup_epochs=900"
+    with pytest.raises(BadValue, match="warm-up"):
+        run(tiny(images, "--run_dir=run", *words))
+    assert contents("run") == {}
 
 
 @pytest.mark.parametrize("options", [["--run_dir=runs/mine"], []])

@@ -282,7 +282,7 @@ def test_exports_carry_a_format_and_a_checksum():
     export(RELEASED / "last.ckpt", "encoder")
     config, weights = Path("encoder/config.json"), Path("encoder/model.safetensors")
     new, old = (json.loads(path.read_text()) for path in (config, RELEASED / config))
-    assert new["format"] == 3 and new.items() > old.items()
+    assert new["format"] == 4 and new.items() > old.items()
     assert_same(
         *(Encoder.load(path).model.parameters() for path in ("encoder", RELEASED / "encoder"))
     )

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 
 from recipes.encoder import Encoder
 from recipes.methods import SimCLR
-from tests.documents import examples
+from tests.documents import examples, versions
 from tests.images import run
 from tests.optimizer_cases import KERNEL_CASES, MUON, assert_same
 
@@ -43,9 +43,10 @@ def test_the_quickstart_resumes_from_its_checkpoint_and_config(release):
 
 
 @releases_with("last.ckpt")
-def test_the_checkpoint_and_the_export_hold_one_encoder(release):
+@pytest.mark.parametrize("page", versions("docs/exporting.md"))
+def test_the_checkpoint_and_the_export_hold_one_encoder(release, page):
     shutil.copytree(release / "encoder", "encoder")
-    (code,) = [code for code in examples("docs/exporting.md") if "safetensors" in code]
+    (code,) = [code for code in examples(page) if "safetensors" in code]
     exec(code, exported := {})
     images = torch.randn(2, 3, 24, 24)
     model = SimCLR.load_from_checkpoint(release / "last.ckpt", "cpu", weights_only=True).eval()

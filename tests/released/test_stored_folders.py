@@ -8,11 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
-from recipes.data import ImageData
 from recipes.embed import embed
-from recipes.methods import SimCLR
-from tests.images import folder_of, names, run, write_splits
-from tests.modules import SaveAt, trainer
+from recipes.evaluate import evaluate
+from tests.images import folder_of, names, run
+from tests.modules import SaveAt
 from tests.released.folder_runs import COMMAND, STEPS, STOPPED_AT, Seen, write_folder
 from tests.released.labelled_runs import write_table
 
@@ -40,7 +39,7 @@ def test_a_run_with_an_unrecorded_hold_out_continues_without_validation(capsys):
     first = run([f"--ckpt_path={MIXED}", "--trainer.max_steps=4"])
     second = run([*COMMAND, f"--ckpt_path={folder_of(first) / 'last.ckpt'}"])
     assert second.trainer.global_step == STEPS
-    assert capsys.readouterr().out.count("may have trained on any of these images") == 2
+    assert capsys.readouterr().out.count("may have trained on any image") == 2
     for resumed in (first, second):
         assert resumed.datamodule.splits.val is None and len(resumed.datamodule.splits.train) == 37
         assert not [name for name in resumed.trainer.callback_metrics if name.endswith("top1")]
@@ -54,12 +53,10 @@ def test_it_reads_16_bits_and_pages_as_it_did():
         assert np.array_equal(train.read(names(train).index(name)), [expected] * 3)
 
 
-def test_its_model_validates_only_on_a_split_that_is_given():
-    model = SimCLR.load_from_checkpoint(MIXED)
+def test_its_model_is_scored_on_what_it_is_given_and_says_so():
     write_folder("mixed")
-    assert trainer().validate(model, ImageData("images", holdout=0.25), verbose=False) == [{}]
-    (data := ImageData(write_splits("d"))).resolve(model, "validate")
-    assert len(data.splits.val) == 9
+    result = evaluate(MIXED, "images", max_bad_share=0.5)
+    assert (result["classifier_images"], result["classifier_fitted_on"]) == (37, "unknown images")
 
 
 @pytest.mark.filterwarnings("ignore:skipped")
@@ -90,6 +87,6 @@ def test_a_run_keeps_its_classes_its_unlabelled_images_and_its_best(changes):
     data = run(["--run_dir=run", "--trainer.max_epochs=2"]).datamodule
     assert data.splits.classes == ["10", "2"] and (data.splits.train.labels == -1).sum() == 8
     assert not [line for line in changes if "images" in line]
-    assert [path.read_bytes() for path in Path("run").glob("*best*")] == [
-        (stored / "best.ckpt").read_bytes()
-    ]
+    (best,) = Path("run").glob("*best*")
+    now, then = (torch.load(path)["state_dict"] for path in (best, stored / "best.ckpt"))
+    torch.testing.assert_close(now, then, rtol=0, atol=0)

@@ -28,6 +28,18 @@ def test_a_run_continues_as_it_would_have(name, how, changes):
     assert_reaches_the_stored_weights(runner.model.state_dict(), STORED / name)
 
 
+def test_a_muon_run_continues_in_the_precision_of_any_processor(muon_precision):
+    """Its weights were reached in float32, and bfloat16 rounds each step by some percent."""
+    write_images()
+    shutil.copytree(STORED / "muon", "run")
+    weights = run(["--run_dir=run"]).model.state_dict()
+    if muon_precision == "bfloat16":
+        with pytest.raises(AssertionError):
+            assert_reaches_the_stored_weights(weights, STORED / "muon", 1e-4)
+    limit = {"float32": 0.01, "bfloat16": 0.15}[muon_precision]
+    assert_reaches_the_stored_weights(weights, STORED / "muon", limit)
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_its_encoder_gives_the_same_features(name):
     embed(STORED / name / "last.ckpt", write_images(), "out.npz", num_workers=0)

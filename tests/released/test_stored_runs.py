@@ -15,8 +15,8 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/own_modu
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
-def assert_reaches_the_stored_weights(weights, folder):
-    """To within a hundredth of the way that they moved, as processors round differently."""
+def assert_reaches_the_stored_weights(weights, folder, fraction=0.01):
+    """To within a fraction of the way that they moved, as processors round differently."""
     start = torch.load(folder / "last.ckpt", weights_only=True)["state_dict"]
     reached = torch.load(folder / "reached.pt", weights_only=True)["weights"]
     assert weights.keys() == reached.keys()
@@ -26,7 +26,7 @@ def assert_reaches_the_stored_weights(weights, folder):
         torch.cat([side[name].flatten() for name in names if side[name].ndim])
         for side in (start, reached, weights)
     )
-    assert (ours - reached).norm() < 0.01 * (reached - start).norm()
+    assert (ours - reached).norm() < fraction * (reached - start).norm()
 
 
 @pytest.mark.usefixtures("no_report")

@@ -1,4 +1,4 @@
-"""A stored run keeps its split, and a stored model is not scored on what it may have learnt."""
+"""A stored run keeps its split, and a stored model without a list of its images says so."""
 
 import json
 import shutil
@@ -14,7 +14,6 @@ from tests import images
 from tests.images import names, run
 from tests.modules import trainer
 from tests.released.supervised_runs import write_parts
-from toolkit.errors import BadValue
 
 STORED = Path(__file__).parent / "format-2/supervised"
 HELD = json.loads((STORED / "held.json").read_text())
@@ -49,17 +48,11 @@ def test_so_does_a_resume_under_ones_own_trainer(fair):
     assert (names(data.splits.val), names(data.splits.val.labelled())) == (HELD, fair)
 
 
-@pytest.mark.parametrize("name", ["last.ckpt", "best.ckpt"])
-def test_its_checkpoint_is_scored_on_what_it_held_out(name, fair):
-    result = evaluate(STORED / name, "images", holdout=0.9)
-    assert result["knn_images"] <= result["classifier_images"] == len(fair)
-
-
-def test_its_export_lists_no_images_and_needs_a_given_split():
-    write_parts()
-    with pytest.raises(BadValue, match=r"may have trained on any of these images.* val_root"):
-        evaluate(STORED / "export", "images")
+@pytest.mark.parametrize("name", ["last.ckpt", "best.ckpt", "export"])
+def test_a_model_without_a_list_is_scored_on_what_it_is_given_and_says_so(name, capsys):
     new = images.write_parts("new", range(100, 110))
-    assert evaluate(STORED / "export", "images", val_root=new)["classifier_images"] == 10
-    other_task = images.write_classes("colours", 5)
-    assert evaluate(STORED / "export", other_task)["knn_images"] >= 3
+    result = evaluate(STORED / name, new, save="made from it")
+    assert result["classifier_images"] == result["knn_images"] == 10
+    assert "(trained on unknown images)" in capsys.readouterr().out
+    later = evaluate("made from it", images.write_parts("later", range(200, 210)))
+    assert later["classifier_images"] == 10 and not later["trained_on_known_images"]

@@ -37,7 +37,7 @@ def new(kind=Regressor):
 @pytest.mark.parametrize("kind", [Regressor, Forgetful])
 def test_the_format_and_the_checksums_are_checked(kind):
     checkpoint = trained(new(kind))
-    assert checkpoint["layerwise_format"] == 3
+    assert checkpoint["layerwise_format"] == 4
     torch.save(checkpoint | {"layerwise_format": 4}, "newer.ckpt")
     values = checkpoint["state_dict"]["net.0.weight"].numpy().tobytes()
     Path("zeroed.ckpt").write_bytes(

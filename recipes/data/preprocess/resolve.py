@@ -103,8 +103,9 @@ def _resolve(
     intensity = checked_intensity(options.intensity, channels, option(""))
     for_high_depth = bool(high_depth)
     if intensity:  # which may be meant for many 8-bit pictures, and not for a stray 16-bit one
-        are_most = for_high_depth and len(high_depth) >= len(pictures) / 2
-        for_high_depth = are_most or _outermost(intensity)[1] > 255
+        top = _outermost(intensity)[1]
+        for_high_depth &= top > 255 or len(high_depth) >= len(pictures) / 2
+        for_high_depth |= top >= 1023  # for 10 bits or more, though the sample has no such file
     elif keeps_range or (model.intensity and (model.deep or not high_depth)):
         intensity, for_high_depth = model.intensity, model.deep
     elif pictures and not is_plain:

@@ -67,14 +67,15 @@ def _near_copies(thumbnails: Thumbnails, labels: Indices, progress: Progress) ->
     aligned = _aligned_distances(shapes, one[are_copies], other[are_copies])
     are_copies[are_copies] = aligned < ratio * outside[are_copies]
 
-    in_cloud = distances[one, -1] < _DENSER * distances[other, -1]
+    reach = distances[:, -1]
+    in_cloud = reach[one] < _DENSER * reach[other]
     clouds = connected_components(len(rows), (one[in_cloud], other[in_cloud]))
-    are_copies |= in_cloud & np.isin(clouds[one], _bursts(shapes, labels, clouds, distances[:, 0]))
+    are_copies |= in_cloud & np.isin(clouds[one], _bursts(shapes, labels, clouds, reach))
     return one[are_copies], other[are_copies]
 
 
-def _bursts(shapes: Tensor, labels: Indices, clouds: Indices, nearest: NDArray) -> list[int]:
-    """The clouds that are bursts: each image has a neighbour far closer than other clouds are.
+def _bursts(shapes: Tensor, labels: Indices, clouds: Indices, reach: NDArray) -> list[int]:
+    """The clouds that are bursts: each image's neighbours are far closer than other clouds.
 
     A cloud is a chain of neighbours of about one density. One that is nearly a whole class is how
     that class looks, and one with several classes and half of all images is their common scene.
@@ -90,7 +91,7 @@ def _bursts(shapes: Tensor, labels: Indices, clouds: Indices, nearest: NDArray) 
         if is_whole_class or (len(classes) > 1 and 2 * len(rows) >= len(shapes)):
             continue
         outside = (1 - others @ shapes[rows[0]].float())[clouds[sample] != rows[0]].median()
-        if nearest[rows].max() < _AFTER_ALIGNING * outside:
+        if reach[rows].max() < _AFTER_ALIGNING * outside:
             bursts.append(rows[0])
     return bursts
 

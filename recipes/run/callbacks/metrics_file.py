@@ -56,7 +56,8 @@ class MetricsFile(CSVLogger):
         self._rows = []
 
     def finalize(self, status: str) -> None:
-        self.save()
+        if status != "failed":  # the report has saved them, unless the run was refused at its start
+            self.save()
 
     def _rewrite(self) -> None:
         rows = [*read_rows(self.path, None if self._columns else self.first_step), *self._rows]

@@ -14,10 +14,13 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components as scipys_components
+from torch.utils.flop_counter import FlopCounterMode
 
 from recipes.data import ImageData
+from recipes.data.splits import near_copies
 from recipes.data.splits.groups import connected_components
 from recipes.inference.logistic import folds
+from recipes.support.progress import silent
 from tests.images import blocks, names, splits_of, write_classes, write_image, write_parts
 from toolkit.errors import BadValue
 
@@ -120,10 +123,10 @@ def test_a_column_that_cannot_give_groups_is_an_error():
         splits_of([(blocks(n), n % 2) for n in range(4)], group_column="patient")
 
 
-@pytest.mark.parametrize(("parts", "shots"), [(60, 4), (6, 4), (8, 30)])
+@pytest.mark.parametrize(("parts", "shots"), [(60, 4), (6, 4), (8, 30), (6, 60), (4, 300)])
 def test_the_shots_of_a_part_are_found_and_stay_together(parts, shots):
     splits = splits_of(write_parts("d", range(parts), shots), holdout=0.3)
-    assert f"{parts * shots} images in {parts} sets" in splits.note
+    assert f"{parts * shots:,} images in {parts} sets" in splits.note
     assert not parts_in(splits.train) & parts_in(splits.val)
     assert all(min(counts) > 0 for counts in splits.class_counts().values())
 
@@ -150,15 +153,51 @@ def copies_of(images):
     return keys
 
 
-@pytest.mark.parametrize(("count", "cell"), [(60, 1024), (1000, 1024), (1000, 16)])
-def test_real_copies_are_found_and_look_alikes_are_not(count, cell, monkeypatch):
-    monkeypatch.setattr("recipes.data.splits.near_copies._CELL", cell)  # 16 makes it a large set
+@pytest.mark.parametrize(("count", "leaf"), [(60, 1024), (1000, 1024), (1000, 100)])
+def test_real_copies_are_found_and_look_alikes_are_not(count, leaf, monkeypatch):
+    monkeypatch.setattr("recipes.data.splits.near_copies._LEAF", leaf)  # 100 makes it a large set
     random = np.random.default_rng(0)
     with np.load(files("recipes.data.fashion_mnist") / "images.npz") as arrays:
         plain = list(random.permutation(arrays["train_images"])[:count])
     assert np.count_nonzero(copies_of(plain)) <= max(0.015 * count, 2)
     keys = copies_of(plain + [shifted_and_relit(image, random) for image in plain[:50]])
     assert np.mean((keys[:50] == keys[count:]) & (keys[:50] != 0)) >= 0.7
+
+
+@pytest.mark.parametrize("frames", [12, 70, 250])
+def test_a_burst_among_single_images_is_one_set_even_in_parts(frames):
+    """Each burst has two poses, a pixel apart, whose frames are far closer among themselves."""
+    random = np.random.default_rng(0)
+    scenes = [np.asarray(blocks(n).resize((64, 64), Image.BICUBIC)) for n in range(104)]
+    bursts = [
+        (np.roll(scene, n % 2, axis=1) + random.normal(0, 1, scene.shape)).clip(0, 255)
+        for scene in scenes[:4]
+        for n in range(frames)
+    ]
+    keys = copies_of([frame.astype(np.uint8) for frame in bursts] + scenes[4:])
+    by_burst = keys[: 4 * frames].reshape(4, frames)
+    assert (by_burst == by_burst[:, :1]).all() and len(set(by_burst[:, 0]) - {0}) == 4
+    assert not keys[4 * frames :].any()
+
+
+def test_a_fixed_cameras_images_are_no_burst_beside_a_few_others():
+    assert not copies_of(
+        [blocks(0, shot) for shot in range(300)] + [*map(blocks, range(1, 21))]
+    ).any()
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1])
+def test_the_search_compares_each_image_with_a_bounded_number(noise, monkeypatch):
+    """Of one scene and of many: so its time grows as the images do."""
+    monkeypatch.setattr(near_copies, "_LEAF", 64)
+    count, thumbnails = 10_000, np.zeros(10_000, near_copies.THUMBNAIL)
+    shapes = torch.randn(256) + noise * torch.randn(count, 256) * 10 * torch.rand(count, 1)
+    thumbnails["shape"] = torch.nn.functional.normalize(shapes)
+    thumbnails["digest"], thumbnails["colour"] = np.arange(count) + 1, 3**-0.5
+    with FlopCounterMode(display=False) as counter:
+        near_copies.copy_keys(thumbnails, np.arange(count) % 2, silent)
+    comparisons = counter.get_total_flops() / (2 * 256)
+    assert 64 < comparisons / count < 2000
 
 
 def test_neither_a_class_of_look_alikes_nor_other_colours_nor_blank_images_are_copies():

@@ -226,7 +226,7 @@ def test_a_pretrained_encoder_brings_its_settings(images):
     write_bands("brighter", top=5000)
     assert run(tiny("brighter", f"--model.pretrained={path}")).model.inputs == source
     write_bands("dim", top=100)
-    with pytest.warns(UserWarning, match="mostly lie outside .*data.intensity"):
+    with pytest.raises(ValueError, match=r"mostly lie outside .*data\.intensity"):
         run(tiny("dim", f"--model.pretrained={path}"))
     with pytest.raises(ValueError, match="trained on 5 channels and the data has 3"):
         run(tiny(images, f"--model.pretrained={path}"))
@@ -281,12 +281,12 @@ def test_a_resume_keeps_them_and_says_which_images_changed(how, changes):
     write_bands("d")
     inputs = train()
     assert train("1.ckpt") == inputs and changes == []
-    write_bands("d", top=5000)
-    Path("d/a/0.tif").rename("d/a/new.tif")
+    write_bands("brighter", top=5000)
+    Path("brighter/a/0.tif").rename("d/a/new.tif")
     Path("d/b/1.tif").unlink()
     assert train("1.ckpt") == inputs
     (line,) = changes
-    assert "1 new or renamed (d/a/new.tif)" in line and "2 gone or renamed" in line
+    assert "1 new (d/a/new.tif) and 1 gone" in line
 
 
 def test_they_travel_with_a_plain_state_dict():

@@ -128,7 +128,6 @@ def with_labels(labels, **settings):
         (["rust", "scab", "rust scab"], r"several tags in a cell \('rust scab'\)"),
         ([*"abcdefghijk" * 3, "a|b"], "several tags"),
         (["cat", "['cat', 'dog']"], "several tags"),
-        (PLANET, "several tags"),
         (["cat", "Cat"], r"spelt nearly alike \(Cat and cat\)"),
         (["cat", "cat."], "spelt nearly alike"),
         (["cat", "ｃａｔ"], "spelt nearly alike"),
@@ -152,12 +151,14 @@ def test_what_may_be_no_classes_needs_the_users_word(labels, cause):
             "joker",
             *(f"{rank} of {suit}" for rank in "2345" for suit in ("clubs", "hearts", "spades")),
         ],
+        ["rain", "light rain", "heavy rain", "snow", "light snow", "heavy snow"],
+        PLANET,
         ["train", "bus", "1.5 litre bottle"],
     ],
     ids=min,
 )
 def test_names_of_several_words_stay_classes(labels):
-    assert with_labels(labels).splits.classes == sorted(labels)
+    assert with_labels(labels).splits.classes == sorted(set(labels))
 
 
 @pytest.mark.filterwarnings("ignore:.*is missing")
@@ -300,3 +301,27 @@ def test_a_resume_never_validates_on_what_it_trained_on():
     with pytest.raises(ValueError, match=r"has trained on would now validate.*split_column"):
         fit("a.ckpt")
     fit("a.ckpt", split_column="none")
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "classes"),
+    [
+        ("path,label,pcr_test", lambda n: f"{'ab'[n % 2]},{('yes', 'no')[n > 1]}", ["a", "b"]),
+        ("path,label,is_train_station", lambda n: f"{'ab'[n % 2]},{int(n > 1)}", ["a", "b"]),
+        ("path,valid", lambda n: n % 2, ["0", "1"]),
+        ("path,class,choice", lambda n: f"{'ab'[n % 2]},{n % 3}", ["a", "b"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_table_with_one_plain_class_for_each_image_needs_no_option(header, cells, classes):
+    rows = [f"{name}.png,{cells(number)}" for number, name in enumerate(LABELS)]
+    splits = opened("\n".join([header, *rows])).splits
+    assert splits.classes == classes and splits.is_held_out
+
+
+def test_class_folders_as_val_root_beside_a_table_are_not_called_unlabelled():
+    for name in ("cat", "café"):
+        write_image(f"v/{name}/new.png")
+    splits = opened(table(), val_root="v").splits
+    assert len(splits.val.labelled()) == 2
+    assert "without a row" not in str(splits) and "not used" not in str(splits)

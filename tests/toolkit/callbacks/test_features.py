@@ -191,3 +191,9 @@ def test_a_batch_whose_images_cannot_be_told_is_an_error():
     data = [{"left": torch.ones(6), "right": torch.ones(6)}] * 2
     with pytest.raises(ValueError, match=r"\['left', 'right'\].*unpack"):
         fit(Optimization(torch.optim.SGD), callbacks=[CollapseMonitor(data)], max_steps=1)
+
+
+@pytest.mark.filterwarnings("error:the features have collapsed")
+def test_a_few_healthy_features_are_not_called_collapsed():
+    two = TensorDataset(BANK[0][:2].abs() + 1)
+    assert measured(CollapseMonitor(two, features=torch.clone))["val/effective_rank"] < 2

@@ -72,6 +72,16 @@ def test_the_error_of_each_precision(device, shape, spectrum, precision, bound):
     assert reference.norm(update - exact) < bound * reference.norm(exact)
 
 
+def test_auto_takes_the_precision_that_suits_the_processor(muon_precision):
+    gradient = with_spectrum((64, 96), SPECTRA["flat"])
+    updates = {
+        name: update_of(partial(Muon, precision=name), gradient)
+        for name in ("auto", "float32", "bfloat16")
+    }
+    same = {name for name, update in updates.items() if np.array_equal(update, updates["auto"])}
+    assert same == {"auto", muon_precision}
+
+
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("shape", [(500, 900), (1000, 512), (530, 530)])
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-3), (torch.float64, 1e-10)])

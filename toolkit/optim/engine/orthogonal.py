@@ -70,8 +70,11 @@ def iteration_dtype(precision: Precision, like: Tensor) -> torch.dtype:
         return torch.float64
     if like.is_cuda:
         return torch.float16  # all values are near 1, so it beats bfloat16 by three bits
-    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
-    return torch.bfloat16 if like.is_cpu and native else torch.float32
+    return torch.bfloat16 if like.is_cpu and cpu_multiplies_bfloat16() else torch.float32
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
 
 
 def stacks(matrices: Sequence[Matrix]) -> Iterator[list[int]]:
