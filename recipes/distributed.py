@@ -85,7 +85,7 @@ def shared_among_ranks(
     trainer: Trainer | None, sets: Sequence[Any], work: Callable[[Any], NDArray]
 ) -> NDArray:
     """A row for each image of these sets. Each rank does the `work` for its share of each set."""
-    if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
+    if trainer is None or trainer.world_size == 1 or not (dist.is_initialized() and any(sets)):
         return np.concatenate(list(map(work, sets)))
     count, rank = trainer.world_size, trainer.global_rank
     with barrier_without_timeout(trainer):

@@ -1,6 +1,7 @@
 """The recipes' data module."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -242,9 +243,10 @@ class ImageData(LightningDataModule):
         pixels = (p.values.tobytes() for p in Sample.of(found.train, 2 * self._sizes.side).pictures)
         return key_of([fingerprint(found).tobytes(), found.scored_labels, *pixels])
 
-    def has_other_images(self) -> bool:
-        """Than the run whose split it keeps."""
-        return bool(self._earlier_split and not self._earlier_split.lists(self._splitter.listed()))
+    def has_other_images(self, known: Sequence[str]) -> bool:
+        """Whether they differ from those of the stored run, whose model has the `known` classes."""
+        earlier = self._earlier_split
+        return earlier is not None and not earlier.lists(self._splitter.listed(known))
 
     @property
     def _sizes(self) -> Sizes:

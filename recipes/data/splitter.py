@@ -123,7 +123,7 @@ class Splitter:
             note += f", which avoids the {is_seen.sum():,} images that the model was trained on"
         train, val = (images.take(np.flatnonzero(side)) for side in (~held, held))
         leaks = with_their_groups(~held, group_numbers(images))[held]
-        splits = replace(splits, train=train, is_held_out=True).noting(note)
+        splits = replace(splits, train=train).noting(note)
         return splits.validated_on(val, leaks, is_seen[held]), held[images.has_label]
 
     def why_none_is_held_out(self, images: Images, is_seen: Mask) -> str:

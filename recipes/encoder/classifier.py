@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from recipes.support.trained_on import NOTHING, UNKNOWN, TrainedOn
+from recipes.support.trained_on import UNKNOWN, TrainedOn
 
 PROBE_EPS = 1e-6  # of the BatchNorm before a method's linear layer
 
@@ -29,7 +29,7 @@ class Classifier:
     weight: Tensor
     bias: Tensor
     is_probe: bool = False
-    trained_on: TrainedOn = NOTHING
+    trained_on: TrainedOn = UNKNOWN
     multi_label: bool = False
 
     def __post_init__(self) -> None:
@@ -83,7 +83,7 @@ class Classifier:
             return None
         bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
         multi_label = problem_type == "multi_label_classification" or len(classes) == 1
-        found = cls(list(classes), weight, bias, trained_on=UNKNOWN, multi_label=multi_label)
+        found = cls(list(classes), weight, bias, multi_label=multi_label)
         return found if torch.allclose(found(features), logits, rtol=1e-3, atol=1e-3) else None
 
     def as_layer(self) -> nn.Linear:

@@ -145,7 +145,7 @@ class Runner:
         return run_dir.has_finished(self._folder, None if reached else self.settings)
 
     def _say_finished(self) -> None:
-        if self.stored and self.datamodule.has_other_images():
+        if self.stored and self.datamodule.has_other_images(self.model.known_classes):
             raise BadValue(
                 f"the run in {self.stored.path.parent} has finished, on other images than those of "
                 f"{self.datamodule.name}. Give a new run a run_dir of its own, or raise "

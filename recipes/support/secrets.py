@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 WITHHELD = "<withheld>"
-_SECRET_NAME = re.compile(r"(^|_)(token|secret|password|credentials?|(api|access|secret)_?key)$")
+# For NAME=VALUE. A short `token` may be one of a transformer's, such as "cls".
+_SECRET = re.compile(r"(secret|password|(api|access|auth|hf)_?(key|token))=|^token=.{12}", re.I)
 _SIGNED_ADDRESS = re.compile(r"://[^/]*@|://.*\?")
 # Classes whose arguments we know to hold no secret.
 _KNOWN = re.compile(
@@ -28,6 +29,7 @@ def without_secrets(settings: Any, marks: bool = True, section: str = "") -> Any
         section = WITHHELD
     kept = {}
     for key, value in settings.items():
-        inner = WITHHELD if _SECRET_NAME.search(str(key).lower()) else section or str(key)
+        is_named_so = isinstance(value, str) and _SECRET.search(f"{key}={value}")
+        inner = WITHHELD if is_named_so else section or str(key)
         kept[key] = value if key == "class_path" else without_secrets(value, marks, inner)
     return {key: value for key, value in kept.items() if marks or value is not WITHHELD}

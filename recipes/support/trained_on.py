@@ -21,7 +21,7 @@ class TrainedOn:
         object.__setattr__(self, "digests", np.unique(self.digests[self.digests != 0]))
 
     def __repr__(self) -> str:
-        return f"TrainedOn({len(self.digests):,} images)" if len(self.digests) else "TrainedOn()"
+        return f"TrainedOn({len(self.digests):,} images{'' if self.is_complete else ' or more'})"
 
     def __or__(self, other: "TrainedOn") -> "TrainedOn":
         both = np.concatenate([self.digests, other.digests])

@@ -211,6 +211,11 @@ def test_which_texts_are_withheld(kind, text, is_kept):
     assert without_secrets(settings(text)) == settings(text if is_kept else WITHHELD)
 
 
+def test_a_transformers_tokens_are_no_secrets():
+    arguments = {"token": "cls", "pool_token": "the_first_register", "class_token": True}
+    assert without_secrets({"args": arguments | {"hf_token": "x"}}, False) == {"args": arguments}
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_an_error_leaves_no_name_in_the_report():
     class Fails(Callback):

@@ -242,8 +242,8 @@ def not_finite(checkpoint):
 
 
 def from_the_future(checkpoint):
-    saved(checkpoint | {"layerwise_format": 4})
-    return "format 4, from a newer release.*upgrade"
+    saved(checkpoint | {"layerwise_format": 99})
+    return "format 99, from a newer release.*upgrade"
 
 
 def inflated(checkpoint):

@@ -66,7 +66,7 @@ def test_a_new_range_applies_and_a_new_run_starts_afresh():
     again = run([f"--ckpt_path={folder_of(resumed) / 'last.ckpt'}", "--trainer.max_steps=4"])
     assert again.model.inputs.ranges == [0, 4095] and again.datamodule.splits.val is None
     fresh = run([*COMMAND, "--data.max_bad_share=0.5", f"--model.pretrained={MIXED}"])
-    assert fresh.datamodule.splits.is_held_out and not fresh.model.inputs.declared_depth
+    assert fresh.datamodule.splits.val and not fresh.model.inputs.declared_depth
 
 
 def test_embed_keeps_an_old_encoders_scale_and_says_when_that_is_dim():

@@ -5,7 +5,6 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from torch.utils import backend_registration
 
 
 def _call(folder, name, *arguments, **settings):
@@ -20,7 +19,5 @@ def _call(folder, name, *arguments, **settings):
 @pytest.fixture(scope="session")
 def gpu():
     """Calls a function of `scenarios`, by name, in the process that has the second device."""
-    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
-        pytest.skip("the second device needs torch 2.10")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         yield lambda *call, **more: process.submit(_call, Path.cwd(), *call, **more).result()

@@ -212,7 +212,8 @@ def use_a_model(model, images, name, *, on_the_gpu):
         if on_the_gpu:
             use_the_gpu(patches)
         result = evaluate(model, images, save=name, report=name, balanced=True)
-        result["new"] = evaluate(name, images)["classifier_top1"]
+        evaluate(model, images, holdout=0.2, save=f"{name}.part")
+        result["new"] = evaluate(f"{name}.part", images)["classifier_top1"]
         predict(name, images, f"{name}.csv", top_k=2)
         embed(name, images, f"{name}.npz")
     return result, count(gpu.events)["launch"]

@@ -118,8 +118,7 @@ def _shared(tensor: Tensor) -> Any:
     global _shared_memory_is_full
     if not _shared_memory_is_full:
         with suppress(RuntimeError):
-            if _has_room_for(tensor):
-                return tensor.share_memory_()
+            return tensor.share_memory_()
         _shared_memory_is_full = True
         warnings.warn(
             "shared memory (/dev/shm) is full, so batches go through a pipe, which is slower. "
@@ -127,11 +126,6 @@ def _shared(tensor: Tensor) -> Any:
             stacklevel=1,
         )
     return _ThroughThePipe(tensor)
-
-
-def _has_room_for(tensor: Tensor) -> bool:
-    """Older torch does not raise when there is none, and the worker dies of SIGBUS."""
-    return not _SHARED.is_dir() or shutil.disk_usage(_SHARED).free > 2 * tensor.nbytes
 
 
 class _ThroughThePipe:

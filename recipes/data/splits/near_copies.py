@@ -70,18 +70,19 @@ def _near_copies(thumbnails: Thumbnails, labels: Indices, progress: Progress) ->
     reach = distances[:, -1]
     in_cloud = reach[one] < _DENSER * reach[other]
     clouds = connected_components(len(rows), (one[in_cloud], other[in_cloud]))
-    are_copies |= in_cloud & np.isin(clouds[one], _bursts(shapes, labels, clouds, reach))
+    are_copies |= distances[one, places] < _burst_limits(shapes, labels, clouds, reach)[other]
     return one[are_copies], other[are_copies]
 
 
-def _bursts(shapes: Tensor, labels: Indices, clouds: Indices, reach: NDArray) -> list[int]:
-    """The clouds that are bursts: each image's neighbours are far closer than other clouds.
+def _burst_limits(shapes: Tensor, labels: Indices, clouds: Indices, reach: NDArray) -> NDArray:
+    """For each image in a burst, the distance within which another joins it. 0 for the others.
 
+    A burst is a cloud in which each image's neighbours are far closer than other clouds are.
     A cloud is a chain of neighbours of about one density. One that is nearly a whole class is how
     that class looks, and one with several classes and half of all images is their common scene.
     """
     sample = evenly(np.arange(len(shapes)), _LEAF)
-    others, class_sizes, bursts = shapes[sample].float(), np.bincount(labels), []
+    others, class_sizes, limits = shapes[sample].float(), np.bincount(labels), np.zeros(len(shapes))
     order = clouds.argsort(kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(clouds[order])) + 1):
         if len(rows) <= _CANDIDATES:
@@ -92,8 +93,8 @@ def _bursts(shapes: Tensor, labels: Indices, clouds: Indices, reach: NDArray) ->
             continue
         outside = (1 - others @ shapes[rows[0]].float())[clouds[sample] != rows[0]].median()
         if reach[rows].max() < _AFTER_ALIGNING * outside:
-            bursts.append(rows[0])
-    return bursts
+            limits[rows] = _AFTER_ALIGNING * outside.item()
+    return limits
 
 
 def _neighbours(shapes: Tensor, progress: Progress) -> tuple[Indices, NDArray]:

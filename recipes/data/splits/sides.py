@@ -25,11 +25,10 @@ class Splits:
     ignored: int = 0
     note: str = ""
     test: Part | None = None  # its classes are matched only when it is used
-    is_held_out: bool = False
     val_is_test: bool = False  # so it may be scored, and may choose nothing
     whole_val: Images | None = None  # `val` lacks the labels of those that may not be scored
     remarks: str = ""  # the source's, which name files
-    unsplit: Part | None = None  # if the source gives no validation images, so we must choose some
+    unsplit: Part | None = None  # if the source gives no validation images, so that we choose them
 
     @property
     def sides(self) -> list[Images]:

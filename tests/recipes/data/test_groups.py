@@ -180,6 +180,17 @@ def test_a_burst_among_single_images_is_one_set_even_in_parts(frames):
     assert not keys[4 * frames :].any()
 
 
+def test_the_noisier_frames_of_a_long_burst_stay_with_it():
+    random = np.random.default_rng(0)
+    frames = [
+        np.asarray(blocks(scene)) + random.normal(0, random.uniform(1, 15), (24, 24, 3))
+        for scene in range(4)
+        for _ in range(400)
+    ]
+    keys = copies_of([frame.clip(0, 255).astype(np.uint8) for frame in frames]).reshape(4, -1)
+    assert (keys == keys[:, :1]).all() and len(set(keys[:, 0]) - {0}) == 4
+
+
 def test_a_fixed_cameras_images_are_no_burst_beside_a_few_others():
     assert not copies_of(
         [blocks(0, shot) for shot in range(300)] + [*map(blocks, range(1, 21))]

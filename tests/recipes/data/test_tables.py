@@ -230,7 +230,7 @@ def with_splits(name, train, val, **settings):
     sides = [train, train, val, train, val, train]
     rows = {key: f"{LABELS[key]},{side}" for key, side in zip(LABELS, sides, strict=True)}
     data = opened(table(f"path,kind,{name}", rows=rows), **settings)
-    return set(labels_of(data, data.splits.val)), data.splits.is_held_out
+    return set(labels_of(data, data.splits.val)), bool(data.splits.unsplit)
 
 
 @pytest.mark.parametrize(
@@ -316,7 +316,7 @@ def test_a_resume_never_validates_on_what_it_trained_on():
 def test_a_table_with_one_plain_class_for_each_image_needs_no_option(header, cells, classes):
     rows = [f"{name}.png,{cells(number)}" for number, name in enumerate(LABELS)]
     splits = opened("\n".join([header, *rows])).splits
-    assert splits.classes == classes and splits.is_held_out
+    assert splits.classes == classes and splits.unsplit
 
 
 def test_class_folders_as_val_root_beside_a_table_are_not_called_unlabelled():
