@@ -81,7 +81,8 @@ def shots(args: argparse.Namespace) -> None:
             leaky = quietly(RESNET, folder, image_size=32, near_copies=False)
             later = quietly(f"{folder}.model", new)["classifier_top1"]
             truth = 0.5 if labels == "random" else later
-            bounds = (result[f"{judge}_interval"] for judge in ("knn", "linear"))
+            judges = ("knn", "linear") if labels == "random" else ("linear",)  # that one is saved
+            bounds = (result[f"{judge}_interval"] for judge in judges)
             verdict = "within" if all(low <= truth <= high for low, high in bounds) else "missed"
             printed = in_words(result, "knn"), in_words(result)
             rows.append([labels, each, seed, *printed, f"{later:.1%}", verdict, in_words(leaky)])

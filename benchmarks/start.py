@@ -38,7 +38,7 @@ def seconds(labelled: bool, devices: int, steps: int) -> float:
     command += ["--data.root=images", "--data.storage=stream", f"--data.labelled={labelled}"]
     command += [f"--run_dir=run-{labelled}-{devices}", f"--trainer.max_steps={steps}"]
     command += [f"--trainer.devices={devices}", "--trainer.limit_val_batches=0"]
-    command.append("--trainer.callbacks+=benchmarks.start.FirstStep")
+    command.append("--trainer.callbacks=[{class_path: benchmarks.start.FirstStep}]")
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:

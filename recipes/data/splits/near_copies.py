@@ -34,18 +34,19 @@ def copy_keys(thumbnails: Thumbnails, labels: Indices, progress: Progress) -> In
     """A key that equal images and near-copies share. NO_GROUP for the rest."""
     count, pairs = len(thumbnails), [with_equal_keys(thumbnails["digest"])]
     roots = connected_components(count, *pairs)
-    has_shape = thumbnails["shape"].any(axis=1)  # as a blank image has not
-    # A large set fills its images' lists of neighbours. So one image then stands for it, and
-    # the search is repeated, which joins the parts of a burst.
+    # The first of equal images, unless it is blank.
+    rows = np.flatnonzero((roots == np.arange(count)) & thumbnails["shape"].any(axis=1))
     for _ in range(_ROUNDS):
-        rows = np.flatnonzero((roots == np.arange(count)) & has_shape)
         if len(rows) < 2:
             break
         one, other = _near_copies(thumbnails[rows], labels[rows], progress)
         pairs.append((rows[one], rows[other]))
-        roots = connected_components(count, *pairs)
-        if np.bincount(roots[rows]).max() <= _CANDIDATES:
+        sizes = np.bincount(connected_components(count, *pairs)[rows], minlength=count)
+        if sizes.max() <= _CANDIDATES:
             break
+        # A large set has filled its images' lists of neighbours. So one image now stands for each
+        # set, and those are searched again beside some single ones, which joins a burst's parts.
+        rows = np.union1d(np.flatnonzero(sizes > 1), evenly(np.flatnonzero(sizes), _LARGE_SET))
     return keys_of_sets(count, *pairs)
 
 
