@@ -189,7 +189,7 @@ def many_classes(args: argparse.Namespace) -> None:
             for x, y in random.integers(0, 9, (5, 2)).tolist():
                 items.append((image.crop((x, y, x + 24, y + 24)), label))
         command = [sys.executable, "-u", "-m", "recipes.cli", "evaluate", RESNET]
-        command += [str(write(f"classes{count}", items)), "--image_size=32"]
+        command += [str(write(f"classes{count}", items)), "--image_size=32", "--holdout=0.1"]
         times = [time.perf_counter()]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             times += [time.perf_counter() for _ in process.stdout or ()]

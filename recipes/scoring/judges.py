@@ -139,8 +139,12 @@ def out_of_fold(
 
 
 def known_classes(classifier: Classifier, classes: Sequence[str]) -> Mask:
-    """Which of the data's classes a classifier has."""
-    return np.isin(classes, _names_for(classifier, classes))
+    """Which of the data's classes a classifier has.
+
+    One that shares under half of its own classes, and of the data's, is for another task.
+    """
+    is_known = np.isin(classes, _names_for(classifier, classes))
+    return is_known & (2 * is_known.sum() >= min(len(classes), len(classifier.classes)))
 
 
 def _names_for(classifier: Classifier, classes: Sequence[str]) -> list[str]:

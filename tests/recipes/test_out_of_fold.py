@@ -138,6 +138,13 @@ def test_a_classifier_is_scored_on_the_classes_that_it_knows(images, capsys):
     assert r"lacks pink\x1b: 10 images not scored" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("shared", "is_scored"), [(["red"], False), (["red", "green"], True)])
+def test_a_classifier_for_another_task_gets_no_row(images, shared, is_scored):
+    evaluate(RELEASED, images, save="three")
+    write_classes("d", 3, [*shared, *"abcd"], first_seed=200)
+    assert ("classifier_top1" in evaluate("three", "d")) == is_scored
+
+
 def test_no_score_is_an_error(images):
     """One image of each class is too few for a fold, and the classifier has learnt them."""
     evaluate(RELEASED, images, save="three")
