@@ -287,7 +287,7 @@ def test_exports_carry_a_format_and_a_checksum():
         *(Encoder.load(path).model.parameters() for path in ("encoder", RELEASED / "encoder"))
     )
     weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
-    for change, cause in [({}, "fails its checksum"), ({"format": 4}, "newer release")]:
+    for change, cause in [({}, "fails its checksum"), ({"format": 99}, "newer release")]:
         config.write_text(json.dumps(new | change))
         with pytest.raises(Refusal, match=cause):
             Encoder.load("encoder")

@@ -38,7 +38,7 @@ def new(kind=Regressor):
 def test_the_format_and_the_checksums_are_checked(kind):
     checkpoint = trained(new(kind))
     assert checkpoint["layerwise_format"] == 4
-    torch.save(checkpoint | {"layerwise_format": 4}, "newer.ckpt")
+    torch.save(checkpoint | {"layerwise_format": 99}, "newer.ckpt")
     values = checkpoint["state_dict"]["net.0.weight"].numpy().tobytes()
     Path("zeroed.ckpt").write_bytes(
         Path("mine.ckpt").read_bytes().replace(values, bytes(len(values)))
