@@ -151,7 +151,7 @@ def _with_its_secrets(stored: StoredRun) -> Settings:
 
 
 def _check_none_withheld(settings: Settings, request: Request, name: str) -> None:
-    """A run can go on without a logger whose key its checkpoint lacks, but without nothing else."""
+    """Leave out a logger whose settings were withheld. Any other such setting is an error."""
     trainer = settings.get("trainer") or {}
     loggers = as_list(trainer.get("logger"))
     if len(kept := [one for one in loggers if WITHHELD not in str(one)]) < len(loggers):

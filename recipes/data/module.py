@@ -223,7 +223,7 @@ class ImageData(LightningDataModule):
 
     @cached_property
     def _split(self) -> tuple[Splits, StoredSplit]:
-        """All ranks make this together, as they share the reading."""
+        """The splits and their stored form. All ranks must ask, as they share the reading."""
         settings = self.listed, self._trained_on, self._earlier_split, self.trainer
         found, stored = self._splitter.for_run(*settings)
         sides = key_of([found.train.numbers, found.scored_labels])
@@ -238,13 +238,13 @@ class ImageData(LightningDataModule):
 
     @cached_property
     def checksum(self) -> int:
-        """One number for all names, classes and sides, and for some images' pixels."""
+        """A checksum of all names, classes and sides, and some pixels, which `best.ckpt` stores."""
         found = self.found
         pixels = (p.values.tobytes() for p in Sample.of(found.train, 2 * self._sizes.side).pictures)
         return key_of([fingerprint(found).tobytes(), found.scored_labels, *pixels])
 
     def has_other_images(self, known: Sequence[str]) -> bool:
-        """Whether they differ from those of the stored run, whose model has the `known` classes."""
+        """Whether the images differ from the stored run's, whose model has the `known` classes."""
         earlier = self._earlier_split
         return earlier is not None and not earlier.lists(self._splitter.listed(known))
 
@@ -326,8 +326,8 @@ class ImageData(LightningDataModule):
         return self._seed.state_dict() | own
 
     def keep_split(self, state_dict: dict[str, Any]) -> None:
-        """Keep the split of the run that stored this state, from the next `resolve` on."""
-        self._earlier_split = state_dict["split"] and read_split(state_dict["split"])
+        """Keep the split of the run that stored this state, from the next split on."""
+        self._earlier_split = read_split(state_dict["split"])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seed.load_state_dict(state_dict)

@@ -14,6 +14,7 @@ from recipes.data.loaders.worker_count import worker_count
 from recipes.data.sources.part import Part
 from recipes.data.splits.groups import (
     group_numbers,
+    have_digests,
     keys_of,
     keys_of_sets,
     with_equal_keys,
@@ -48,7 +49,7 @@ class Splitter:
         return given_splits(self.parts, self.where, self.options.labelled, known)
 
     def for_evaluation(self, trained_on: TrainedOn) -> Splits:
-        """With near-copies. Without a given split or a `holdout`, all images stay in `train`."""
+        """The splits for `evaluate`. Without a given one or a `holdout`, all stay in `train`."""
         splits = self.listed()
         splits = self._with_digests(splits, self._compare(splits, self.options.near_copies, None))
         if not splits.unsplit:
@@ -101,10 +102,10 @@ class Splitter:
         earlier: EarlierSplit | None = None,
         key: bytes = b"",
     ) -> tuple[Splits, Mask]:
-        """Also returns which labelled images validate. Those of `earlier` keep their side."""
+        """The splits, and a mask of the labelled images that validate. `earlier` ones stay put."""
         images, fraction = splits.train, self.options.holdout
         assert splits.unsplit and fraction
-        is_seen = np.isin(keys_of("digests", [images]), trained_on.digests)
+        is_seen = have_digests(trained_on.digests, images)
         trains, validates = is_seen, np.zeros(len(images), bool)
         if earlier:
             if fraction > (earlier.holdout or 1):
@@ -152,7 +153,7 @@ class Splitter:
         return digests, on_rank_zero(trainer, lambda: copy_keys(records, labels, progress))
 
     def _with_digests(self, splits: Splits, compared: Compared) -> Splits:
-        """With each labelled image's digest and copies, and a note that counts the groups."""
+        """Add each labelled image's digest and copies, and a note that counts the groups."""
         digests, copies = compared
         copies = keys_of_sets(len(digests), with_equal_keys(digests)) if copies is None else copies
         sides, start = [], 0
@@ -180,7 +181,7 @@ def _with_fair_score(splits: Splits, trained_on: TrainedOn) -> Splits:
     if not (splits.val and splits.val.has_label.any()):
         return splits
     count, groups = len(splits.train), group_numbers(*splits.sides, near_copies=False)
-    is_seen = np.isin(keys_of("digests", splits.sides), trained_on.digests)
+    is_seen = have_digests(trained_on.digests, *splits.sides)
     leaks, is_seen = (
         with_their_groups(marked, groups)[count:]
         for marked in (np.arange(len(groups)) < count, is_seen)

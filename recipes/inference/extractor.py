@@ -70,8 +70,9 @@ class Extractor:
         inputs, own = resolved.inputs, encoder.inputs
         if options.intensity is None:
             inputs = replace(inputs, intensity=own.intensity, deep=own.deep)
-        depth = not own.declared_depth, resolved.inputs.deep
-        return cls(encoder, inputs, device, options, sample, None, *depth)
+        extractor = cls(encoder, inputs, device, options, sample)
+        extractor.keeps_depth, extractor.may_be_dark = not own.declared_depth, resolved.inputs.deep
+        return extractor
 
     def __post_init__(self) -> None:
         _ = self.width  # which raises an error for a size that the model cannot take

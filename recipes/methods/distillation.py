@@ -84,7 +84,8 @@ class Distillation(Method):
             encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
         own = self.labels_learnt  # the teacher's features give away the labels that it has learnt
         self.labels_learnt = own._replace(backbone=own.backbone | encoder.trained_on)
-        self._data.resolve(self, stage)
+        if len(encoder.trained_on.digests):  # which the split must now avoid
+            self._data.resolve(self, stage)
         super().setup(stage)
         cache = self._data.storage.cache(self.teacher_cache)
         self.teacher = Teacher(encoder, self._data, cache, self.trainer)

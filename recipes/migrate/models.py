@@ -96,14 +96,14 @@ def _complete_best(checkpoint: Checkpoint) -> None:
 
 
 def digests_of(rows: Tensor | None) -> Tensor:
-    """From a tensor of digests, or from one of format 3, with 56 more bytes after each digest."""
+    """The digests in a stored tensor, which in format 3 has 56 more bytes after each."""
     if rows is None or not len(rows):
         return torch.zeros(0, dtype=torch.int64)
     return rows if rows.dtype == torch.int64 else rows.cpu().view(torch.int64)[::8].unique()
 
 
 def keep_only_digests(record: dict[str, Any]) -> None:
-    """In a checkpoint's record of its encoder, or in the metadata of a method's state dict."""
+    """Reduce sketches to digests, in an encoder's record or a method's state dict's metadata."""
     for part, old in record.get("trained_on", {}).items():
         if "sketches" in old:
             new = {"digests": digests_of(old["sketches"]), "is_complete": not old["unlisted"]}
@@ -111,7 +111,7 @@ def keep_only_digests(record: dict[str, Any]) -> None:
 
 
 def _drop_what_shows_images(checkpoint: Checkpoint) -> None:
-    """The checksums of names stay in memory, for a resume to find its hold-out by."""
+    """Drop the sketches. Names' checksums stay in memory, for a resume to find its hold-out by."""
     keep_only_digests(checkpoint["encoder"])
     keep_only_digests(getattr(checkpoint["state_dict"], "_metadata", {}).get("", {}))
     holdout_is_known = checkpoint["encoder"].pop("holdout_is_known")

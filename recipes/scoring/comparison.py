@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import Any
 
 import numpy as np
 
-from recipes.data.images import Images, Indices, Mask, some_of
-from recipes.data.splits.groups import group_numbers, keys_of, with_their_groups
+from recipes.data.images import Images, Indices, some_of
+from recipes.data.splits.groups import group_numbers, have_digests, keys_of, with_their_groups
 from recipes.data.splitter import Splitter
 from recipes.encoder import Classifier
 from recipes.encoder.stored import StoredEncoder
@@ -39,7 +39,7 @@ class Scored:
         """The regression's answers for the training images, unless those are what was scored."""
         if not self.fitted or self.result["folds"]:
             return []
-        return out_of_fold(partial(self.judges.refitted, self.fitted.penalty), self.train)
+        return out_of_fold(self.judges.regression(self.fitted.penalty), self.train)
 
 
 class Comparison:
@@ -62,15 +62,15 @@ class Comparison:
         self._scored = self.val  # by kNN and the regression
         if splits.unsplit and not splitter.options.holdout:
             self._plan_folds()
-        heads = (model.classifier for model in models if model.classifier)
-        heads = (head for head in heads if known_classes(head, splits.classes).any())
+        heads = [model.classifier for model in models if model.classifier]
+        heads = [head for head in heads if known_classes(head, splits.classes).any()]
         # What only a classifier was trained on may still score kNN and a new regression.
-        self._learnt = [self._trained_on, *(head.trained_on for head in heads)]
-        if not (self.train and (self._scored or self._learnt[1:])):
+        self._learnt = reduce(or_, (head.trained_on for head in heads), self._trained_on)
+        if not (self.train and (self._scored or heads)):
             raise self._nothing_to_score()
 
     def _plan_folds(self) -> None:
-        is_seen = self._is_seen(self.train)
+        is_seen = have_digests(self._trained_on.digests, self.train)
         masks = [scored for _, scored in fold_masks(self.train, is_seen)]
         note = self._splitter.why_none_is_held_out(self.train, is_seen)
         if masks:
@@ -82,9 +82,6 @@ class Comparison:
 
     def class_counts(self) -> dict[str, tuple[int, int]]:
         return replace(self.splits, val=self._scored).class_counts()
-
-    def _is_seen(self, images: Images) -> Mask:
-        return np.isin(keys_of("digests", [images]), self._trained_on.digests)
 
     def _given_away(self, trained_on: TrainedOn, near_copies: bool) -> Indices:
         """Digests of the images that share a group with one that trained, now or earlier."""
@@ -106,7 +103,8 @@ class Comparison:
     def check_can_save(self, models: int) -> None:
         if not self._scored:
             raise self._nothing_to_score()
-        if models > 1 and self.splits.val_is_test and self._is_seen(self.train).any():
+        is_seen = have_digests(self._trained_on.digests, self.train)
+        if models > 1 and self.splits.val_is_test and is_seen.any():
             raise BadValue(
                 "test images may not choose the model to save, and the training images would "
                 f"favour one that was trained on them: give one model, or {option('val_root')}"
@@ -127,9 +125,10 @@ class Comparison:
             answers["knn"] = judges.knn(*sides)
             answers["linear"] = judges.answers(fitted.classifier, sides[1:])
         elif fitted:
-            linear = partial(judges.refitted, fitted.penalty)
+            linear = judges.regression(fitted.penalty)
+            is_seen = have_digests(self._trained_on.digests, train.images)
             for judge, answer in (("knn", judges.knn), ("linear", linear)):
-                if not (folds := out_of_fold(answer, train, self._is_seen(train.images))):
+                if not (folds := out_of_fold(answer, train, is_seen)):
                     raise self._nothing_to_score()
                 answers[judge], result["folds"] = Answers.joined(folds), len(folds)
         if not answers:
@@ -147,12 +146,12 @@ class Comparison:
     def _own_answers(
         self, head: Classifier, sides: Sequence[Features], result: Result
     ) -> dict[str, Answers]:
-        """Of a model's own classifier, for all images of its classes that are new to it."""
+        """The answers of a model's own classifier, for the images of its classes that are new."""
         classes = np.array(self.judges.classes)
         if not (is_known := known_classes(head, self.judges.classes)).any():
             return {}  # it is for another task
-        trained = self._given_away(reduce(or_, self._learnt), near_copies=False)
-        new = [side.take(~np.isin(keys_of("digests", [side.images]), trained)) for side in sides]
+        trained = self._given_away(self._learnt, near_copies=False)
+        new = [side.take(~have_digests(trained, side.images)) for side in sides]
         labels = np.concatenate([side.images.labels for side in new])
         names, counts = np.unique(classes[labels[~is_known[labels]]], return_counts=True)
         whose = f"The classifier of {printable(result['model'])}"
@@ -175,10 +174,10 @@ class Comparison:
         """The figures without the near-copies of any image that trained."""
         if not self._splitter.options.near_copies:
             return {}
-        trained_on = reduce(or_, self._learnt) if judge == "classifier" else self._trained_on
+        trained_on = self._learnt if judge == "classifier" else self._trained_on
         alike = self._given_away(trained_on, near_copies=True)
         is_right = (answers.guesses.guess == answers.labels).numpy()
-        is_right = is_right[~np.isin(keys_of("digests", answers.sets), alike)]
+        is_right = is_right[~have_digests(alike, *answers.sets)]
         top1 = float(is_right.mean()) if len(is_right) else None
         return {f"{judge}_distinct_top1": top1, f"{judge}_distinct_images": len(is_right)}
 

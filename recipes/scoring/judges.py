@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from recipes.encoder import Classifier
 from recipes.inference.extractor import Extractor
 from recipes.inference.logistic import Fitted, Guesses, class_weights, fit_logistic, folds
 from recipes.inference.scores import scores
-from recipes.support.progress import Progress, slow_progress
+from recipes.support.progress import slow_progress
 from recipes.support.trained_on import TrainedOn
 from toolkit.errors import BadValue
 from toolkit.support.neighbours import vote
@@ -71,19 +71,21 @@ class Answers:
         return cls([images for part in parts for images in part.sets], guesses, parts[0].classes)
 
 
+Judge = Callable[[Features, Features], Answers]  # from the images to fit on, and those to score
+
+
 @dataclass(frozen=True)
 class Judges:
     classes: Sequence[str]
     k: int
     temperature: float
     balanced: bool
-    cross_validating: Progress = field(default_factory=lambda: slow_progress("Cross-validating"))
 
     def scores(self, judge: str, answers: Answers) -> dict[str, Any]:
         return scores(judge, answers.guesses.guess, answers.labels, answers.groups, self.classes)
 
     def knn(self, train: Features, val: Features) -> Answers:
-        """Its answers come without probabilities."""
+        """The answers of kNN, which has no probabilities."""
         weights = class_weights(train.labels, len(self.classes)) if self.balanced else None
         bank = normalize(train.values)
         guess = vote(val.values, bank, train.labels, self.k, self.temperature, weights).cpu()
@@ -102,14 +104,19 @@ class Judges:
         trained_on = TrainedOn(keys_of("digests", [train.images]))
         return Fitted(replace(classifier, trained_on=trained_on), penalty)
 
-    def refitted(self, penalty: float, train: Features, val: Features) -> Answers:
-        """The answers of a regression with this penalty."""
-        problem, shown = (train.values, train.labels, self.classes), self.cross_validating
-        fitted = fit_logistic(*problem, penalty, balanced=self.balanced, progress=shown)
-        return self.answers(fitted.classifier, [val])
+    def regression(self, penalty: float) -> Judge:
+        """A judge that fits a regression with this penalty to each set that it is given."""
+        progress = slow_progress("Cross-validating")
+
+        def judge(train: Features, val: Features) -> Answers:
+            problem = train.values, train.labels, self.classes
+            fitted = fit_logistic(*problem, penalty, balanced=self.balanced, progress=progress)
+            return self.answers(fitted.classifier, [val])
+
+        return judge
 
     def answers(self, classifier: Classifier, sides: Sequence[Features]) -> Answers:
-        """Its classes are matched with the data's by name. It must know those of these images."""
+        """A classifier's answers. It must know these images' classes, which are matched by name."""
         known = _names_for(classifier, self.classes)
         classes = list(dict.fromkeys([*self.classes, *known]))
         theirs, ours = ({name: n for n, name in enumerate(own)} for own in (known, classes))
@@ -131,9 +138,7 @@ def fold_masks(images: Images, trains: Mask | None = None) -> list[tuple[Mask, M
     return [(rest, scored) for rest, scored in masks if scored.any()]
 
 
-def out_of_fold(
-    judge: Callable[[Features, Features], Answers], train: Features, trains: Mask | None = None
-) -> list[Answers]:
+def out_of_fold(judge: Judge, train: Features, trains: Mask | None = None) -> list[Answers]:
     """Each fold's answers from a judge that has seen only the other folds."""
     return [judge(*map(train.take, masks)) for masks in fold_masks(train.images, trains)]
 

@@ -36,7 +36,7 @@ class SplitByName:
     rows: NDArray[np.int32]  # none in format 1
 
     def recall(self, key: bytes) -> None:
-        """It holds no digests, so the images must be read."""
+        """Nothing is recalled: these formats hold no digests, so the images must be read."""
 
     def sides(self, images: Images, classes: Sequence[str], key: bytes) -> tuple[Mask, Mask]:
         names = checksums(images.every_key()).view(np.int32)

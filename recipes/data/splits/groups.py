@@ -22,6 +22,11 @@ def keys_of(kind: str, sets: Sequence[Images]) -> Indices:
     return np.concatenate([np.full(count, NO_GROUP) if own is None else own for count, own in keys])
 
 
+def have_digests(digests: Indices, *sets: Images) -> Mask:
+    """A mask of these sets' images that have one of the `digests`."""
+    return np.isin(keys_of("digests", sets), digests)
+
+
 def with_equal_keys(keys: np.ndarray) -> Pairs:
     """Each row that has a key, and the first row with the same."""
     rows = np.flatnonzero(keys != NO_GROUP)

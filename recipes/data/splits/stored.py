@@ -58,7 +58,7 @@ class StoredSplit:
         listing: bytes,
         key: bytes,
     ) -> Self:
-        """The arrays have a row for each labelled image, in the source's order."""
+        """A split's stored form, from a row for each labelled image in the source's order."""
         copies = digests[:0] if copies is None else copies
         order = _order(key, len(digests))
         rows = digests[order], validates[order], copies[_order(key + b"copies", len(copies))]

@@ -48,7 +48,7 @@ class BestCheckpoint(Callback):
         self._begin(trainer)
 
     def _begin(self, trainer: Trainer) -> None:
-        """Called only once no setting can be refused any more, as it changes the folder."""
+        """Take over the best so far. That changes the folder, so it waits for all refusals."""
         if not self._has_begun:
             best = self._inherited(data_of(trainer)) if trainer.is_global_zero else None
             self.best, self._has_begun = trainer.strategy.broadcast(best), True
@@ -61,11 +61,13 @@ class BestCheckpoint(Callback):
         """The best so far, if it is this run's and was scored on these images."""
         own = self.folder / BEST
         partial_path(own).unlink(missing_ok=True)  # a kill's
-        if self.resumed is None or self.resumed.path.parent.resolve() != self.folder.resolve():
+        source = self.resumed and self.resumed.path.with_name(BEST)
+        is_in_place = source and source.parent.resolve() == self.folder.resolve()
+        if not is_in_place:
             own.unlink(missing_ok=True)  # of a start that never saved
-        if self.resumed is None or not (source := self.resumed.path.with_name(BEST)).is_file():
+        if not (self.resumed and source and source.is_file()):
             return None
-        (score, weights), is_in_place = _read(source), own.exists()
+        score, weights = _read(source)
         # Without a checksum it is of all validation images, and so of any that are now left out.
         same = [data.checksum] if data.found.leaves_some_out else [data.checksum, None]
         is_ours = score and score.run_id == self.run_id and score.images in same

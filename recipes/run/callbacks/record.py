@@ -101,7 +101,7 @@ class RunRecord(Callback):
             self.baselines["teacher"] = taught
 
     def _open(self, trainer: Trainer) -> None:
-        """Called only once no setting can be refused any more, as it changes the folder."""
+        """Write `config.yaml`. That changes the folder, so it waits for all refusals."""
         if trainer.is_global_zero and not (self._is_open or trainer.fast_dev_run):  # type: ignore[attr-defined]
             self.folder.mkdir(parents=True, exist_ok=True)
             run_dir.mark_unfinished(self.folder)
