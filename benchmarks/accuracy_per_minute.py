@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 from benchmarks.common import FIGURES, against, print_machine, print_table, quiet_trainer
 from benchmarks.lightly_simclr import LightlySimCLR, lightly_loader, recipe
 from benchmarks.training_speed import peer, peer_layouts
+from recipes.cli import RecipeCLI
 from recipes.process.allocator import keep_freed_memory
-from recipes.run.runner import Runner
 from toolkit.callbacks import KNNMonitor
 
 SNAPSHOTS = 8
@@ -46,7 +46,7 @@ class Snapshots(Callback):
 
 
 def curve(
-    cli: Runner,
+    cli: RecipeCLI,
     model: Any,
     threads: int,
     steps: int = -1,

@@ -14,13 +14,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.common import quiet_trainer, silence_lightning
 from benchmarks.recipe_runs import runner_for
-from recipes.run.runner import Runner
+from recipes.cli import RecipeCLI
 from toolkit import param_groups
 
 CONFIG = "cifar10/simclr_small"
 
 
-def recipe(root: str, *arguments: str) -> Runner:
+def recipe(root: str, *arguments: str) -> RecipeCLI:
     """The config's model and data, decoded, with nothing trained."""
     silence_lightning()
     cli = runner_for(["--config", CONFIG, f"--data.root={root}", *arguments])
@@ -33,7 +33,7 @@ def recipe(root: str, *arguments: str) -> Runner:
 class LightlySimCLR(LightningModule):
     """The same networks, groups and schedule as the recipe's. The schedule lasts `minutes`."""
 
-    def __init__(self, cli: Runner, minutes: float) -> None:
+    def __init__(self, cli: RecipeCLI, minutes: float) -> None:
         super().__init__()
         self.backbone, self.projector = cli.model.backbone, cli.model.get_submodule("projector")
         self.loss = NTXentLoss(cli.model.hparams["temperature"])
@@ -68,7 +68,7 @@ class LightlySimCLR(LightningModule):
 class _Views(Dataset):
     """From memory, as torchvision's CIFAR10 serves its images."""
 
-    def __init__(self, cli: Runner) -> None:
+    def __init__(self, cli: RecipeCLI) -> None:
         view = cli.datamodule.views[0]
         self.pixels = cli.datamodule.splits.train.pixels.permute(0, 2, 3, 1).contiguous().numpy()
         strengths = dict(
@@ -90,7 +90,7 @@ class _Views(Dataset):
         return self.transform(Image.fromarray(self.pixels[index]))
 
 
-def lightly_loader(cli: Runner, workers: int) -> DataLoader:
+def lightly_loader(cli: RecipeCLI, workers: int) -> DataLoader:
     return DataLoader(
         _Views(cli),
         cli.datamodule.batch_size,

@@ -20,8 +20,8 @@ from benchmarks.recipe_runs import run_recipe
 from recipes.embed import embed
 from recipes.evaluate import evaluate
 from recipes.export import export
+from recipes.features.logistic import scaling
 from recipes.fit import fit
-from recipes.inference.logistic import scaling
 
 RESNET = "timm/resnet18.a1_in1k"
 AT_32 = ["--data.image_size=32", "--data.eval_crop=0.875", "--data.num_workers=0"]

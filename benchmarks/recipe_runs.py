@@ -8,14 +8,13 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from benchmarks.common import silence_lightning
-from recipes.config.request import Request
+from recipes.cli import RecipeCLI
 from recipes.process.allocator import keep_freed_memory
 from recipes.run.report import read_metrics
-from recipes.run.runner import Runner
 
 
 def runner_for(arguments: Sequence[str]) -> Any:
-    return Runner(Request.from_words(arguments))
+    return RecipeCLI(args=arguments, run=False)
 
 
 def run_recipe(arguments: Sequence[str], *callbacks: Callback) -> dict[str, list[float]]:
@@ -25,6 +24,6 @@ def run_recipe(arguments: Sequence[str], *callbacks: Callback) -> dict[str, list
     runner = runner_for(["--trainer.enable_progress_bar=false", *arguments])
     runner.trainer.callbacks += callbacks
     with contextlib.redirect_stdout(io.StringIO()):
-        runner.run()
+        runner.fit()
     metrics = read_metrics([(runner.trainer.log_dir, None)])
     return {name: values for name, (_, values) in metrics.items()}

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from benchmarks.common import against, print_machine, print_table, quiet_trainer
 from benchmarks.lightly_simclr import LightlySimCLR, lightly_loader, recipe
+from recipes.cli import RecipeCLI
 from recipes.process.allocator import keep_freed_memory
-from recipes.run.runner import Runner
 
 WARMUP_STEPS = 5  # which also empty the workers' queues
 
@@ -29,7 +29,7 @@ class Clock(Callback):
         self.times.append(time.perf_counter())
 
 
-def rate(cli: Runner, steps: int, model: LightningModule, threads: int, **data: Any) -> float:
+def rate(cli: RecipeCLI, steps: int, model: LightningModule, threads: int, **data: Any) -> float:
     torch.set_num_threads(threads)
     trainer = quiet_trainer(
         accelerator="cpu",
@@ -42,7 +42,7 @@ def rate(cli: Runner, steps: int, model: LightningModule, threads: int, **data: 
     return steps * cli.datamodule.batch_size / (clock.times[-1] - clock.times[WARMUP_STEPS - 1])
 
 
-def ours(cli: Runner, steps: int, threads: int, with_data: bool) -> float:
+def ours(cli: RecipeCLI, steps: int, threads: int, with_data: bool) -> float:
     data = cli.datamodule
     if with_data:
         return rate(cli, steps, cli.model, threads, datamodule=data)
@@ -56,7 +56,7 @@ def ours(cli: Runner, steps: int, threads: int, with_data: bool) -> float:
         del data.train_dataloader
 
 
-def peer(cli: Runner, steps: int, threads: int, workers: int) -> float:
+def peer(cli: RecipeCLI, steps: int, threads: int, workers: int) -> float:
     model = LightlySimCLR(cli, minutes=10)
     return rate(cli, steps, model, threads, train_dataloaders=lightly_loader(cli, workers))
 

@@ -1,6 +1,6 @@
 # Adapt --model.pretrained MODEL to unlabelled images: give --data.root DIR. Our own settings.
 model:
-  class_path: SimCLR
+  class_path: recipes.methods.SimCLR
   init_args:
     pretrained: timm/resnet18.a1_in1k
     channels_last: true
@@ -12,19 +12,19 @@ model:
     layer_decay: 0.85
     optimization:
       optimizer:
-        class_path: AdamW
+        class_path: torch.optim.AdamW
         init_args: {lr: 4.0e-4, weight_decay: 0.0}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 0.5}
       rules:
         # The head is random, and its gradients would harm the backbone: so it learns first.
         - match: projector.*
           lr_scale: 10
-          schedule: {class_path: WarmupCosine, init_args: {warmup_epochs: 0}}
+          schedule: {class_path: toolkit.WarmupCosine, init_args: {warmup_epochs: 0}}
 data:
   root: photos
-  batch_size: 128
+  global_batch_size: 128
   views:
     - {copies: 2, crop_scale: [0.4, 1.0], jitter: [0.4, 0.4, 0.2, 0.05], grey: 0.1}
 trainer:
@@ -35,7 +35,7 @@ if_transformer:
     temperature: 0.1
     optimization:
       optimizer:
-        class_path: Muon
+        class_path: toolkit.optim.Muon
         init_args: {lr: 5.0e-4, momentum: 0.9}
   data:
     views: {crop_scale: [0.6, 1.0], interpolation: bicubic}

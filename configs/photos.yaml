@@ -1,18 +1,19 @@
 # SimCLR on your own photos, ResNet-18 at 160 px: give --data.root DIR. Our own settings.
 model:
-  class_path: SimCLR
+  class_path: recipes.methods.SimCLR
   init_args:
     backbone: resnet18
     channels_last: true
     hidden_dim: 1024
     output_dim: 128
     temperature: 0.2
+    image_size: 160
     optimization:
       optimizer:
-        class_path: LARS
+        class_path: toolkit.optim.LARS
         init_args: {lr: 0.4, weight_decay: 1.0e-4, trust_coefficient: 0.02}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 5}
       lr_scaling: sqrt
 data:

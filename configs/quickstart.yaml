@@ -1,18 +1,19 @@
 # SimCLR on 8,000 packaged Fashion-MNIST images: minutes on a CPU, no download. Our own settings.
 model:
-  class_path: SimCLR
+  class_path: recipes.methods.SimCLR
   init_args:
     backbone: resnet_mini
     channels_last: true
     hidden_dim: 512
     output_dim: 128
     temperature: 0.3
+    image_size: 24
     optimization:
       optimizer:
-        class_path: LARS
+        class_path: toolkit.optim.LARS
         init_args: {lr: 4.0, weight_decay: 1.0e-4, trust_coefficient: 0.004}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 1}
       lr_scaling: linear
 data:
@@ -25,6 +26,3 @@ trainer:
   devices: 1
   max_epochs: 7
   check_val_every_n_epoch: 4
-trust_ratios:
-  every_n_steps: 20
-pixel_baseline: true

@@ -95,8 +95,8 @@ def _examine(device: str, name: str) -> tuple[str, list[str]]:
     """Check and time each kernel. Returns a line for the summary, and the failures."""
     import torch
 
-    from toolkit.optim.engine.backends import KERNELS, kernel_problem
-    from toolkit.optim.kernels.check import OPTIMIZERS, kernels_of
+    from toolkit.optim.engine.backends import KERNELS, kernel_problem, kernels_of
+    from toolkit.optim.engine.self_check import OPTIMIZERS
 
     where = torch.device(device)
     if where.type not in KERNELS or (where.type == "cpu" and _version("numba") == "none"):

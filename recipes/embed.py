@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import Dataset
 
-from recipes.inference.output import compute_rows, open_inputs
+from recipes.downstream.inference import compute_rows, open_inputs
 from recipes.support.data_options import options_without_section
 from recipes.support.outputs import claim_file
 

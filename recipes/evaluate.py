@@ -15,16 +15,16 @@ from torch.utils.data import Dataset
 
 from recipes.data.sources import open_source
 from recipes.data.splitter import Splitter
+from recipes.downstream.exporting import write_export
+from recipes.downstream.scoring.comparison import Comparison, Result
+from recipes.downstream.scoring.report import Report
+from recipes.downstream.scoring.table import print_table
 from recipes.encoder import Encoder, read_with_backbone
 from recipes.encoder.stored import StoredEncoder
-from recipes.exporting import write_export
-from recipes.inference.extractor import Extractor
-from recipes.inference.float32 import full_float32
-from recipes.inference.scores import describe_counts
+from recipes.features.extractor import Extractor
+from recipes.features.float32 import full_float32
+from recipes.features.scores import describe_counts
 from recipes.process.hardware import best_device
-from recipes.scoring.comparison import Comparison, Result
-from recipes.scoring.report import Report
-from recipes.scoring.table import print_table
 from recipes.support.data_options import DataOptions, options_without_section
 from recipes.support.limits import check_settings
 from recipes.support.outputs import claim_export, claim_file, claim_report

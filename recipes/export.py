@@ -6,15 +6,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from recipes.downstream.exporting import write_export
+from recipes.downstream.exporting.for_onnx import check_installed, onnx_files
 from recipes.encoder import Encoder, read_with_backbone
 from recipes.encoder.stored import StoredEncoder
-from recipes.exporting import write_export
-from recipes.exporting.for_onnx import check_installed, onnx_files
+from recipes.support.data_options import DataOptions, option, options_without_section
+from recipes.support.inputs import Numbers
 from recipes.support.outputs import claim_export
 from toolkit.errors import BadValue
 from toolkit.support.devices import moved_to
 
 
+@options_without_section
 def export(
     checkpoint: str | Path,
     folder: str | Path,
@@ -23,6 +26,9 @@ def export(
     teacher: bool | None = None,
     encoder_only: bool = False,
     backbone: nn.Module | str | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    eval_crop: float | None = None,
 ) -> None:
     """Write `model.safetensors` and `config.json`. A classifier that was trained comes along.
 
@@ -35,11 +41,18 @@ def export(
         encoder_only: Leave the classifier out.
         backbone: For a weights file, the backbone's name. For ONNX of one of your own, a module to
             put the weights in, or its class path.
+        mean: The normalisation to record, in place of the model's own. A model that trained on your
+            own loader needs it and `std`, unless the method was given them.
+        std: The standard deviation that goes with `mean`.
+        eval_crop: The central fraction of the shorter side to record, in place of the model's own.
     """
     with claim_export(folder) as output:
         if onnx:
             check_installed()
         stored = read_with_backbone(checkpoint, backbone)
+        inputs = stored.inputs.with_normalisation(mean, std, option(""))
+        eval_crop = DataOptions(eval_crop=eval_crop).eval_crop or stored.eval_crop
+        stored = replace(stored, inputs=inputs, eval_crop=eval_crop)
         teacher = stored.prefers_teacher if teacher is None else teacher
         stored = _chosen_weights(stored, teacher, encoder_only)
         if stored.architecture.is_own and backbone is None and not onnx:

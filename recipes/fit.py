@@ -8,11 +8,11 @@ from typing import Any
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from recipes.config.arguments import Arguments, Layer
 from recipes.config.python_values import separate
-from recipes.config.request import Request
-from recipes.process.signals import supervised
-from recipes.process.state import left_as_found, quiet_lightning
-from recipes.run.runner import Runner
+from recipes.encoder import Encoder
+from recipes.process.state import left_as_found
+from recipes.run.recipe_cli import RecipeCLI
 from toolkit.errors import BadType, BadValue
 
 __all__ = ["Run", "fit"]
@@ -20,12 +20,12 @@ __all__ = ["Run", "fit"]
 
 @dataclass(frozen=True)
 class Run:
-    """What a run has left.
+    """The files and the metrics that a run has left.
 
     Args:
-        folder: Holds its config, metrics, checkpoint and report.
+        folder: The folder with its config, metrics, checkpoint and report.
         checkpoint: Its `last.ckpt`, or None if the Trainer's settings turn checkpoints off.
-        metrics: The last value of each, such as "train/loss" and "val/knn_top1".
+        metrics: The last value of each metric, such as "train/loss" and "val/knn_top1".
     """
 
     folder: Path
@@ -43,32 +43,40 @@ def fit(
         config: A packaged config's name, a YAML file, its content as a dict, or a list of the
             command's words. A run that is resumed needs none.
         sections: Settings on top of it, such as `data={"root": folder}` or `run_dir="runs/mine"`.
-            The data's `root` may be a Dataset and the model's `backbone` a module. The trainer's
+            `data` may be a LightningDataModule, a loader, or a training and a validation loader.
+            Its `root` may be a Dataset and the model's `backbone` a module. The trainer's
             callbacks, logger, plugins, profiler, strategy and accelerator may be objects.
     """
-    request = as_request(config, sections)
+    arguments = as_arguments(config, sections)
+    fitting = launch(arguments).fitting
+    run = Run(*fitting.outcome())
+    if run.checkpoint and not fitting.has_trained and "model.backbone" in arguments.objects:
+        # Its owner expects it trained, though the run had finished before.
+        Encoder.load(run.checkpoint, arguments.objects["model.backbone"]).model.train()
+    return run
+
+
+def launch(arguments: Arguments) -> RecipeCLI:
+    """Run a subcommand, and leave this process's seeds, signals and backends as they were."""
     try:
-        with left_as_found(), quiet_lightning():
-            with supervised():
-                runner = Runner(request)
-            runner.run()
-            return Run(*runner.outcome())
+        with left_as_found():
+            return RecipeCLI(args=arguments)
     except MisconfigurationException as error:
         raise BadValue(str(error)) from error
 
 
-def as_request(config: Any, sections: Mapping[str, Any]) -> Request:
-    request = Request()
+def as_arguments(config: Any, sections: Mapping[str, Any]) -> Arguments:
+    arguments = Arguments("fit")
     if isinstance(config, str | os.PathLike):
-        request.add_config(os.fspath(config))
+        arguments.add_config(os.fspath(config))
     elif isinstance(config, Mapping):
-        settings, request.objects = separate(config)
-        request.configs.append((None, settings))
+        settings, arguments.objects = separate(config)
+        arguments.add_config(settings)
     elif isinstance(config, Sequence):
-        request = Request.from_words(list(map(str, config)))
+        arguments = Arguments.from_words(["fit", *map(str, config)])
     elif config is not None:
         raise BadType(f"config must be a name, a path, a dict or a list of words, got {config!r}")
     settings, objects = separate(sections)
-    request.overrides.append(settings)
-    request.objects |= objects
-    return request
+    arguments.options.append(Layer(settings))
+    arguments.objects |= objects
+    return arguments

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from recipes.downstream.inference import Results, compute_rows, open_inputs
 from recipes.encoder import Classifier
-from recipes.inference.output import Results, compute_rows, open_inputs
 from recipes.support.csv_text import write_csv
 from recipes.support.data_options import option, options_without_section
 from recipes.support.limits import check_settings

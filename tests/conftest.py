@@ -110,7 +110,7 @@ def _charts(request, monkeypatch):
 def _penalties(request, monkeypatch):
     """The search over all of the logistic regression's penalties takes a second, and is tested."""
     if not request.node.get_closest_marker("searches_penalties"):
-        monkeypatch.setattr("recipes.inference.logistic.PENALTIES", (1.0, 0.01))
+        monkeypatch.setattr("recipes.features.logistic.PENALTIES", (1.0, 0.01))
 
 
 @pytest.fixture

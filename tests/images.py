@@ -17,8 +17,8 @@ from recipes.data.sources import open_source
 from recipes.data.splits.near_copies import THUMBNAIL
 from recipes.data.splitter import Splitter
 from recipes.encoder.backbones import Architecture
-from recipes.fit import as_request
-from recipes.run.runner import Runner
+from recipes.fit import as_arguments
+from recipes.run.recipe_cli import RecipeCLI
 from recipes.support.data_options import DataOptions
 from recipes.support.trained_on import NOTHING
 
@@ -91,14 +91,17 @@ def tiny(root, *more, config="quickstart"):
 
 
 def runner_for(arguments, **sections):
-    return Runner(as_request(arguments, sections))
+    """The CLI of `layerwise fit`, which has built all and not trained yet."""
+    given = as_arguments(arguments, sections)
+    given.subcommand = None
+    return RecipeCLI(args=given, run=False)
 
 
 def run(arguments, *callbacks):
     """Train as `layerwise fit` does."""
     cli = runner_for(arguments)
     cli.trainer.callbacks += callbacks
-    cli.run()
+    cli.fit()
     return cli
 
 
@@ -144,7 +147,7 @@ def run_on_random_weights(arguments):
     """They stand for trained ones, which linear evaluation needs."""
     runner = runner_for(arguments)
     runner.model.pretrained = True
-    runner.run()
+    runner.fit()
     return runner
 
 

@@ -15,7 +15,7 @@ from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.export import export
-from recipes.inference.extractor import Extractor
+from recipes.features.extractor import Extractor
 from recipes.support.data_options import DataOptions
 
 

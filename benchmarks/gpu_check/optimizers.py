@@ -13,8 +13,8 @@ from benchmarks.common import median_seconds
 from benchmarks.gpu_check import Checks, require
 from benchmarks.step_overhead import LAYOUTS, python_seconds
 from toolkit.optim import LAMB, LARS, Adamax, LaProp
-from toolkit.optim.engine.backends import kernel_problem
-from toolkit.optim.kernels.check import OPTIMIZERS, kernels_of
+from toolkit.optim.engine.backends import kernel_problem, kernels_of
+from toolkit.optim.engine.self_check import OPTIMIZERS
 
 _SGD = partial(torch.optim.SGD, momentum=0.9)
 # Ours, the nearest of torch's fused steps, and the float32 words that ours moves for each weight.

@@ -5,7 +5,7 @@
 # - The online probe starts with BatchNorm, so that one lr suits any scale of features.
 # - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 model:
-  class_path: BarlowTwins
+  class_path: recipes.methods.BarlowTwins
   init_args:
     backbone: resnet18
     small_stem: true
@@ -15,12 +15,13 @@ model:
     loss_scale: 0.1
     off_diagonal_weight: 0.0051
     probe_lr: 0.1
+    image_size: 32
     optimization:
       optimizer:
-        class_path: LARS
+        class_path: toolkit.optim.LARS
         init_args: {variant: larc, clip: true, trust_coefficient: 0.02, lr: 0.3, weight_decay: 1.0e-4}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 10}
       lr_scaling: linear
 data:

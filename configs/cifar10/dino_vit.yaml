@@ -4,7 +4,7 @@
 # - 4,096 prototypes, patches of 4, four larger local crops, no blur and a batch of 256: the
 #   paper's are for ImageNet.
 model:
-  class_path: DINO
+  class_path: recipes.methods.DINO
   init_args:
     backbone: vit_small_patch16_224
     patch_size: 4
@@ -13,16 +13,17 @@ model:
     temperature_warmup_epochs: 30
     drop_path: 0.1
     clip_per_tensor: true
+    image_size: 32
     optimization:
       optimizer:
-        class_path: Adamax
+        class_path: toolkit.optim.Adamax
         init_args: {lr: 1.0e-3, weight_decay: 0.04}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 10}
       lr_scaling: linear
       weight_decay_schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {end: 10.0}
 data:
   root: cifar10

@@ -1,6 +1,6 @@
 # SimCLR with Muon on a shallow ResNet: the most accuracy for a CPU's minutes. Our own settings.
 model:
-  class_path: SimCLR
+  class_path: recipes.methods.SimCLR
   init_args:
     # The usual stem, then two basic blocks that are narrow inside. On a CPU, large feature maps
     # cost more than they give; in so short a run, so does a third block.
@@ -17,12 +17,13 @@ model:
     output_dim: 128
     temperature: 0.13
     probe: false
+    image_size: 32
     optimization:
       optimizer:
-        class_path: Muon
+        class_path: toolkit.optim.Muon
         init_args: {lr: 0.01, weight_decay: 0.1, momentum: 0.9}
       schedule:
-        class_path: WarmupLinear
+        class_path: toolkit.WarmupLinear
         init_args: {warmup_epochs: 0.3}
 data:
   root: cifar10

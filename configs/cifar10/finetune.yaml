@@ -1,16 +1,17 @@
 # Fine-tuning of --model.pretrained RUN/last.ckpt with layer decay. Our own settings.
 model:
-  class_path: Supervised
+  class_path: recipes.methods.Supervised
   init_args:
     solve_classifier: true
     layer_decay: 0.75
     label_smoothing: 0.1
+    image_size: 32
     optimization:
       optimizer:
-        class_path: AdamW
+        class_path: torch.optim.AdamW
         init_args: {lr: 1.0e-3, weight_decay: 0.05}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 5}
       lr_scaling: linear
 data:

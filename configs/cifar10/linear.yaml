@@ -4,16 +4,17 @@
 # - The classifier starts as a logistic regression, so that it learns from few labels too.
 # - Evaluation resizes bilinearly, not bicubically, as it does for every encoder here.
 model:
-  class_path: LinearEvaluation
+  class_path: recipes.methods.LinearEvaluation
   init_args:
     channels_last: true
     solve_classifier: true
+    image_size: 32
     optimization:
       optimizer:
-        class_path: LARS
+        class_path: toolkit.optim.LARS
         init_args: {lr: 0.1, weight_decay: 0.0}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 10}
       lr_scaling: linear
 data:

@@ -5,7 +5,7 @@
 # - The online probe starts with BatchNorm, so that one lr suits any scale of features.
 # - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 model:
-  class_path: MAE
+  class_path: recipes.methods.MAE
   init_args:
     backbone: vit_small_patch16_224
     patch_size: 4
@@ -14,12 +14,13 @@ model:
     decoder_dim: 512
     decoder_depth: 8
     normalise_pixels: true
+    image_size: 32
     optimization:
       optimizer:
-        class_path: AdamW
+        class_path: torch.optim.AdamW
         init_args: {lr: 2.0e-4, betas: [0.9, 0.95], weight_decay: 0.05}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 10}
       lr_scaling: linear
       exclude_bias_and_norm: false

@@ -1,6 +1,6 @@
 # SimCLR on a small ResNet: five to ten minutes on two CPU cores. Our own settings.
 model:
-  class_path: SimCLR
+  class_path: recipes.methods.SimCLR
   init_args:
     backbone: resnet_mini
     backbone_args: {zero_init_last: false}
@@ -8,12 +8,13 @@ model:
     hidden_dim: 512
     output_dim: 128
     temperature: 0.17
+    image_size: 32
     optimization:
       optimizer:
-        class_path: LARS
+        class_path: toolkit.optim.LARS
         init_args: {lr: 4.0, weight_decay: 1.0e-4, trust_coefficient: 0.003}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 0.3}
       lr_scaling: linear
 data:

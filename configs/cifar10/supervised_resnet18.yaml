@@ -1,16 +1,17 @@
 # The supervised baseline, ResNet-18. Our own settings.
 model:
-  class_path: Supervised
+  class_path: recipes.methods.Supervised
   init_args:
     backbone: resnet18
     small_stem: true
     channels_last: true
+    image_size: 32
     optimization:
       optimizer:
-        class_path: SGD
+        class_path: torch.optim.SGD
         init_args: {lr: 0.2, momentum: 0.9, weight_decay: 5.0e-4}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 5}
       lr_scaling: linear
 data:

@@ -5,7 +5,7 @@
 # - The online probe starts with BatchNorm, so that one lr suits any scale of features.
 # - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 model:
-  class_path: VICReg
+  class_path: recipes.methods.VICReg
   init_args:
     backbone: resnet18
     small_stem: true
@@ -14,12 +14,13 @@ model:
     output_dim: 2048
     weights: [25.0, 50.0, 1.0]  # solo-learn's 25, 25, 1: we halve the variance term, and it does not
     probe_lr: 0.1
+    image_size: 32
     optimization:
       optimizer:
-        class_path: LARS
+        class_path: toolkit.optim.LARS
         init_args: {variant: larc, clip: true, trust_coefficient: 0.02, lr: 0.3, weight_decay: 1.0e-4}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 10}
       lr_scaling: linear
 data:

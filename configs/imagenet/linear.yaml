@@ -4,15 +4,16 @@
 # - bf16-mixed, not 16-mixed, on a GPU that has it: it needs no loss scaling.
 # On few GPUs, add --trainer.accumulate_grad_batches N.
 model:
-  class_path: LinearEvaluation
+  class_path: recipes.methods.LinearEvaluation
   init_args:
     channels_last: true
+    image_size: 224
     optimization:
       optimizer:
-        class_path: LARS
+        class_path: toolkit.optim.LARS
         init_args: {lr: 0.1, weight_decay: 0.0}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 10}
       lr_scaling: linear
 data:

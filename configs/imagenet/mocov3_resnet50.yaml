@@ -4,7 +4,7 @@
 # - An online probe and a kNN run beside it. They leave the encoder's training as it is.
 # On few GPUs, add --trainer.accumulate_grad_batches N; each loss then has 1/N of the negatives.
 model:
-  class_path: MoCoV3
+  class_path: recipes.methods.MoCoV3
   init_args:
     backbone: resnet50
     backbone_args: {zero_init_residual: true}
@@ -12,12 +12,13 @@ model:
     temperature: 1.0
     momentum: [0.99, 1.0]
     probe_lr: 0.1
+    image_size: 224
     optimization:
       optimizer:
-        class_path: LARS
+        class_path: toolkit.optim.LARS
         init_args: {lr: 0.6, weight_decay: 1.0e-6, trust_coefficient: 0.001}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 10}
       lr_scaling: linear
 data:

@@ -4,7 +4,7 @@
 # - An online probe and a kNN run beside it. They leave the encoder's training as it is.
 # On few GPUs, add --trainer.accumulate_grad_batches N; each loss then has 1/N of the negatives.
 model:
-  class_path: MoCoV3
+  class_path: recipes.methods.MoCoV3
   init_args:
     backbone: vit_small_patch16_224
     backbone_args: {num_heads: 12}
@@ -12,12 +12,13 @@ model:
     projector_layers: 3
     temperature: 0.2
     momentum: [0.99, 1.0]
+    image_size: 224
     optimization:
       optimizer:
-        class_path: AdamW
+        class_path: torch.optim.AdamW
         init_args: {lr: 1.5e-4, weight_decay: 0.1}
       schedule:
-        class_path: WarmupCosine
+        class_path: toolkit.WarmupCosine
         init_args: {warmup_epochs: 40}
       lr_scaling: linear
       exclude_bias_and_norm: false

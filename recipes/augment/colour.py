@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recipes.support.inputs import Inputs
+from toolkit.errors import BadValue
 from toolkit.support.devices import constant
 
 
@@ -81,6 +82,8 @@ def solarize_(images: Tensor) -> Tensor:
 def normalise(images: Tensor, settings: Inputs | None = None) -> Tensor:
     """uint8, or floats in [0, 1], to the network's input: by default with ImageNet's numbers."""
     settings = settings or Inputs()
+    if not settings.mean:
+        raise BadValue("this model was not told the mean and std of the data that it trained on")
     top = 255 if images.dtype == torch.uint8 else 1
     pairs = zip(settings.mean, settings.std, strict=True)
     scale = _per_channel(tuple(1 / (top * std) for std in settings.std), images.device)

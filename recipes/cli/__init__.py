@@ -1,26 +1,28 @@
 """The `layerwise` command. It checks what it can before it imports torch, which takes seconds."""
 
 import gc
-import io
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from recipes.cli.commands import parser
-from recipes.config.request import Request
+from recipes.cli.commands import RECIPE_COMMANDS, parser
+from recipes.config.arguments import Arguments
 from recipes.process.allocator import keep_freed_memory
-from recipes.process.failures import one_line
+from recipes.process.failures import errors_in_one_line
 from recipes.process.signals import supervised
 from recipes.support import paths
 from recipes.support.catalogue import print_configs
 from recipes.support.data_options import DataOptions, options_with_dashes, options_without_section
 from recipes.support.outputs import claim_export, claim_file, claim_report
-from recipes.support.summary import printable
+
+if TYPE_CHECKING:
+    from recipes.run.recipe_cli import RecipeCLI
+
+__all__ = ["RecipeCLI", "main"]
 
 _OUTPUTS: dict[str, Any] = {"output": claim_file, "json": claim_file}
 _OUTPUTS |= {"folder": claim_export, "save": claim_export, "report": claim_report}
@@ -40,16 +42,29 @@ def _quick_imports() -> Iterator[None]:
         gc.enable()
 
 
-def _fit(arguments: Sequence[str]) -> None:
-    if not arguments or {"-h", "--help"} & set(arguments):
+def __getattr__(name: str) -> Any:
+    """Import RecipeCLI only when it is asked for, as it needs torch."""
+    if name != "RecipeCLI":
+        raise AttributeError(name)
+    return import_module("recipes.run.recipe_cli").RecipeCLI
+
+
+def _run_recipe(words: Sequence[str]) -> None:
+    """Run `fit`, `validate` or `test`."""
+    variables = ("PL_CONFIG", f"PL_{words[0].upper()}__")
+    is_empty = len(words) == 1 and not any(name.startswith(variables) for name in os.environ)
+    if is_empty or {"-h", "--help"} & set(words):
         text = files(__name__).joinpath("fit_help.txt").read_text(encoding="utf-8")
-        print(text, end="", file=sys.stdout if arguments else sys.stderr)
-        raise SystemExit(0 if arguments else 2)
+        print(text, end="", file=sys.stderr if is_empty else sys.stdout)
+        raise SystemExit(2 if is_empty else 0)
     with supervised(), _quick_imports():
-        Request.from_words(arguments).check()
-        from recipes.fit import fit
+        arguments = Arguments.from_words(words, RECIPE_COMMANDS)
+        if not arguments.flags:
+            arguments.check_limits()
+            arguments.check_paths()
+        from recipes.fit import launch
     keep_freed_memory()  # for good, so only a command may
-    fit(arguments)
+    launch(arguments)
 
 
 @options_without_section
@@ -68,8 +83,8 @@ def _check(given: dict[str, Any]) -> None:
 
 @options_with_dashes
 def _dispatch(arguments: Sequence[str]) -> None:
-    if arguments and arguments[0] == "fit":
-        return _fit(arguments[1:])
+    if arguments and arguments[0].partition("=")[0] in (*RECIPE_COMMANDS, "-c", "--config"):
+        return _run_recipe(arguments)
     given = vars(parser().parse_args(arguments))
     command = given.pop("command")
     if command == "configs":
@@ -85,23 +100,5 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class's letters
-        sys.stdout.reconfigure(errors="backslashreplace")
-    usual, warnings.formatwarning = warnings.formatwarning, _format_warning
-    try:
+    with errors_in_one_line():
         _dispatch(sys.argv[1:] if arguments is None else arguments)
-    except KeyboardInterrupt:
-        raise SystemExit(1) from None
-    except Exception as error:
-        message = one_line(error)
-        if message is None or os.environ.get("LAYERWISE_TRACEBACK"):
-            raise
-        print(f"layerwise: error: {printable(message)}", file=sys.stderr)
-        raise SystemExit(2) from None
-    finally:
-        warnings.formatwarning = usual
-
-
-def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
-    lines = map(printable, f"layerwise: warning: {message}".split("\n"))
-    return "\n".join([*lines, ""])

@@ -5,6 +5,7 @@ import json
 from functools import partial
 from typing import Any
 
+RECIPE_COMMANDS = ("fit", "validate", "test")  # which RecipeCLI parses
 _MODEL = "a checkpoint, an export, a weights file, a timm name or a Hugging Face model"
 _IMAGES = "a folder, a table, parquet files or tar shards"
 _BACKBONE = "for a weights file, its backbone's name; or the class path of your own"
@@ -19,25 +20,25 @@ def boolean(text: str) -> bool:
 DATA_OPTIONS: dict[str, tuple[str, Any, str]] = {
     "labels": ("TABLE", str, "a CSV or JSON file with labels for the images in a folder"),
     "image_column": ("NAME", str, "the table's column with the images or their paths"),
-    "label_column": ("NAME", str, "that with the labels"),
-    "split_column": ("NAME", str, "that with train, val and test; or none"),
-    "group_column": ("NAME", str, "that with each image's patient or part, which no split divides"),
+    "label_column": ("NAME", str, "the column with the labels"),
+    "split_column": ("NAME", str, "the column with train, val and test; or none"),
+    "group_column": ("NAME", str, "the column with each image's patient or part"),
     "labelled": ("true|false", boolean, "whether the subfolders, or the labels, are classes"),
     "negative_labels": ("unlabelled|classes", str, "what a label such as -1 means"),
     "val_root": ("DATA", str, "separate validation images"),
-    "holdout": ("FRACTION", float, "without those, score this part of each class, and not folds"),
-    "near_copies": ("true|false", boolean, "whether to look for them, beside equal images (true)"),
+    "holdout": ("FRACTION", float, "score this part of each class, in place of folds"),
+    "near_copies": ("true|false", boolean, "look for near-copies as well as equal images (true)"),
     "download_dir": ("DIR", str, "where the named data sets are kept (data)"),
-    "image_size": ("N", int, "the input's side; this and the next six are by default the model's"),
+    "image_size": ("N", int, "the input's side; this and the next six default to the model's"),
     "eval_crop": ("FRACTION", float, "the central part of the shorter side to look at"),
     "crop_mode": ("center|squash|border", str, "how an image becomes square"),
-    "channels": ("N", int, "how many the model takes"),
+    "channels": ("N", int, "the number of input channels"),
     "intensity": ("[LOW,HIGH]", json.loads, "the values that become 0 and 1"),
-    "mean": ("X", json.loads, "subtracted after that: one number, or a list"),
-    "std": ("X", json.loads, "then divides"),
+    "mean": ("X", json.loads, "the mean to subtract: one number, or a list"),
+    "std": ("X", json.loads, "the standard deviation to divide by"),
     "batch_size": ("N", int, "images in the model at a time (128)"),
     "num_workers": ("N", int, "processes that decode files (by the cores)"),
-    "max_bad_share": ("FRACTION", float, "of unreadable files to skip (0.1)"),
+    "max_bad_share": ("FRACTION", float, "the share of unreadable files to skip (0.1)"),
 }
 
 
@@ -48,6 +49,8 @@ def parser() -> argparse.ArgumentParser:
     commands = whole.add_subparsers(dest="command", required=True)
     command = partial(commands.add_parser, argument_default=argparse.SUPPRESS)
     command("fit", help="train; see `layerwise fit --help`", add_help=False)
+    command("validate", help="score a run on its validation images, with the options of fit")
+    command("test", help="score a run's classifier on its test images, with the options of fit")
     command("configs", help="list the packaged configs")
 
     evaluate = command("evaluate", help="score models on labelled images, and fit a classifier")
@@ -59,7 +62,7 @@ def parser() -> argparse.ArgumentParser:
     add("--report", metavar="DIR", help="write a page that shows the mistakes, and its tables")
     add("--balanced", nargs="?", const=True, type=boolean, metavar="true|false", help=_BALANCED)
     add("--k", metavar="N", type=int, help="the number of neighbours (20)")
-    add("--temperature", metavar="T", type=float, help="that of their votes (0.07)")
+    add("--temperature", metavar="T", type=float, help="the temperature of their votes (0.07)")
     _add_reading(evaluate)
 
     for name, model, summary, output in (
@@ -86,6 +89,9 @@ def parser() -> argparse.ArgumentParser:
     either("--student", action="store_false", dest="teacher", help="take the student")
     add("--encoder_only", action="store_true", help="leave a trained classifier out")
     add("--backbone", metavar="NAME", help=_BACKBONE)
+    for name in ("mean", "std", "eval_crop"):
+        metavar, kind, _ = DATA_OPTIONS[name]
+        add(f"--{name}", metavar=metavar, type=kind, help="record this in place of the model's own")
 
     doctor = command("doctor", help="check the install, the devices and the kernels")
     doctor.add_argument("--require", choices=["cuda"], help="fail unless this device can be used")

@@ -1,1 +1,1 @@
-"""From configs, options and Python values to one dict of settings, which is parsed once."""
+"""A run's settings on their way to the parser: the user's arguments, and a stored run's."""

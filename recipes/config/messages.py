@@ -5,17 +5,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-import toolkit
-from recipes import methods
-from toolkit import optim
+from recipes.config.spelling import SHORT_NAMES
 from toolkit.errors import BadValue
 
 _KEY = re.compile(r'Parser key "([\w.]+)": ')
 _UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)")
 _UNKNOWN_OPTION = re.compile(
-    r"[Uu]nrecognized arguments: ([\w.-]+)|Option '([\w.-]+)' is not accepted"
+    r"[Uu]nrecognized arguments: -*([\w.-]+)|Option '([\w.-]+)' is not accepted"
     r"|does not accept option '([\w.-]+)'"
 )
 _OTHER_NAMES = {
@@ -25,18 +21,25 @@ _OTHER_NAMES = {
     "wd": "weight_decay",
 }
 _OTHER_NAMES |= {"seed": "seed_everything", "resume": "ckpt_path", "workers": "num_workers"}
+_NOISE = (
+    *("Does not validate", "Subtypes:", "Errors:", "Given value"),
+    *("Expected a <class 'NoneType'>", "Type collections.abc.Callable[[torch.optim"),
+)
 _MAX_LENGTH = 300
 
 
-def explained(error: BadValue, known_settings: Callable[[], dict[str, Any]]) -> BadValue:
-    message = str(error)
+def explained(error: Exception, known_settings: Callable[[], dict[str, Any]]) -> BadValue:
+    """The parser's error in one line, without the list of types that a value was tried as."""
+    lines = (line.strip(" -") for line in str(error).splitlines())
+    message = " ".join(line for line in lines if not line.startswith(_NOISE))
+    if re.search(r"required: .*\bmodel\b", message) and "Parser key" not in message:
+        return BadValue("there is no model: give --config, with a name from `layerwise configs`")
     keys = _KEY.findall(message)
     if found := _UNKNOWN_OPTION.search(message):
         name = next(group for group in found.groups() if group)
         return _unknown_option(name, ".".join(keys), list(_options(known_settings())))
     if found := _UNKNOWN_CLASS.search(message):
-        classes = [*methods.__all__, *toolkit.__all__, *torch.optim.__all__, *optim.__all__]
-        by_lower = {name.lower(): name for name in classes}
+        by_lower = {name.lower(): name for name in SHORT_NAMES}
         near = [by_lower[name] for name in difflib.get_close_matches(found[1].lower(), by_lower, 1)]
         if near == [found[1]]:
             return BadValue(f"{found[1]} is not of the kind that its setting takes")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from recipes.config.merge import CLASS_SETTINGS, Settings, Whole
-from recipes.data.loaders.training import check_is_view
+from recipes.augment import Augment
+from recipes.config.keys import CLASS_SETTINGS, Settings, as_list
 from recipes.encoder.backbones import READY_BUILT
 from recipes.support.placeholders import placeholder
 from toolkit import Schedule
@@ -25,7 +25,7 @@ _TRAINER_OBJECTS = dict.fromkeys(("callbacks", "logger", "plugins", "profiler"))
 
 
 def separate(sections: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """The settings, and by dotted key the objects that no config can hold."""
+    """Separate the settings from the objects that no config can hold, which go by dotted keys."""
     settings, objects = dict(sections), {}
     if isinstance(model := settings.get("model"), Mapping):
         arguments = {**model, **model.get("init_args", {}), "init_args": {}}
@@ -38,6 +38,10 @@ def separate(sections: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
         given = {k: v for k, v in roots.items() if not isinstance(v, str | os.PathLike | None)}
         objects |= {f"data.{key}": value for key, value in given.items()}
         settings["data"] = {**data, **{key: placeholder(value) for key, value in given.items()}}
+        if any(callable(one) and type(one) is not Augment for one in as_list(data.get("views"))):
+            objects["data.views"], settings["data"]["views"] = data["views"], None
+    elif not isinstance(data, str | type | None):  # a DataModule or loaders
+        objects["data"] = settings.pop("data")
     if isinstance(trainer := settings.get("trainer"), Mapping):
         given = {k: v for k, v in trainer.items() if k in _TRAINER_OBJECTS and _holds_an_object(v)}
         objects |= {f"trainer.{key}": value for key, value in given.items()}
@@ -68,24 +72,24 @@ def _as_setting(value: Any, key: str) -> Any:
         return [_as_setting(item, key) for item in value]
     if ".backbone_args" in key:
         raise BadValue(f"{key} must be plain data: build the backbone yourself, and give that")
-    if key == "data.views":
-        check_is_view(value)
     if is_dataclass(value) and not isinstance(value, type):
         arguments = {
             field.name: getattr(value, field.name) for field in fields(value) if field.init
         }
         if isinstance(value, Schedule):
             return _whole_class(type(value), arguments, key)
-        return Whole(_as_setting(arguments, key))
+        return _as_setting(arguments, key)
     if isinstance(value, partial) and isinstance(value.func, type) and not value.args:
         return _whole_class(value.func, value.keywords, key)
-    if isinstance(value, type) and key.rpartition(".")[2] in CLASS_SETTINGS[1:]:
+    if isinstance(value, type) and key.rpartition(".")[2] in CLASS_SETTINGS[2:]:
         return _whole_class(value, {}, key)
     return _import_path(value, key)
 
 
-def _whole_class(kind: type, arguments: Mapping[str, Any], key: str) -> Whole:
-    return Whole(_as_setting(arguments, key), class_path=_import_path(kind, key))
+def _whole_class(kind: type, arguments: Mapping[str, Any], key: str) -> Settings:
+    """A class that takes none of the arguments that an earlier config has given."""
+    spec = {"class_path": _import_path(kind, key), "prior_init_args": "discard"}
+    return spec | {"init_args": _as_setting(arguments, key)}
 
 
 def _import_path(value: Any, key: str) -> str:

@@ -1,12 +1,12 @@
 """What a checkpoint says about the run that wrote it, and the settings that continue that run."""
 
 import warnings
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from dataclasses import dataclass, field
+from inspect import signature
 from pathlib import Path
 from typing import Any, Self
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, LayerSync, Precision
@@ -14,11 +14,12 @@ from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
 
 from recipes.augment import Augment
-from recipes.config.merge import PLAIN_DICTS, Settings, as_list, merge
-from recipes.config.parse import find_class, model_arguments
-from recipes.config.request import Request
+from recipes.config.arguments import Arguments
+from recipes.config.keys import Settings, arguments_of, as_list, last_name, leaves, without
+from recipes.config.spelling import find_class, spelt_out
+from recipes.data import ImageData
 from recipes.encoder.budget import ModelBudget
-from recipes.encoder.kind import is_transformer, starts_as_transformer
+from recipes.encoder.kind import is_transformer
 from recipes.encoder.stored import (
     KEY,
     prepare_checkpoint,
@@ -35,7 +36,7 @@ from recipes.support.yaml_text import parse_config
 from toolkit.checkpoint.allowlist import Allowed, check_allowed
 from toolkit.checkpoint.load import CheckedCheckpoint, load_checkpoint
 from toolkit.checkpoint.serialization import ALLOWLIST
-from toolkit.errors import BadValue, MissingFile
+from toolkit.errors import BadValue
 from toolkit.support.lightning_internals import epochs_done
 
 STATE_KEY = "RunFolder"  # among the checkpoint's callbacks
@@ -48,6 +49,7 @@ _PLUGINS = (CheckpointIO, ClusterEnvironment, LayerSync, Precision)
 _LOCAL_LOGGERS = ("lightning.pytorch.loggers.csv_logs", "lightning.pytorch.loggers.tensorboard")
 _ALLOWLIST = ALLOWLIST | {
     "model": Allowed((Method,)),
+    "data": Allowed((LightningDataModule,), ("recipes.",)),
     "views": Allowed((Augment,)),
     "callbacks": Allowed((Callback,), (*_LIGHTNING, "toolkit.callbacks.")),
     "logger": Allowed((Logger,), _LOCAL_LOGGERS),
@@ -84,14 +86,14 @@ class StoredRun:
     settings: Settings  # as stored: to compare with, and to use only once they are checked
 
     @classmethod
-    def read(cls, path: Path) -> tuple[Self, CheckedCheckpoint]:
+    def read(cls, path: Path, resumes: bool) -> tuple[Self, CheckedCheckpoint]:
         """Also returns the checkpoint, so that the Trainer need not load it again."""
         checkpoint, name = CheckedCheckpoint(load_checkpoint(path, mmap=False)), str(path)
         prepare_checkpoint(checkpoint, name)
-        if "optimizer_states" not in checkpoint:
+        if resumes and "optimizer_states" not in checkpoint:
             raise BadValue(f"{path} holds only weights: start from them with model.pretrained")
         with reading(name):
-            state = RunState(**checkpoint["callbacks"].get(STATE_KEY, {}))
+            state = RunState(**checkpoint.get("callbacks", {}).get(STATE_KEY, {}))
             position = int(checkpoint["global_step"]), int(epochs_done(checkpoint))
             weights = checkpoint["state_dict"]
             backbone = weights_below("backbone.", weights)
@@ -111,36 +113,64 @@ class StoredRun:
         return settings | backbone_settings(settings, str(self.path), {})
 
 
-def merged_settings(request: Request, stored: StoredRun | None) -> Settings:
-    """The stored run's, with the request's on top.
+def inherited_settings(
+    arguments: Arguments, stored: StoredRun | None, folder: Path | None
+) -> Settings:
+    """The first config of a run that goes on: what it had, but for what the user gives now.
 
-    A packaged config is not laid over the run that began with it: a release may have changed it.
+    The parser imports as it reads, so all of it must pass the allowlist.
     """
-    if request.depends_on_backbone:
-        is_one = stored.has_transformer if stored else _has_transformer(request)
-        request = replace(request, has_transformer=is_one)
-    folder = stored.path.parent if stored else request.path("run_dir")
-    if folder and (folder / CONFIG).is_file() and not request.configs:
-        source, found = folder / CONFIG, read_migrated_config(folder / CONFIG)
+    folder = stored.path.parent if stored else folder
+    if folder and (folder / CONFIG).is_file() and not arguments.configs:
+        name, found = str(folder / CONFIG), read_migrated_config(folder / CONFIG)
     elif stored and stored.settings:
-        source, found = stored.path, _with_its_secrets(stored)
-    elif stored and not (request.configs or "model" in request.merged()):
+        name, found = str(stored.path), _with_its_secrets(stored)
+    elif stored and not (arguments.configs or "model.class_path" in arguments.given()):
         raise BadValue(f"{stored.path} was not written by `layerwise fit`: give its --config")
     else:
-        return request.merged()
-    if stored and (others := set(request.packaged_configs) - set(stored.state.packaged_configs)):
+        return {}
+    if stored and (others := set(arguments.packaged_configs) - set(stored.state.packaged_configs)):
         raise BadValue(
             f"the run in {stored.path} did not begin with the config {min(others)}. To continue "
             "it, leave the config out; for a new run, give the checkpoint as model.pretrained"
         )
-    with reading(str(source)):
-        base = merge({}, found) | {"ckpt_path": None, "run_dir": None}
+    for key in ("data", "data.views"):
+        if stored and key in stored.state.objects and key not in arguments.objects:
+            raise BadValue(f"this run's {key} was an object in Python: give it to `fit` again")
+    layers = arguments.layers(
+        packaged=False, has_transformer=bool(stored and stored.has_transformer)
+    )
+    given = [leaf for layer in layers for leaf in leaves(layer.settings)]
+    with reading(name):
+        settings = _not_given(spelt_out(found), given)
         if stored:
-            _anchor_paths(base, Path(stored.state.working_dir).resolve())
-        settings = reduce(merge, request.layers(packaged=False), base)
-        _check_none_withheld(settings, request, str(source))
-        _check_inherited(settings, request.merged(packaged=False), str(source), stored is not None)
+            _anchor_paths(settings, Path(stored.state.working_dir).resolve())
+        _check_none_withheld(settings, "trainer.logger" in arguments.objects, name)
+        _check_is_data(settings, dict(given), name, stored is not None)
     return settings
+
+
+def _not_given(settings: Settings, given: list[tuple[str, Any]]) -> Settings:
+    """The settings without those that the user replaces, or appends once more."""
+    keys = {key for key, _ in given if not key.endswith(".class_path")}
+    if isinstance(dict(given).get("model.backbone"), dict):  # which has its own arguments
+        keys.add("model.backbone_args")
+    settings = without(settings, {*keys, "ckpt_path", "run_dir"})
+    lists = dict(leaves(settings))
+    for key, value in given:
+        if key.endswith("+") and isinstance(items := lists.get(key[:-1]), list):
+            for appended in as_list(value):
+                alike = [
+                    item for item in items if _outline(appended).items() <= _outline(item).items()
+                ]
+                items[:] = [item for item in items if not alike or item is not alike[-1]]
+    return settings
+
+
+def _outline(item: Any) -> Settings:
+    """An item's settings, as they compare whether it was typed or stored."""
+    found = leaves({"model": item})
+    return {k: last_name(v) if k.endswith("class_path") else v for k, v in found}
 
 
 def _with_its_secrets(stored: StoredRun) -> Settings:
@@ -150,17 +180,17 @@ def _with_its_secrets(stored: StoredRun) -> Settings:
     return whole if without_secrets(whole) == stored.settings else stored.settings
 
 
-def _check_none_withheld(settings: Settings, request: Request, name: str) -> None:
+def _check_none_withheld(settings: Settings, has_logger: bool, name: str) -> None:
     """Leave out a logger whose settings were withheld. Any other such setting is an error."""
     trainer = settings.get("trainer") or {}
     loggers = as_list(trainer.get("logger"))
     if len(kept := [one for one in loggers if WITHHELD not in str(one)]) < len(loggers):
         trainer["logger"] = kept or None
-        if "trainer.logger" not in request.objects:
+        if not has_logger:
             why = f"{name} does not keep its settings, which may be secret"
             warnings.warn(f"this run goes on without a logger, as {why}", stacklevel=1)
     for section in ("model", "data", "trainer"):
-        for key, value in (settings.get(section) or {}).items():
+        for key, value in arguments_of(settings.get(section)).items():
             if WITHHELD in str(value):
                 raise BadValue(
                     f"{name} does not keep the texts in {section}.{key}, which may be secret: give "
@@ -168,23 +198,11 @@ def _check_none_withheld(settings: Settings, request: Request, name: str) -> Non
                 )
 
 
-def _has_transformer(request: Request) -> bool:
-    try:
-        return starts_as_transformer(
-            model_arguments(request.merged()) | request.objects_in("model")
-        )
-    except MissingFile as error:
-        if not request.prints_config:  # which may come before the run that makes the model
-            raise
-        warnings.warn(f"{error}. A transformer would get other settings", stacklevel=1)
-        return False
-
-
 def _anchor_paths(settings: Settings, started_in: Path) -> None:
-    """So that they hold in any directory."""
+    """Make the relative paths hold in any working directory."""
     if started_in == Path.cwd():
         return
-    data, model = settings.get("data") or {}, settings["model"]
+    data, model = arguments_of(settings.get("data")), arguments_of(settings["model"])
     for section, keys in ((data, _DATA_PATHS), (model, teacher_paths(model))):
         for key in keys:
             if isinstance(section.get(key), str):
@@ -192,44 +210,30 @@ def _anchor_paths(settings: Settings, started_in: Path) -> None:
                 section[key] = str(path) if path.exists() or shard_files(path) else section[key]
 
 
-def _check_inherited(settings: Settings, given: Settings, name: str, resumes: bool) -> None:
-    """Settings that the user has not given now are only data, and may bring in no code.
+def _check_is_data(settings: Settings, given: Settings, name: str, resumes: bool) -> None:
+    """Refuse stored settings that would bring in code, but for classes that the user names now.
 
     The only paths that they may name are those of the images, their labels and their cache, a
     teacher and its cache, and the folder for new runs.
     """
-    inherited = _without(settings, given)
-    for section, keys in (("data", _DATA_PATHS + _COLUMNS), ("trainer", ("default_root_dir",))):
-        for key in keys:
-            if isinstance(inherited.get(section, {}).get(key), str):
-                del inherited[section][key]
-    model, others = settings["model"], inherited.get("model", {})
-    pretrained = others.get("pretrained")
-    for key in (*BACKBONE_SETTINGS, *teacher_paths(model)):
-        others.pop(key, None)
-    check_allowed(inherited, _ALLOWLIST, name, _ADVICE)
-    if hidden := set(BACKBONE_SETTINGS) & set(others.get("dict_kwargs", {})):
+    named = {key: find_class(path) for key, path in given.items() if key.endswith(".class_path")}
+    allowlist, data = _ALLOWLIST, arguments_of(settings.get("data"))
+    if isinstance(kind := named.get("data.class_path"), type):
+        allowlist = allowlist | {"data": Allowed((kind, ImageData))}
+        for key, parameter in signature(kind).parameters.items():  # a default may be any path
+            if key in data and data[key] == parameter.default:
+                del data[key]
+    model = arguments_of(settings["model"])
+    paths = [f"data.{key}" for key in _DATA_PATHS + _COLUMNS] + ["trainer.default_root_dir"]
+    stored = dict(leaves(settings))
+    exempt = [key for key in paths if isinstance(stored.get(key), str)]
+    exempt += [f"model.{key}" for key in (*BACKBONE_SETTINGS, *teacher_paths(model))]
+    check_allowed(without(settings, exempt), allowlist, name, _ADVICE)
+    if hidden := set(BACKBONE_SETTINGS) & set(settings["model"].get("dict_kwargs", {})):
         raise BadValue(f"{name} has {min(hidden)} among its dict_kwargs: {_ADVICE}")
-    if pretrained and not resumes:
+    if model.get("pretrained") and not resumes:
         raise BadValue(f"{name} names pretrained weights, and no checkpoint yet: {_ADVICE}")
-    trusted = {key: value for key, value in given.get("model", {}).items() if value == model[key]}
+    trusted = {key: given[f"model.{key}"] for key in BACKBONE_SETTINGS if f"model.{key}" in given}
     if not isinstance(trusted.get("backbone"), dict):
         safe = backbone_settings(model, name, trusted)
-        model |= {key: safe[key] for key in safe.keys() - trusted.keys() - {"pretrained"}}
-
-
-def _without(settings: Settings, given: Settings) -> Settings:
-    rest: Settings = {}
-    for key, value in settings.items():
-        other = given.get(key)
-        if isinstance(value, dict) and key not in PLAIN_DICTS:
-            if (inner := _without(value, other if isinstance(other, dict) else {})) or not other:
-                rest[key] = inner
-        elif key in given and isinstance(value, list):
-            rest[key] = [item for item in value if item not in as_list(other)]
-        elif key not in given or value != other:
-            rest[key] = value
-    if rest and "class_path" in given:  # which says what its arguments may be
-        find_class(given["class_path"])
-        rest["class_path"] = settings["class_path"]
-    return rest
+        model |= {key: safe[key] for key in safe.keys() - {"pretrained"}}

@@ -72,6 +72,11 @@ class Source:
         return True
 
     @property
+    def has_random_transform(self) -> bool:
+        """Whether an image may differ each time that it is read, so that it must not be kept."""
+        return False
+
+    @property
     def has_unique_paths(self) -> bool:
         """Whether two with the same path are the same image."""
         return True

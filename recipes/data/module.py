@@ -1,42 +1,37 @@
 """The recipes' data module."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, Dataset
 
 from recipes.augment import Augment
-from recipes.data.cache import DEFAULT_CACHE_GB, key_of
-from recipes.data.images import Images, Indices, evenly
-from recipes.data.loaders.evaluation import PADDING, PlainImages
+from recipes.data.batch_size import BatchSize
+from recipes.data.cache import DEFAULT_CACHE_GB
+from recipes.data.images import Images
 from recipes.data.loaders.seeding import BatchSeed
-from recipes.data.loaders.storage import Sizes, Storage
+from recipes.data.loaders.storage import Storage
 from recipes.data.loaders.training import TrainingBatches, checked_views
+from recipes.data.loaders.transform_views import with_their_normalisation
 from recipes.data.loaders.worker_count import worker_count
-from recipes.data.loaders.workers import worker_loader
-from recipes.data.preprocess.resolve import describe_crop, for_new_run
-from recipes.data.preprocess.sample import Sample
+from recipes.data.plain_loaders import PlainLoaders
+from recipes.data.plan import DataNeeds, ImagePlan, plan_images
+from recipes.data.run_images import RunImages
 from recipes.data.sources import open_source
-from recipes.data.splits.fingerprint import fingerprint
 from recipes.data.splits.sides import Splits
-from recipes.data.splits.stored import EarlierSplit, StoredSplit, changes_since, read_split
+from recipes.data.splits.stored import EarlierSplit, changes_since, read_split
 from recipes.data.splitter import Splitter
 from recipes.support.data_options import DataOptions, option
-from recipes.support.inputs import USUAL_SIDE, Inputs
-from recipes.support.limits import MAX_BATCH_VALUES, check_settings
+from recipes.support.limits import check_settings
 from recipes.support.out_of_memory import add_oom_hint
 from recipes.support.paths import describe, is_named
-from recipes.support.trained_on import NOTHING
 from toolkit.errors import BadValue
-from toolkit.support.lightning_internals import datamodule_of
 
 if TYPE_CHECKING:
     Root = str | Path | Dataset
@@ -52,7 +47,8 @@ class ImageData(LightningDataModule):
             fashion-mnist-10k, cifar10, cifar100, stl10 and imagenette.
         val_root: Separate validation images, of any of those kinds but a named set.
         image_size: The side of the network's input. By default the pretrained model's, or else 224.
-        views: The views of each training image. By default two of the same kind.
+        views: The views of each training image. By default two of the same kind. In Python a view
+            may also be a torchvision transform.
         batch_size: Images for each process. By default 256, or all if there are fewer.
         num_workers: Processes that decode files, for each rank. By default they follow the cores.
         storage: "device" decodes once and keeps the images on the training device; "stream" reads
@@ -68,15 +64,16 @@ class ImageData(LightningDataModule):
             accumulated batches. Give it in place of `batch_size`.
         labels: A CSV with labels for the images in `root`.
         image_column: The column, or the key of an item, with the image or its path.
-        label_column: That with the label. Both are needed only where the names leave doubt.
-        channels: How many the network takes. This and the next three are by default those of the
+        label_column: The column with the label. Both are needed only where the names leave doubt.
+        channels: The number of input channels. This and the next three are by default those of the
             pretrained model, or the usual ones for 8-bit pictures, or measured on a sample.
         intensity: The values that become 0 and 1: one pair, or one for each channel.
-        mean: Subtracted after that: one number, or one for each channel.
-        std: Then divides.
+        mean: The mean to subtract after that: one number, or one for each channel.
+        std: The standard deviation to divide by.
         cache_dir: Keep each image there, decoded and reduced to what the views need.
-        cache_gb: The most that a cache may take: there, or else in ~/.cache/torch.
-        shrink_batch: With fewer images than one batch, lower its size. The packaged configs do so.
+        cache_gb: The size limit of the cache in `cache_dir`, or else in ~/.cache/torch.
+        shrink_batch: Lower the batch size if the images do not fill it or the devices do not
+            divide it. The packaged configs do so.
         split_column: The column with each image's split, or "none". By default the one that holds
             words such as train and val.
         negative_labels: Whether a label such as -1 marks an image as "unlabelled", or is one of
@@ -120,39 +117,54 @@ class ImageData(LightningDataModule):
         crop_mode: Literal["center", "squash", "border"] | None = None,
     ) -> None:
         super().__init__()
-        if batch_size is not None and global_batch_size is not None:
-            raise BadValue(
-                f"give {option('batch_size')} or {option('global_batch_size')}, not both. To take "
-                "a global batch in smaller parts, raise trainer.accumulate_grad_batches"
-            )
-        self.shrink_batch = shrink_batch or (batch_size is None and global_batch_size is None)
-        self.batch_size = batch_size = 256 if batch_size is None else batch_size
-        given = locals()
-        self.options = DataOptions(
-            **{field.name: given[field.name] for field in fields(DataOptions)}
+        self._batch = BatchSize(batch_size, global_batch_size, shrink_batch)
+        options = DataOptions(
+            val_root=val_root,
+            labels=labels,
+            image_column=image_column,
+            label_column=label_column,
+            split_column=split_column,
+            group_column=group_column,
+            labelled=labelled,
+            negative_labels=negative_labels,
+            holdout=holdout,
+            near_copies=near_copies,
+            download_dir=download_dir,
+            image_size=image_size,
+            eval_crop=eval_crop,
+            crop_mode=crop_mode,
+            channels=channels,
+            intensity=intensity,
+            mean=mean,
+            std=std,
+            num_workers=num_workers,
+            max_bad_share=max_bad_share,
+            batch_size=self.batch_size,
         )
-        self.root = self.options.checked_root(root)
-        self.name, self.bank_size = describe(self.root), bank_size
-        self.global_batch_size = whole = global_batch_size
-        check_settings(
-            (option("global_batch_size"), whole, whole is None or whole >= 1, "positive"),
-            (option("bank_size"), bank_size, bank_size >= 1, "positive"),
-        )
+        self._views = checked_views(views, channels)
+        self.options = with_their_normalisation(options, self._views)
+        self.root, self.bank_size = options.checked_root(root), bank_size
+        self.name = describe(self.root)
+        check_settings((option("bank_size"), bank_size, bank_size >= 1, "positive"))
         if is_named(self.root) and storage == "stream":
             raise BadValue(f"{option('storage')} is for folders, not for {root}")
         self.storage = Storage(storage, cache_dir, cache_gb, max_bad_share)
-        self._views = checked_views(views)
-        self.image_size, self.eval_crop = image_size or USUAL_SIDE, eval_crop or 1.0
-        self.inputs = Inputs()
-        self._loaded: Splits | None = None
-        self._loaded_for: object = None
-        self._seed = BatchSeed()
-        self._skips_unlabelled = False
+        self._needs, self._stage, self._seed = DataNeeds(), "fit", BatchSeed()
         self._earlier_split: EarlierSplit | None = None
+        self._loaded: dict[object, Splits] = {}
+        self._training_batches: TrainingBatches | None = None
 
     @property
-    def views(self) -> list[Augment]:
-        return [replace(view, size=view.size or self.image_size) for view in self._views]
+    def batch_size(self) -> int:
+        """The images in one process's batch. Lightning's Tuner may set it."""
+        return self._batch.current
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self._batch = BatchSize(size, None, may_shrink=True)
+        self._batch.divide_for(self.trainer)
+
+    # Planning
 
     @cached_property
     def _splitter(self) -> Splitter:
@@ -167,289 +179,151 @@ class ImageData(LightningDataModule):
             _ = self._splitter  # which downloads it
 
     def setup(self, stage: str) -> None:
-        trainer, parts = self.trainer, self._parts_of_a_step
-        if self.global_batch_size is not None:
-            self.batch_size, rest = divmod(self.global_batch_size, math.prod(parts))
-            if rest:
-                raise BadValue(
-                    f"{option('global_batch_size')} {self.global_batch_size} cannot be divided "
-                    f"evenly among {parts[0]} processes x {parts[1]} accumulated batches"
-                )
-        model = trainer and trainer.lightning_module
-        self._skips_unlabelled = getattr(model, "skips_unlabelled", False)
-        self.resolve(model, stage)
-        if stage == "fit":
-            self.check_batch_limit(trainer)
-            if trainer is None:
-                self.fit_batch_to_images()
-            else:
-                self._seed.begin(trainer)
-        else:  # without a Trainer no checkpoint is to come, so the images are loaded too
-            _ = self.found if trainer else self.splits
+        self._stage, self._needs = stage, DataNeeds()
+        vars(self).pop("images", None)
+        self._batch.divide_for(self.trainer)
+        if self.trainer is None:  # no model and no checkpoint is to come
+            _ = self.training_images if stage == "fit" else self.splits
+        elif stage == "fit":
+            self._seed.begin(self.trainer)
 
-    def check_batch_limit(self, trainer: Trainer | None) -> None:
-        """Refuse a batch that is too large. The images are listed only if their number decides."""
-        parts = trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
-        batch_size = self.global_batch_size // parts if self.global_batch_size else self.batch_size
-        channels = self.options.channels or self.inputs.channels
-        each = channels * sum((view.size or 0) ** 2 for view in self.views)
-        if batch_size * each > MAX_BATCH_VALUES:
-            values = min(batch_size, len(self._splitter.listed().train)) * each
-            if values > MAX_BATCH_VALUES:
-                raise BadValue(
-                    f"the views of one batch hold {values:,} values, past the limit of "
-                    f"{MAX_BATCH_VALUES:,}: lower the batch size, or their number or size"
-                )
-
-    def resolve(self, model: Any, stage: str) -> None:
-        """List the images and decide the preprocessing. A model's own are the defaults.
-
-        The images are split and loaded later, since Lightning reads a checkpoint after `setup`.
-        """
-        options, self._stage = self.options, stage
-        if hasattr(model, "resolve_inputs"):
-            self.image_size = options.image_size or model.image_size
-            self.eval_crop = options.eval_crop_for(model.eval_crop, model.inputs)
-        self._trained_on = getattr(model, "trained_on", NOTHING)
-        self.listed = self._splitter.listed(getattr(model, "known_classes", ()))
-        self._sample = Sample.of(self.listed.train, 2 * self._sizes.side)
-        if hasattr(model, "resolve_inputs"):
-            self._resolved = model.resolve_inputs(options, self._sample, stage)
-        else:
-            self._resolved = for_new_run(options, self._sample, None)
-        self.inputs = self._resolved.inputs
-        for cached in ("_split", "test_images", "checksum"):
-            vars(self).pop(cached, None)
+    def plan_for(self, needs: DataNeeds) -> ImagePlan:
+        """List the images and decide their preprocessing. A method calls this in its `setup`."""
+        self._needs = needs
+        vars(self).pop("images", None)
+        if self._stage != "fit":
+            _ = self.images.found  # now, while all ranks are here
+        return self.images.plan
 
     @cached_property
-    def _split(self) -> tuple[Splits, StoredSplit]:
-        """The splits and their stored form. All ranks must ask, as they share the reading."""
-        settings = self.listed, self._trained_on, self._earlier_split, self.trainer
-        found, stored = self._splitter.for_run(*settings)
-        sides = key_of([found.train.numbers, found.scored_labels])
-        if (wanted := (self.inputs, self._sizes, sides, found.classes)) != self._loaded_for:
-            self._loaded, self._loaded_for = None, wanted
-        return found, stored
+    def images(self) -> RunImages:
+        needs, splitter = self._needs, self._splitter
+        plan = plan_images(self.options, self._views, splitter.listed(needs.classes), needs)
+        if self._stage == "fit":
+            self.check_batch_limit(self.trainer, plan.image_size, plan.inputs.channels)
+        run = needs.trained_on, self._earlier_split, self.trainer, self._loaded
+        return RunImages(self.name, plan, splitter, self.storage, *run)
+
+    def check_batch_limit(self, trainer: Trainer | None, image_size: int, channels: int) -> None:
+        batch = copy(self._batch)
+        batch.divide_for(trainer)
+        values = channels * sum((view.size or image_size) ** 2 for view in self._views)
+        batch.check_limit(values, lambda: len(self._splitter.listed().train))
 
     @property
-    def found(self) -> Splits:
-        """The images that were `listed`, split into those that train and those that are scored."""
-        return self._split[0]
+    def splits(self) -> Splits:
+        return self.images.splits
 
-    @cached_property
-    def checksum(self) -> int:
-        """A checksum of all names, classes and sides, and some pixels, which `best.ckpt` stores."""
-        found = self.found
-        pixels = (p.values.tobytes() for p in Sample.of(found.train, 2 * self._sizes.side).pictures)
-        return key_of([fingerprint(found).tobytes(), found.scored_labels, *pixels])
+    @property
+    def test_images(self) -> Images:
+        """The split named test, or else the validation images, or else all."""
+        return self.images.test
+
+    @property
+    def can_evaluate(self) -> bool:
+        """Whether both splits have labels, as any accuracy needs."""
+        val = self.images.found.val
+        return val is not None and bool(val.has_label.any())
+
+    @property
+    def training_images(self) -> Images:
+        """The images that train, once the batch size is fitted to them.
+
+        A supervised method gets only those with a label, if they fill a step.
+        """
+        train = self.splits.train
+        usable = train.labelled() if self._needs.skips_unlabelled else train
+        self._batch.fit_to(len(train), len(usable), self.name)
+        return usable if len(usable) >= self._batch.per_step else train
+
+    def describe(self, names_files: bool = True) -> dict[str, str]:
+        return self.images.describe(self.training_images, names_files)
+
+    # Loaders
+
+    def train_dataloader(self) -> TrainingBatches:
+        """Batches of `(views, labels)`: a list of N x C x H x W tensors, and N class indices."""
+        if self.trainer is None:
+            raise BadValue(
+                "ImageData makes its training batches for a Trainer: give it to `fit` as "
+                "datamodule=..., in place of its loader"
+            )
+        self._close_training_batches()  # under reload_dataloaders_every_n_epochs
+        images, views = self.training_images, self.images.plan.views
+        self._training_batches = TrainingBatches(
+            images,
+            views,
+            self.batch_size,
+            self.training_workers or 0,
+            seed=self._seed.for_training(),
+            unreadable=self.storage.unreadable(self.splits.train),
+            trainer=self.trainer,
+            targets_of=self._needs.targets_of,
+        )
+        return self._training_batches
+
+    @property
+    def training_workers(self) -> int | None:
+        """The number of workers for the training batches, or None if the images are in memory."""
+        images, views = self.splits.train, self.images.plan.views
+        if images.pixels is not None:
+            return None
+        values = self.batch_size * images.inputs.channels * sum((v.size or 0) ** 2 for v in views)
+        size = values * images.dtype.itemsize
+        return worker_count(self.options.num_workers, images, self.trainer, size)
+
+    @property
+    def plain_loaders(self) -> PlainLoaders:
+        return PlainLoaders(self.images, self.batch_size, self.bank_size)
+
+    def val_dataloader(self) -> DataLoader:
+        return self.plain_loaders.validation()
+
+    def test_dataloader(self) -> DataLoader:
+        return self.plain_loaders.test()
+
+    def predict_dataloader(self) -> DataLoader:
+        """The `test_images`, in order. An image that cannot be read comes as NaN."""
+        return self.plain_loaders.predict()
+
+    def bank_dataloader(self) -> DataLoader:
+        """Up to `bank_size` labelled training images without augmentation, for `KNNMonitor`."""
+        return self.plain_loaders.bank()
+
+    def _close_training_batches(self) -> None:
+        if self._training_batches:
+            self._training_batches.close()
+        self._training_batches = None
+
+    def teardown(self, stage: str) -> None:
+        self._close_training_batches()
+        self._seed.end()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+        add_oom_hint(exception, "the run", self._batch.memory_advice)
+
+    # Resuming
+
+    def state_dict(self) -> dict[str, Any]:
+        split, skips = dict(vars(self.images.split[1])), self._needs.skips_unlabelled
+        return self._seed.state_dict() | {"split": split, "skips_unlabelled": skips}
+
+    def keep_split(self, state_dict: dict[str, Any]) -> None:
+        """Keep the split of the run that stored this state, from the next plan on."""
+        self._earlier_split = read_split(state_dict["split"])
 
     def has_other_images(self, known: Sequence[str]) -> bool:
         """Whether the images differ from the stored run's, whose model has the `known` classes."""
         earlier = self._earlier_split
         return earlier is not None and not earlier.lists(self._splitter.listed(known))
 
-    @property
-    def _sizes(self) -> Sizes:
-        return Sizes(self.views, self.image_size, self.eval_crop)
-
-    @property
-    def splits(self) -> Splits:
-        """The images that were `found`, ready to use. The first call decodes or caches them."""
-        trainer, found = self.trainer, self.found
-        if self._loaded is None:
-            if self._resolved.warning:
-                rank_zero_warn(self._resolved.warning)
-            splits = found.changed(lambda images: images.read_with(self.inputs))
-            self._loaded = self.storage.load(splits, self._sizes, self.options.num_workers, trainer)
-        device = trainer.strategy.root_device if trainer else torch.device("cpu")
-        pixels = self._loaded.train.pixels
-        if pixels is not None and pixels.device != device:
-            self._loaded = self._loaded.changed(lambda images: images.on(device))
-        return self._loaded
-
-    def fit_batch_to_images(self) -> None:
-        processes, accumulation = self._parts_of_a_step
-        train = self.splits.train
-        usable = len(train.labelled() if self._skips_unlabelled else train)
-        if self.shrink_batch and usable >= processes * accumulation:
-            self.batch_size = min(self.batch_size, usable // (processes * accumulation))
-        if len(train) < (needed := self.batch_size * processes * accumulation):
-            setting = option(
-                "batch_size" if self.global_batch_size is None else "global_batch_size"
-            )
-            raise BadValue(
-                f"{self.name} has {len(train)} training images, fewer than one global batch of "
-                f"{needed} ({self.batch_size} x {processes} processes x {accumulation} "
-                f"accumulated): lower {setting}"
-            )
-
-    def describe(self, names_files: bool = True) -> dict[str, str]:
-        """Rows for a summary. They count the images that are really used."""
-        splits = self.splits if names_files else replace(self.splits, remarks="")
-        images = f"{self.name}: {replace(splits, train=self.training_images)}"
-        sides = (self.found.train, self.found.val), (splits.train, splits.val)
-        found, kept = (len(train) + len(val or ()) for train, val in sides)
-        if kept < found:
-            images += f"; {found - kept:,} left out as unreadable"
-        images += self.storage.advice(splits, self._sizes, self._sample)
-        crop = describe_crop(self._sample, self.eval_crop, self.inputs)
-        return {
-            "Images": images,
-            "Input": f"{self.image_size} pixels, {self._resolved.description}; {crop}",
-        }
-
-    @property
-    def _parts_of_a_step(self) -> tuple[int, int]:
-        trainer = self.trainer
-        return (trainer.world_size, trainer.accumulate_grad_batches) if trainer else (1, 1)
-
-    @cached_property
-    def test_images(self) -> Images:
-        """The split named test, or else the validation images, or else all."""
-        test, note = None, ""
-        if self.found.test:
-            splits = self._splitter.with_test_images(self.found, self._trained_on, self.trainer)
-            test, note = splits.val and splits.val.read_with(self.inputs), splits.note
-        images = test or self.splits.val
-        which = "test" if test else "validation" if images else "training"
-        images = images or self.splits.train
-        rank_zero_info(f"{self.name}: using the {len(images):,} {which} images{note}")
-        return images
-
-    def teardown(self, stage: str) -> None:
-        if self.trainer and isinstance(self.trainer.train_dataloader, TrainingBatches):
-            self.trainer.train_dataloader.close()
-        self._seed.end()
-
-    def state_dict(self) -> dict[str, Any]:
-        own = {"split": dict(vars(self._split[1])), "skips_unlabelled": self._skips_unlabelled}
-        return self._seed.state_dict() | own
-
-    def keep_split(self, state_dict: dict[str, Any]) -> None:
-        """Keep the split of the run that stored this state, from the next split on."""
-        self._earlier_split = read_split(state_dict["split"])
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seed.load_state_dict(state_dict)
-        self._skips_unlabelled = bool(state_dict["skips_unlabelled"])  # its epochs stay as long
+        # A stored run keeps its choice, so that its epochs stay as long.
+        self._needs = replace(self._needs, skips_unlabelled=bool(state_dict["skips_unlabelled"]))
         if self.trainer and self._stage == "fit":
             self.keep_split(state_dict)
-            vars(self).pop("_split", None)
-            if self._earlier_split and (change := changes_since(self._earlier_split, *self._split)):
+            self.images = replace(self.images, earlier_split=(earlier := self._earlier_split))
+            if earlier and (change := changes_since(earlier, *self.images.split)):
                 rank_zero_info(change)
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")
-        advice = f"Lower {option('batch_size')}"
-        if self.global_batch_size is not None:
-            advice = (
-                f"Raise trainer.accumulate_grad_batches, or lower {option('global_batch_size')}"
-            )
-        add_oom_hint(exception, "the run", advice)
-
-    @property
-    def can_evaluate(self) -> bool:
-        """Whether both splits have labels, as any accuracy needs."""
-        val = self.found.val
-        return val is not None and bool(val.has_label.any())
-
-    @property
-    def training_images(self) -> Images:
-        """A supervised method gets only those with a label, if they fill a step."""
-        some = self.splits.train.labelled() if self._skips_unlabelled else self.splits.train
-        fills = len(some) >= self.batch_size * math.prod(self._parts_of_a_step)
-        return some if fills else self.splits.train
-
-    @property
-    def training_workers(self) -> int | None:
-        """None if the images are in memory."""
-        images = self.splits.train
-        if images.pixels is not None:
-            return None
-        pixels = sum((view.size or self.image_size) ** 2 for view in self.views)
-        return self._workers(images, pixels * images.dtype.itemsize)
-
-    def _workers(self, images: Images, bytes_per_channel: int) -> int:
-        batch_bytes = self.batch_size * images.inputs.channels * bytes_per_channel
-        return worker_count(self.options.num_workers, images, self.trainer, batch_bytes)
-
-    def train_dataloader(self) -> TrainingBatches:
-        if self.trainer is None:
-            raise BadValue(
-                "ImageData makes its training batches for a Trainer: give it to `fit` as "
-                "datamodule=..., in place of its loader"
-            )
-        self.fit_batch_to_images()
-        return TrainingBatches(
-            self.training_images,
-            self.views,
-            self.batch_size,
-            self.training_workers or 0,
-            seed=self._seed.for_training(),
-            unreadable=self.storage.unreadable(self.splits.train),
-            trainer=self.trainer,
-        )
-
-    def val_dataloader(self) -> DataLoader:
-        """The validation images, or some training images if there are none."""
-        return self._padded_loader(*self._validation_rows())
-
-    def monitor_dataloader(self) -> DataLoader:
-        """The same without padding, for monitors, which divide it among the ranks themselves."""
-        return self.plain_loader(*self._validation_rows())
-
-    def _validation_rows(self) -> tuple[Images, Indices]:
-        images = self.splits.val or self.splits.train
-        rows = np.arange(len(images))
-        return images, rows if self.splits.val else evenly(rows, 2048)
-
-    def test_dataloader(self) -> DataLoader:
-        if not self.test_images.labelled() or not (self.found.test or self.found.val):
-            raise BadValue(f"a test needs labels, and {self.name} has no labelled test images")
-        return self._padded_loader(self.test_images, np.arange(len(self.test_images)))
-
-    def predict_dataloader(self) -> DataLoader:
-        """`test_images`, in order. One that cannot be read comes as NaN."""
-        rows = np.arange(len(self.test_images))
-        return self.plain_loader(self.test_images, rows, blank_with_nan=True, strict=False)
-
-    def _padded_loader(self, images: Images, rows: Indices) -> DataLoader:
-        # Or Lightning's sampler would pad with duplicates, which would be counted.
-        padding = np.full(-len(rows) % (self.trainer.world_size if self.trainer else 1), PADDING)
-        return self.plain_loader(images, np.concatenate([rows, padding]))
-
-    @property
-    def bank_rows(self) -> Indices:
-        return evenly(np.flatnonzero(self.splits.train.has_label), self.bank_size)
-
-    def bank_dataloader(self) -> DataLoader:
-        return self.plain_loader(self.splits.train, self.bank_rows)
-
-    def plain_loader(
-        self,
-        images: Images,
-        rows: Indices,
-        workers: bool = True,
-        blank_with_nan: bool = False,
-        strict: bool = True,
-    ) -> DataLoader:
-        """With `strict`, too many bad files are an error."""
-        count = 0
-        if workers and images.pixels is None:
-            batches = math.ceil(len(rows) / self.batch_size)
-            count = min(self._workers(images, self.image_size**2 * torch.float32.itemsize), batches)
-        plain = PlainImages(images, rows, self.image_size, self.eval_crop, blank_with_nan)
-        if strict:
-            plain.unreadable = self.storage.unreadable(images)
-            plain.readers = max(count, 1) * self._parts_of_a_step[0]
-        return worker_loader(plain, count, batch_size=self.batch_size)
-
-
-def data_of(trainer: Trainer) -> ImageData:
-    data = datamodule_of(trainer)
-    if not isinstance(data, ImageData):
-        raise BadValue(
-            "the recipes need their views and classes from recipes.data.ImageData: give one to "
-            "the Trainer as datamodule=..., in place of loaders"
-        )
-    return data

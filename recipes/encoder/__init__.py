@@ -8,7 +8,7 @@ from torch import nn
 
 from recipes.encoder import hugging_face
 from recipes.encoder.backbones import Architecture
-from recipes.encoder.budget import ModelBudget, within
+from recipes.encoder.budget import ModelBudget, limit_model_size
 from recipes.encoder.classifier import Classifier
 from recipes.encoder.lookup import read_model
 from recipes.encoder.preprocessing import Preprocessing
@@ -79,7 +79,7 @@ class Encoder:
         if image_size is not None:
             check_sizes(MAX_SIDE, image_size=image_size)
             architecture = architecture.at_size(image_size)
-        with within(ModelBudget.of_weights(weights, stored.name)):
+        with limit_model_size(ModelBudget.of_weights(weights, stored.name)):
             model = backbone if isinstance(backbone, nn.Module) else architecture.build()
         size, wanted = image_size or stored.image_size, stored.inputs.channels
         if wanted != 3 or not architecture.is_own:

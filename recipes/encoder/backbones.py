@@ -16,7 +16,7 @@ import torchvision
 from torch import nn
 
 from recipes.encoder import hugging_face
-from recipes.encoder.budget import check_numbers, within
+from recipes.encoder.budget import check_numbers, limit_model_size
 from recipes.encoder.stock import (
     PRESETS,
     find_stock,
@@ -137,7 +137,7 @@ class Architecture:
             raise BadValue(
                 f"{self.name} is your own, so it has no pretrained weights: unset pretrained"
             )
-        with within():
+        with limit_model_size():
             model: Any = self._own_model() if self.is_own else self._stock_model(pretrained)
         if self.small_stem:
             if not all(hasattr(model, part) for part in ("conv1", "bn1", "maxpool")):
@@ -194,7 +194,7 @@ class Architecture:
             suppress(NotImplementedError, RuntimeError, OSError),  # some models read their values
             torch.random.fork_rng(devices=[]),
             torch.device("meta"),
-            within(),
+            limit_model_size(),
         ):
             replace(self, args=without_sources(self.args))._from_library(pretrained=False)
 

@@ -42,7 +42,7 @@ _budget: ContextVar[ModelBudget | None] = ContextVar("budget", default=None)
 
 
 @contextmanager
-def within(budget: ModelBudget | None = None) -> Iterator[None]:
+def limit_model_size(budget: ModelBudget | None = None) -> Iterator[None]:
     """Stop the building of a model that outgrows `budget`: by default, what the outer one has left.
 
     torch's layers register their weights before they fill them, so no memory is touched for those.

@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 
 from recipes.encoder import hugging_face
-from recipes.encoder.budget import ModelBudget, within
+from recipes.encoder.budget import ModelBudget, limit_model_size
 
 # Stock timm models too, so that their exports need nothing of ours.
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -55,7 +55,11 @@ def takes_any_size(name: str) -> bool:
     SigLIP's 384 pixels are no multiple of its 14, and ViTs with relative positions lack the option.
     """
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("meta"), within(ModelBudget()):
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.device("meta"),
+            limit_model_size(ModelBudget()),
+        ):
             model: Any = timm.create_model(name, dynamic_img_size=True)
     except TypeError:
         return False

@@ -59,10 +59,10 @@ class DINO(TeacherMethod):
         output_dim: The width of its bottleneck.
         prototypes: The number of logits.
         batch_norm: Use BatchNorm in the head.
-        temperature: The student's.
-        teacher_temperature: The teacher's, before and after its warm-up.
+        temperature: The student's temperature.
+        teacher_temperature: The teacher's temperature, before and after its warm-up.
         temperature_warmup_epochs: The length of that warm-up.
-        centre_momentum: That of the running mean of the teacher's logits.
+        centre_momentum: The momentum of the running mean of the teacher's logits.
         frozen_prototype_epochs: The prototypes stand still for this long.
         drop_path: The rate of stochastic depth in a ViT's last block, for the student alone.
     """
@@ -70,6 +70,8 @@ class DINO(TeacherMethod):
     view_count = None
     prefers_teacher = True
     running_centre: Tensor
+    logits_sum: Tensor  # of the teacher's mean logits, over the batches of this step
+    batches: Tensor
 
     def __init__(
         self,
@@ -93,6 +95,8 @@ class DINO(TeacherMethod):
         widths = [self.width, hidden_dim, hidden_dim, output_dim]
         self.projector: Head = Head(widths, prototypes, batch_norm)
         self.register_buffer("running_centre", torch.zeros(prototypes))
+        self.register_buffer("logits_sum", torch.zeros(prototypes), persistent=False)
+        self.register_buffer("batches", torch.zeros(()), persistent=False)
         self.temperature, self.centre_momentum = temperature, centre_momentum
         start, peak = teacher_temperature
         self.sharpness = WarmupConstant(
@@ -117,8 +121,16 @@ class DINO(TeacherMethod):
         temperatures = self.temperature, teacher_temperature
         loss = dino_loss(student, teacher, self.running_centre, *temperatures)
         mean = gather(teacher.to(self.running_centre.dtype).mean(dim=(0, 1))[None]).mean(dim=0)
-        self.running_centre.lerp_(mean, 1 - self.centre_momentum)
+        self.logits_sum.add_(mean)
+        self.batches.add_(1)
         return loss, features[0]
+
+    def update_teacher(self) -> None:
+        super().update_teacher()
+        # A step that NonFiniteGuard has undone counts no batches.
+        mean = (self.logits_sum / self.batches).where(self.batches > 0, self.running_centre)
+        self.move_average("centre", [self.running_centre], [mean], self.centre_momentum)
+        torch._foreach_zero_([self.logits_sum, self.batches])
 
     def on_after_backward(self) -> None:
         # Dropping the gradient, unlike freezing, leaves DDP no unused parameter.

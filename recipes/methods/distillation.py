@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,14 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
+from recipes.data import ImageData
 from recipes.data.images import evenly
+from recipes.data.own import OwnData
+from recipes.data.plan import DataNeeds
+from recipes.distributed import gather
 from recipes.encoder import KEY, Encoder
-from recipes.inference.teacher import Teacher
 from recipes.methods.base import Method
+from recipes.methods.base.teacher import Teacher
 from recipes.methods.parts import from_the_runs_seed, in_float32
 from recipes.support.limits import MAX_SIDE, check_sizes
 from toolkit.errors import BadValue
@@ -40,7 +45,8 @@ class Distillation(Method):
         teacher_cache: The folder for its features. By default `data.cache_dir`, or else
             ~/.cache/torch. `data.cache_gb` limits it.
         online: Run the teacher on every view at every step. By default it sees each whole image
-            once, which is far cheaper, but suits only views that show most of the image.
+            once, which is far cheaper, but suits only views that show most of the image. On
+            your own DataModule or loader it always runs online.
     """
 
     view_count, fewest_views = None, 1
@@ -54,7 +60,7 @@ class Distillation(Method):
         teacher_backbone: str | None = None,
         teacher_size: int | None = None,
         teacher_cache: str | None = None,
-        online: bool = False,
+        online: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -68,6 +74,7 @@ class Distillation(Method):
         self.online = online
         self.teacher: Teacher | None = None  # only while it trains
         self._taught_by: list[int] | None = None
+        self._must_measure = False
         self._build_head(1)
 
     def _build_head(self, width: int) -> None:
@@ -84,46 +91,76 @@ class Distillation(Method):
             encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
         own = self.labels_learnt  # the teacher's features give away the labels that it has learnt
         self.labels_learnt = own._replace(backbone=own.backbone | encoder.trained_on)
-        if len(encoder.trained_on.digests):  # which the split must now avoid
-            self._data.resolve(self, stage)
         super().setup(stage)
-        cache = self._data.storage.cache(self.teacher_cache)
-        self.teacher = Teacher(encoder, self._data, cache, self.trainer)
+        if isinstance(self.data, OwnData):
+            self._check_suits_own_data()
+        self.teacher = Teacher(encoder, self.data, self.teacher_cache, self.trainer)
         if self.teacher.width != len(self.mean):
             self._build_head(self.teacher.width)
         self._taught_by = self.teacher.identity
 
+    def _check_suits_own_data(self) -> None:
+        if self.online is False or self.teacher_cache:
+            raise BadValue(
+                "only ImageData's images can be cached: unset model.online and model.teacher_cache"
+            )
+        if not self.inputs.mean:
+            raise BadValue(
+                "the teacher has a normalisation of its own, so it must undo your loader's: give "
+                "that as model.mean and model.std (0 and 1 for none)"
+            )
+
+    @property
+    def _is_online(self) -> bool:
+        return bool(self.online or self._own_data)
+
+    def data_needs(self, stage: str) -> DataNeeds:
+        targets_of = None if self.online else self._cached_targets
+        return replace(super().data_needs(stage), targets_of=targets_of)
+
     def describe(self) -> dict[str, str]:
         assert self.teacher is not None
-        size, folder = self.teacher.extractor.encoder.image_size, self.teacher.cache.folder
-        teacher = f"{self.teacher_name} at {size} pixels, with its features kept in {folder}"
+        teacher = f"{self.teacher_name} at {self.teacher.extractor.encoder.image_size} pixels"
+        if isinstance(self.data, ImageData):
+            teacher += f", with its features kept in {self.teacher.cache.folder}"
         return super().describe() | {"Teacher": teacher}
 
     def on_fit_start(self) -> None:
         assert self.teacher is not None
-        images = self._data.splits.train
+        self._must_measure = self.trainer.ckpt_path is None
+        if not isinstance(self.data, ImageData):
+            return  # the first batch is measured
+        images = self.data.splits.train
         if not self.online:
             self._targets = self.teacher.cached(images)
-        if self.trainer.ckpt_path is None:
+        if self._must_measure:
             sample = images.take(evenly(np.arange(len(images)), _MEASURED_ON))
-            variance, mean = torch.var_mean(self.teacher.features(sample)[0], dim=0, correction=0)
-            if not variance.any():
-                raise BadValue("the teacher gives the same features for every image")
-            self.mean.copy_(mean)
-            self.spread.copy_(variance.mean().sqrt())
+            self._measure(self.teacher.features(sample)[0])
 
-    def cached_targets(self, rows: Tensor) -> list[Tensor]:
-        return [] if self.online else [torch.from_numpy(self._targets.read(rows.numpy()))]
+    def _measure(self, features: Tensor) -> None:
+        """Take the mean and the spread of the teacher's features."""
+        variance, mean = torch.var_mean(features, dim=0, correction=0)
+        if not variance.any():
+            raise BadValue("the teacher gives the same features for every image")
+        self.mean.copy_(mean)
+        self.spread.copy_(variance.mean().sqrt())
+        self._must_measure = False
+
+    def _cached_targets(self, rows: Tensor) -> list[Tensor]:
+        return [torch.from_numpy(self._targets.read(rows.numpy()))]
 
     def step_inputs(self, views: list[Tensor]) -> list[Tensor]:
         assert self.teacher is not None
-        taught = views if self.online else []
-        return [self.teacher.of_view(view, self.inputs, self.micro_batch_size) for view in taught]
+        taught = views if self._is_online else []
+        targets = [self.teacher.of_view(one, self.inputs, self.micro_batch_size) for one in taught]
+        if self._must_measure:
+            self._measure(gather(torch.cat(targets).float()))
+        return targets
 
     def loss(self, views: list[Tensor], labels: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
         """`targets` are the teacher's features: of each view, or else of the whole images."""
         features = [self(view) for view in views]
-        targets = targets if self.online else targets * len(views)
+        targets = targets if self._is_online else targets * len(views)
         losses = [
             distillation_loss(self.head(rows), wanted, self.mean, self.spread)
             for rows, wanted in zip(features, targets, strict=True)

@@ -20,13 +20,12 @@ class LinearEvaluation(Method):
         super().__init__(*args, **kwargs)
         self.backbone.requires_grad_(False).eval()
 
-    def configure_optimizers(self) -> Any:
+    def check_can_train(self) -> None:
         if not (self.pretrained or self.is_trained):
             raise BadValue(
                 "linear evaluation would score a random backbone: give model.pretrained the "
                 "checkpoint or the model to evaluate"
             )
-        return super().configure_optimizers()
 
     def make_classifier(self, classes: int) -> nn.Module:
         classifier = super().make_classifier(classes)

@@ -91,11 +91,13 @@ class MAE(Method):
         if self.xavier:
             xavier_(self.to_pixels)
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
+    def check_views(self, sizes: list[int]) -> None:
+        super().check_views(sizes)
         side = self.patch_size * math.isqrt(self.decoder_positions.shape[1])
-        if stage == "fit" and (size := self._data.views[0].size) != side:
-            raise BadValue(f"this MAE paints {side}-pixel images, but its view has {size} pixels")
+        if sizes[0] != side:
+            raise BadValue(
+                f"this MAE paints {side}-pixel images, but its view has {sizes[0]} pixels"
+            )
 
     def micro_batched_modules(self) -> list[nn.Module]:
         return [self.backbone.get_submodule("blocks"), self.decoder]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from recipes.support.yaml_text import HEADER_START, read_config
+from recipes.support.yaml_text import HEADER_START, parse_config, read_text
 
 Settings = dict[str, Any]
 _OLD_HEADER = "# lightning.pytorch=="  # of a config that `fit` wrote in format 1 or 2
@@ -21,22 +21,19 @@ def migrate_settings(settings: Settings) -> Settings:
     model, data = settings.get("model"), settings.get("data")
     if isinstance(model, dict) and isinstance(model.get("init_args"), dict):
         keep_old_defaults(model["init_args"])
-    if isinstance(data, dict):
+    if isinstance(data, dict) and "holdout" in data:  # and not another DataModule's
         data.setdefault("negative_labels", "unlabelled")
     if isinstance(data, dict) and data.get("global_batch_size") and data.get("batch_size") == 256:
         data["batch_size"] = None  # 256 stood for unset
     return settings
 
 
-def read_migrated_config(path: Path) -> Settings:
-    settings = read_config(path)
-    return migrate_settings(settings) if _starts_with(path, _OLD_HEADER) else settings
+def read_migrated_config(path: Path | str) -> Settings:
+    settings = parse_config(text := read_text(path), str(path))
+    return migrate_settings(settings) if text.startswith(_OLD_HEADER) else settings
 
 
 def is_a_runs_config(path: Path) -> bool:
-    """An older one cannot be told from any other LightningCLI's."""
-    return path.is_file() and _starts_with(path, HEADER_START)
-
-
-def _starts_with(path: Path, header: str) -> bool:
-    return path.read_text(encoding="utf-8-sig", errors="replace").startswith(header)
+    """Whether `fit` wrote this config. One of format 1 or 2 looks like any LightningCLI's."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+    return text.startswith(HEADER_START)

@@ -1,10 +1,16 @@
 """Tell a bug, which keeps its traceback, from a wrong setting, a full disk or a dead process."""
 
 import errno
+import io
+import os
 import re
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from recipes.support.summary import printable
 from toolkit.errors import OUT_OF_MEMORY, BadValue, MissingPackage, Refusal
 
 _LIBRARIES = ("lightning.", "torch.", "timm.")
@@ -51,6 +57,31 @@ def one_line(error: BaseException) -> str | None:
     if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return None
+
+
+@contextmanager
+def errors_in_one_line() -> Iterator[None]:
+    """End a command with status 2 and a line for a user's mistake. Warnings get a line too."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    usual, warnings.formatwarning = warnings.formatwarning, _format_warning
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(1) from None
+    except Exception as error:
+        message = one_line(error)
+        if message is None or os.environ.get("LAYERWISE_TRACEBACK"):
+            raise
+        print(f"layerwise: error: {printable(message)}", file=sys.stderr)
+        raise SystemExit(2) from None
+    finally:
+        warnings.formatwarning = usual
+
+
+def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    lines = map(printable, f"layerwise: warning: {message}".split("\n"))
+    return "\n".join([*lines, ""])
 
 
 def lost_process(error: BaseException) -> str | None:

@@ -23,6 +23,8 @@ _NEEDLESS_WARNINGS = (
     ".*does not have many workers",  # images in memory need none
     ".*in eval mode at",  # as a frozen backbone is meant to be
     "Using DistributedSampler",  # our validation data is padded
+    "The AccumulateGrad node's stream",  # as Lightning wraps a model for DDP on a side stream
+    "You defined a `validation_step` but have no",  # your own data need not have any
     ".*is smaller than the logging interval",
     ".*LeafSpec|.*all_gather.* is deprecated",  # Lightning's own use of torch
 )

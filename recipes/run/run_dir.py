@@ -12,7 +12,7 @@ from typing import Any
 from recipes.migrate.configs import is_a_runs_config
 from recipes.process import slurm
 from recipes.support.outputs import claimed
-from recipes.support.paths import CHECKPOINT, CONFIG, file_stamp
+from recipes.support.paths import CHECKPOINT, CONFIG, checkpoint_stamp, local_path
 from toolkit.errors import BadValue, ExistingFile, FolderInUse
 from toolkit.support.files import write_atomically
 
@@ -25,6 +25,15 @@ _IDENTITY = ("seed_everything", "model.class_path", "model.backbone", "model.pre
 
 def new_folder(root: Path, name: str) -> Path:
     return root / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def choose(given: Any, root: Any, name: str, command: str) -> tuple[Path, bool]:
+    """A run's folder, and whether the same command would find it again."""
+    if given is not None:
+        return local_path(given, "run_dir"), True
+    root = local_path(root or ".", "trainer.default_root_dir")
+    of_the_job = job_folder(root, name, command)
+    return of_the_job or new_folder(root, name), of_the_job is not None
 
 
 def job_folder(root: Path, name: str, command: str) -> Path | None:
@@ -51,11 +60,6 @@ def claim(folder: Path, expected: str | None) -> Iterator[None]:
                 note_checkpoint(folder)
             else:
                 (folder / _UNSAVED).unlink(missing_ok=True)
-
-
-def checkpoint_stamp(folder: Path) -> str | None:
-    path = folder / CHECKPOINT
-    return file_stamp(path) if path.exists() else None
 
 
 def note_checkpoint(folder: Path) -> None:
@@ -94,8 +98,16 @@ def check_same_run(folder: Path, changes: dict[str, tuple[Any, Any]]) -> None:
             )
 
 
-def mark_finished(folder: Path, settings: dict[str, Any]) -> None:
-    write_atomically(folder / _FINISHED, _limits(settings))
+def mark_finished(folder: Path, settings: dict[str, Any], metrics: dict[str, float]) -> None:
+    """Write a line with the limits that the run has reached, and one with its last metrics."""
+    write_atomically(
+        folder / _FINISHED, b"\n".join([_limits(settings), json.dumps(metrics).encode()])
+    )
+
+
+def final_metrics(folder: Path) -> dict[str, float] | None:
+    lines = (folder / _FINISHED).read_bytes().splitlines() if has_finished(folder) else []
+    return json.loads(lines[1]) if lines[1:] else None
 
 
 def mark_unfinished(folder: Path) -> None:
@@ -105,7 +117,7 @@ def mark_unfinished(folder: Path) -> None:
 def has_finished(folder: Path, settings: dict[str, Any] | None = None) -> bool:
     """Whether it got as far as its report; with `settings`, under their limits."""
     mark = folder / _FINISHED
-    return mark.exists() and (settings is None or mark.read_bytes() == _limits(settings))
+    return mark.exists() and (settings is None or mark.read_bytes().startswith(_limits(settings)))
 
 
 def _limits(settings: dict[str, Any]) -> bytes:

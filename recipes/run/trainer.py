@@ -1,16 +1,17 @@
-"""A recipe's Trainer, with its callbacks, loggers and plugins."""
+"""The callbacks, loggers and plugins that a recipe adds to its Trainer."""
 
 import signal
 from typing import Any
 
 from jsonargparse import Namespace
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LearningRateMonitor, ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from lightning.pytorch.plugins import Precision, TorchCheckpointIO
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from recipes.config.merge import as_list
+from recipes.config.keys import as_list
+from recipes.config.stored_run import StoredRun
 from recipes.distributed import SyncNorms
 from recipes.process.failures import as_bad_setting
 from recipes.run.callbacks.best import BestCheckpoint
@@ -27,19 +28,18 @@ from recipes.run.callbacks.precision import MixedPrecisionOnGPUs
 from recipes.run.callbacks.record import RunRecord
 from recipes.run.callbacks.rescue import Rescue
 from toolkit.callbacks import NoiseScaleMonitor
-from toolkit.checkpoint.io import DirectCheckpointIO
 from toolkit.errors import BadValue
 
 
-def build_trainer(
-    parts: Namespace, record: RunRecord, checkpoint: dict[str, Any] | None
-) -> Trainer:
-    """From `parts.trainer`, and what a recipe adds. `checkpoint` is the one that it will resume."""
+def trainer_settings(
+    parts: Namespace, stored: StoredRun | None, record: RunRecord | None, can_rescue: bool
+) -> dict[str, Any]:
+    """What a recipe adds to `parts.trainer`. Only a fit has a `record`, and writes files."""
     settings, plugins = parts.trainer, as_list(parts.trainer.plugins)
-    callbacks, precision = _callbacks(parts, record), settings.precision
+    callbacks, precision = _callbacks(parts, record, can_rescue), settings.precision
     if precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):
-        if record.stored:
-            precision = record.stored.state.precision
+        if stored:
+            precision = stored.state.precision
         else:
             callbacks.insert(0, MixedPrecisionOnGPUs())
     if settings.sync_batchnorm:
@@ -47,13 +47,10 @@ def build_trainer(
     # A run has only a few input sizes, so cuDNN's search for each pays.
     search = not settings.deterministic if settings.benchmark is None else settings.benchmark
     ours = {"callbacks": callbacks, "precision": precision, "plugins": plugins, "benchmark": search}
+    if record is None:
+        return ours | {"logger": settings.logger or False}
     # Under SLURM, Lightning would load any hpc_ckpt_*.ckpt that it found in a shared folder.
-    ours |= {"default_root_dir": record.folder, "logger": _loggers(parts, record) or False}
-    with as_bad_setting(Trainer):
-        trainer = Trainer(**vars(settings) | ours)
-    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-        trainer.strategy.checkpoint_io = DirectCheckpointIO(checkpoint)
-    return trainer
+    return ours | {"default_root_dir": record.folder, "logger": _loggers(parts, record) or False}
 
 
 def saves_checkpoints(settings: Namespace) -> bool:
@@ -69,19 +66,25 @@ def requeue_signal(settings: Namespace) -> signal.Signals | None:
     return signal.SIGUSR1
 
 
-def _callbacks(parts: Namespace, record: RunRecord) -> list[Callback]:
+def _callbacks(parts: Namespace, record: RunRecord | None, can_rescue: bool) -> list[Callback]:
     settings = parts.trainer
-    callbacks: list[Callback] = [*as_list(settings.callbacks), parts.guard]
+    callbacks: list[Callback] = as_list(settings.callbacks)
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    bars = [] if has_bar or settings.enable_progress_bar is False else [ShortProgressBar()]
+    monitors = [RecipeKNN(**vars(parts.knn)), RecipeCollapseMonitor()]
+    if record is None:
+        return [*callbacks, *bars, *monitors]
+    callbacks.append(parts.guard)
     if parts.noise_scale and not any(isinstance(c, NoiseScaleMonitor) for c in callbacks):
         callbacks.append(RecipeNoiseScale(settings.log_every_n_steps or 0))
-    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-    if settings.enable_progress_bar is not False and not has_bar:
-        callbacks.append(ShortProgressBar())
+    callbacks += bars
     if settings.limit_val_batches != 0:
-        callbacks += [RecipeKNN(**vars(parts.knn)), RecipeCollapseMonitor(), FinalValidation()]
+        callbacks += [*monitors, FinalValidation()]
     if saves_checkpoints(settings):
         parts.checkpoint.folder = record.folder
-        callbacks += [Rescue(parts.checkpoint), parts.checkpoint]
+        if can_rescue:
+            callbacks.append(Rescue(parts.checkpoint))
+        callbacks.append(parts.checkpoint)
         callbacks.append(BestCheckpoint(record.folder, record.state.id, record.stored))
     callbacks.append(record)
     if settings.logger is not False:

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from toolkit.errors import MissingFile
 
+# What our own command adds to a packaged config. A stock LightningCLI has no such keys.
+ADDED_SETTINGS = {"quickstart": {"pixel_baseline": True, "trust_ratios": {"every_n_steps": 20}}}
+
 
 def packaged() -> dict[str, Path]:
     root = Path(str(files("recipes.configs")))

@@ -9,7 +9,7 @@ from typing import Any
 
 from recipes.support import inputs
 from recipes.support.limits import MAX_PROCESSES, MAX_SIDE, check_settings, check_sizes
-from recipes.support.paths import as_root, describe, is_folder, is_named
+from recipes.support.paths import as_root, describe, is_folder, is_named, local_path
 from toolkit.errors import BadValue, MissingFile
 
 NO_COLUMN = "none"
@@ -75,6 +75,7 @@ class DataOptions:
             (option("max_bad_share"), bad, 0 <= bad <= 1, "a fraction from 0 to 1"),
             (option("negative_labels"), negative, negative in _NEGATIVE, "unlabelled or classes"),
         )
+        local_path(self.download_dir or ".", option("download_dir"))
         inputs.checked_crop_mode(self.crop_mode, option(""))
         if self.channels is not None:
             inputs.checked_channels(self.channels, option(""))

@@ -37,7 +37,8 @@ class Inputs:
         channels: How many the network takes.
         intensity: For each channel, the values that become 0 and 1. Those beyond are clipped.
             Without it, files are read at the depth that they declare and rounded to 8 bits.
-        mean: Subtracted from each channel after that.
+        mean: Subtracted from each channel after that. It is empty, as is `std`, for an encoder
+            that trained on your own loader and was not told its normalisation.
         std: Then divides each channel.
         deep: Whether `intensity` is for files of more than 8 bits. Files of the other kind are
             read at the depth that they declare, so that the two kinds can be mixed.
@@ -70,15 +71,31 @@ class Inputs:
         """From a checkpoint's record of its encoder, or from an export's config."""
         prefix = f"{name} is damaged: its "
         channels = checked_channels(stored["channels"], prefix)
+        is_unknown = stored["mean"] == stored["std"] == []
         return cls(
             channels,
             checked_intensity(stored["intensity"], channels, prefix),
-            checked_mean(stored["mean"], channels, prefix),
-            checked_std(stored["std"], channels, prefix),
+            () if is_unknown else checked_mean(stored["mean"], channels, prefix),
+            () if is_unknown else checked_std(stored["std"], channels, prefix),
             deep=bool(stored.get("deep")),
             declared_depth=bool(stored.get("declared_depth")),
             resizing=_checked_resizing(stored.get("resizing"), prefix),
         ).with_crop_mode(stored.get("crop_mode"), prefix)
+
+    def with_normalisation(self, mean: Numbers | None, std: Numbers | None, prefix: str) -> Self:
+        """A copy with the mean and std that are given. It is an error if either stays unknown."""
+        mean, std = self.mean if mean is None else mean, self.std if std is None else std
+        if not (np.size(mean) and np.size(std)):
+            raise BadValue(
+                "this model trained on batches from another data pipeline, whose preprocessing it "
+                f"could not see. Give that pipeline's normalisation as {prefix}mean and "
+                f"{prefix}std (0 and 1 for none), and any central crop as {prefix}eval_crop"
+            )
+        mean, std = (
+            checked_mean(mean, self.channels, prefix),
+            checked_std(std, self.channels, prefix),
+        )
+        return replace(self, mean=mean, std=std)
 
     def with_crop_mode(self, mode: str | None, prefix: str = "") -> Self:
         """As they are, for None."""
@@ -120,6 +137,8 @@ class Inputs:
         parts = [counted(self.channels, "channel")]
         if self.ranges:
             parts.append(f"intensity {spelt(self.ranges)}")
+        if not self.mean:
+            return ", ".join([*parts, "mean and std not given"])
         if (self.mean, self.std) == (MEAN, STD):
             return ", ".join([*parts, "ImageNet's mean and std"])
         return ", ".join([*parts, f"mean {spelt(self.mean)}", f"std {spelt(self.std)}"])

@@ -23,6 +23,7 @@ from recipes.support.paths import (
     EXPORT_WEIGHTS,
     REPORT_PAGE,
     REPORT_TABLES,
+    local_path,
 )
 from toolkit.errors import ExistingFile, FolderInUse
 from toolkit.support.files import errors_naming, fresh_file, partial_path
@@ -91,7 +92,7 @@ class NewFile:
 
 @contextmanager
 def claim_file(output: str | Path) -> Iterator[NewFile]:
-    path = Path(output).expanduser()
+    path = local_path(output, "the output")
     if path.is_dir():
         raise _exists(path)
     with claimed(path, path.with_name(f".{path.name}.lock")):
@@ -160,7 +161,7 @@ def claim_report(output: str | Path) -> AbstractContextManager[NewFolder]:
 def _claim_folder(
     output: str | Path, names: Sequence[str], kind: str, suffix: str
 ) -> Iterator[NewFolder]:
-    folder = Path(output).expanduser()
+    folder = local_path(output, "the output")
     # An existing folder may be a disk of its own, or the only place where one may write.
     place = folder / kind if folder.is_dir() else folder.with_name(folder.name + suffix)
     with claimed(folder, place.with_name(f".{place.name}.lock")):

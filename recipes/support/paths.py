@@ -22,6 +22,17 @@ REPORT_TABLES = ("scores", "classes", "confusion", "mistakes", "doubted", "cover
 CHECKPOINT, BEST, CONFIG = "last.ckpt", "best.ckpt", "config.yaml"  # in a run's folder
 
 
+def local_path(given: Any, setting: str) -> Path:
+    """A path on a disk. An address such as s3://bucket would silently become a local folder."""
+    if given == "":
+        raise BadValue(f"{setting} is empty: give a path")
+    if "://" in str(given):
+        raise BadValue(
+            f"{setting} must be a path on a local or mounted disk, not the address {given}"
+        )
+    return Path(str(given)).expanduser()
+
+
 def is_named(root: object) -> bool:
     return isinstance(root, str) and root in NAMED_SETS and not Path(root).is_dir()
 
@@ -77,3 +88,7 @@ def file_stamp(path: str | Path) -> str:
     status = os.stat(path)  # noqa: PTH116  (a Path takes several times as long)
     absolute = os.path.abspath(path)  # noqa: PTH100
     return f"{absolute} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def checkpoint_stamp(folder: Path) -> str | None:
+    return file_stamp(folder / CHECKPOINT) if (folder / CHECKPOINT).exists() else None

@@ -1,6 +1,7 @@
 """Read settings from YAML, with an error for what a YAML loader would get wrong or choke on."""
 
 import re
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,20 @@ HEADER_START = "# layerwise format "  # of a config that `fit` writes
 HEADER = f"{HEADER_START}{FORMAT}\n"
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_CONFIG_BYTES:
+def read_text(path: Path | str) -> str:
+    """The text of a config in a file, or at an address that fsspec opens."""
+    with path.open("rb") if isinstance(path, Path) else import_module("fsspec").open(path) as file:
+        content = file.read(MAX_CONFIG_BYTES + 1)
+    if len(content) > MAX_CONFIG_BYTES:
         raise BadValue(f"{path} is past the limit of {MAX_CONFIG_BYTES:,} bytes for a config")
     try:
-        return parse_config(path.read_text(encoding="utf-8-sig"), str(path))
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadValue(f"{path} is not valid YAML in UTF-8: {error}") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return parse_config(read_text(path), str(path))
 
 
 def parse_config(text: str, source: str) -> dict[str, Any]:

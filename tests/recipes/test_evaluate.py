@@ -13,12 +13,12 @@ from sklearn.metrics import balanced_accuracy_score, log_loss, recall_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from recipes.cli import main
+from recipes.downstream.scoring.table import print_table
 from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
-from recipes.inference.logistic import PENALTIES, fit_logistic
-from recipes.inference.scores import interval, scores
-from recipes.scoring.table import print_table
+from recipes.features.logistic import PENALTIES, fit_logistic
+from recipes.features.scores import interval, scores
 from tests.images import folder_of, run, tiny, write_classes, write_clothes
 from tests.pretrained import DINOV2, VIT
 from tests.processes import ROOT
@@ -61,7 +61,7 @@ def test_the_regression_reaches_scikit_learns_solution(count, width, classes, pe
 def test_features_that_are_too_many_for_float64_give_the_same(monkeypatch):
     features, labels = clusters(2000, 64, 10, noise=3)
     exact = fit_logistic(features, labels, "0123456789")
-    monkeypatch.setattr("recipes.inference.logistic._MAX_DOUBLE_VALUES", 100)
+    monkeypatch.setattr("recipes.features.logistic._MAX_DOUBLE_VALUES", 100)
     rough = fit_logistic(features, labels, "0123456789")
     ours, theirs = (fitted.classifier(features).softmax(1) for fitted in (rough, exact))
     torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)
@@ -85,7 +85,7 @@ def test_a_sample_of_the_classes_chooses_a_penalty_that_suits_them_all(monkeypat
     features, labels = clusters(1200, 30, 60, noise=2)
     classes, losses = list(map(str, range(60))), []
     for enough in (60, 15):
-        monkeypatch.setattr("recipes.inference.logistic._ENOUGH_CLASSES", enough)
+        monkeypatch.setattr("recipes.features.logistic._ENOUGH_CLASSES", enough)
         classifier = fit_logistic(features[:600], labels[:600], classes).classifier
         losses.append(log_loss(labels[600:], classifier(features[600:]).softmax(1)))
     assert losses[1] < 1.1 * losses[0]

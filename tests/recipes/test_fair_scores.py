@@ -15,9 +15,9 @@ from sklearn.metrics import balanced_accuracy_score
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.export import export
+from recipes.features.logistic import fit_logistic, scaling
+from recipes.features.scores import interval
 from recipes.fit import fit
-from recipes.inference.logistic import fit_logistic, scaling
-from recipes.inference.scores import interval
 from recipes.predict import predict
 from tests.images import (
     Batches,

@@ -12,11 +12,11 @@ from PIL import Image
 from safetensors.torch import load_file
 from timm.data import create_transform, resolve_model_data_config
 
+from recipes.downstream.exporting import write_export
 from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.export import export
-from recipes.exporting import write_export
 from recipes.support.outputs import claim_export
 from tests.model_families import TIMM, TRANSFORMERS, save_timm, save_transformers
 from toolkit.errors import BadValue

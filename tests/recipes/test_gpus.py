@@ -58,7 +58,7 @@ def model_on_its_way_to_a_gpu(arguments, monkeypatch):
     more = ["--trainer.accelerator=gpu", "--trainer.devices=8", "--data.storage=stream"]
     cli = runner_for([*arguments, *more])
     with pytest.raises(ReachedTheGPU):
-        cli.run()
+        cli.fit()
     return cli.model
 
 

@@ -65,7 +65,7 @@ def set_up_on(mocked_gpus, images, monkeypatch):  # noqa: F811
         where = [f"--data.root={images}", f"--trainer.devices={devices}", "--data.storage=stream"]
         cli = runner_for([f"--config={config}", *where, "--data.batch_size=2", *more])
         with pytest.raises(ReachedTheGPU):
-            cli.run()
+            cli.fit()
         return cli
 
     return set_up

@@ -15,14 +15,14 @@ import transformers as hf
 from PIL import Image
 
 from recipes.data.images import Images
+from recipes.downstream.exporting import run_onnx
+from recipes.downstream.exporting.for_onnx import program_settings
 from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.encoder.backbones import OWN, Architecture
 from recipes.evaluate import evaluate
 from recipes.export import export
-from recipes.exporting import run_onnx
-from recipes.exporting.for_onnx import program_settings
-from recipes.inference.extractor import Extractor
+from recipes.features.extractor import Extractor
 from recipes.predict import predict
 from recipes.support.data_options import DataOptions
 from recipes.support.inputs import Inputs, Resizing

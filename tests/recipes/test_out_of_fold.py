@@ -11,7 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from recipes.cli import main
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
-from recipes.inference.logistic import folds
+from recipes.features.logistic import folds
 from tests.images import blocks, write_classes, write_clothes, write_parts
 from tests.recipes.test_evaluate import RELEASED, features_and_classes, sklearns
 from toolkit.errors import BadValue

@@ -32,9 +32,9 @@ OLDER = {"older.txt": b"mine"}
 # It dies before the change to the folder `out` that has the number argv[1], or after the last.
 KILLED = """
 import itertools, os, sys
-import recipes.inference.logistic, recipes.run.report.plots
+import recipes.features.logistic, recipes.run.report.plots
 from recipes.cli import main
-recipes.inference.logistic.PENALTIES = (1.0, 0.01)
+recipes.features.logistic.PENALTIES = (1.0, 0.01)
 recipes.run.report.plots._url = lambda _: ""
 changes, fatal = itertools.count(), int(sys.argv[1])
 def watch(event, arguments):

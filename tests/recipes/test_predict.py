@@ -14,10 +14,10 @@ from torchvision.transforms.functional import normalize, to_tensor
 
 from recipes.augment import MEAN, STD
 from recipes.cli import main
+from recipes.downstream.exporting import write_export
 from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
-from recipes.exporting import write_export
 from recipes.predict import predict
 from recipes.support.csv_text import as_text
 from recipes.support.outputs import claim_export

@@ -51,7 +51,7 @@ def test_from_any_step(images, config, more):
         broken = runner_for(arguments)
         broken.trainer.callbacks.append(TerminateAt(step))
         with pytest.raises(SystemExit):
-            broken.run()
+            broken.fit()
         path = folder_of(broken) / "last.ckpt"
         assert torch.load(path, weights_only=True)["global_step"] == step
         assert_ends_alike(run(["--ckpt_path", str(path)]), unbroken)

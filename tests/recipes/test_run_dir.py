@@ -52,7 +52,7 @@ def stopped(arguments, callback, error=SystemExit):
     cli = runner_for(arguments)
     cli.trainer.callbacks.insert(0, callback)
     with pytest.raises(error) as raised:
-        cli.run()
+        cli.fit()
     assert error is not SystemExit or raised.value.code == 143
     return cli
 
@@ -176,7 +176,7 @@ def test_a_checkpoint_that_came_since_the_start_is_not_replaced(images):
     late = runner_for(tiny(images, "--run_dir=run"))
     run(tiny(images, "--run_dir=run"))
     with pytest.raises(OSError, match="another run has just saved in run"):
-        late.run()
+        late.fit()
 
 
 def contents(folder):

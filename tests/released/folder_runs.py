@@ -68,7 +68,7 @@ if __name__ == "__main__":
         write_folder(sys.argv[1])
         cli = runner_for(COMMAND)
         cli.trainer.callbacks += [seen := Seen(), _Save()]
-        cli.run()
+        cli.fit()
         checkpoint = torch.load("stopped.ckpt", weights_only=True)
     checkpoint["callbacks"]["RunFolder"]["earlier"] = [("runs/gone", STOPPED_AT)]
     if "working_dir" in checkpoint["callbacks"]["RunFolder"]:

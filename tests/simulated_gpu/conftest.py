@@ -11,7 +11,7 @@ def _call(folder, name, *arguments, **settings):
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # for quick loader workers
     # Each operation is slow on this device, and the search over more penalties has its own tests.
-    import_module("recipes.inference.logistic").PENALTIES = (1.0, 0.1)
+    import_module("recipes.features.logistic").PENALTIES = (1.0, 0.1)
     import_module("recipes.run.report.plots")._url = lambda _: ""
     return getattr(import_module("tests.simulated_gpu.scenarios"), name)(*arguments, **settings)
 

@@ -152,7 +152,7 @@ def fit(arguments, *, on_the_gpu=True, save_at=(), report=False):
         cli = runner_for([*arguments, *["--trainer.strategy=gpu"] * on_the_gpu])
         phases, inputs = Phases(gpu), _UnseenInputs()
         cli.trainer.callbacks += [phases, inputs, SaveAt(*save_at)]
-        cli.run()
+        cli.fit()
         metrics = {name: value.item() for name, value in cli.trainer.callback_metrics.items()}
     scaler = getattr(cli.trainer.precision_plugin, "scaler", None)
     return phases.summary() | {

@@ -1,6 +1,6 @@
 """What the monitors of features share: when they run, and how they see every image once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,19 +8,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
 from toolkit.errors import BadValue
 from toolkit.support import lightning_internals as internals
-from toolkit.support.loaders import stop_workers
+from toolkit.support.batches import class_indices, views_and_labels
+from toolkit.support.loaders import indices_of, stop_workers, with_indices
 from toolkit.support.modes import evaluating
 
 Data = DataLoader | Dataset | Callable[[], DataLoader]
@@ -28,8 +22,6 @@ Features = str | Callable[[Tensor], Tensor]
 Unpack = Callable[[Any], Sequence[Any]]
 
 UNLABELLED, PADDING = -1, -2
-_IMAGE_KEYS = ("image", "images", "pixel_values", "img", "input", "inputs", "x")
-_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _MAX_KEPT = 2  # a bank and its queries
 
 
@@ -92,7 +84,7 @@ class FeatureMonitor(Callback):
             for batch in loader:
                 stop_if_terminated(trainer)
                 batch = internals.as_the_module_sees(trainer, module, batch)
-                images, *rest = (self.unpack or _unpack)(batch)
+                images, classes = self._images_and_labels(batch)
                 rows = encode(images)
                 if not isinstance(rows, Tensor):
                     raise BadValue(
@@ -102,10 +94,21 @@ class FeatureMonitor(Callback):
                 rows = rows.flatten(1)
                 # A copy: a ViT's features are a view that would keep all its tokens alive.
                 features.append(rows.to(torch.float32, copy=True))
-                labels.append(_labels(rest, rows))
+                if classes is None:
+                    classes = rows.new_full([len(rows)], UNLABELLED, dtype=torch.long)
+                labels.append(classes.clamp(min=UNLABELLED))
         joined = torch.cat(labels)
         joined[real:] = PADDING
         return torch.cat(features), joined
+
+    def _images_and_labels(self, batch: Any) -> tuple[Any, Tensor | None]:
+        """The images of a batch, or the first of its views, and their class indices."""
+        if self.unpack:
+            images, *rest = self.unpack(batch)
+            return images, class_indices(rest)
+        advice = "give the monitor `unpack`, a function from a batch to (images, labels)"
+        views, labels = views_and_labels(batch, advice)
+        return views[0], labels
 
     def _shard(self, data: Any, limit: int | None, rank: int, ranks: int) -> tuple[DataLoader, int]:
         """A loader over this rank's shard, padded to a common length, and its size."""
@@ -117,24 +120,12 @@ class FeatureMonitor(Callback):
             return kept
         if isinstance(data.dataset, IterableDataset):
             raise BadValue(f"{type(self).__name__} needs a data set with a length and indices")
-        whole = type(data.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
-        indices = range(len(data.dataset)) if whole else sorted(set(data.sampler))
+        indices = indices_of(data, limit)
         if not indices:
             raise BadValue(f"{type(self).__name__} was given no images")
-        if limit and len(indices) > limit:
-            indices = [indices[i * len(indices) // limit] for i in range(limit)]
         shard = list(indices[rank::ranks])
         padding = [indices[0]] * (-(-len(indices) // ranks) - len(shard))
-        loader = DataLoader(
-            data.dataset,
-            data.batch_size or self.batch_size,
-            sampler=shard + padding,
-            collate_fn=data.collate_fn,
-            num_workers=data.num_workers,
-            worker_init_fn=data.worker_init_fn,
-            multiprocessing_context=data.multiprocessing_context,
-            persistent_workers=data.persistent_workers,
-        )
+        loader = with_indices(data, shard + padding, self.batch_size)
         if data.persistent_workers:
             if len(self._kept) == _MAX_KEPT:
                 stop_workers(self._kept.pop(next(iter(self._kept)))[0])
@@ -151,23 +142,9 @@ def validation_data(trainer: Trainer) -> Any:
     return loader[0] if isinstance(loader, list | tuple) else loader
 
 
-def _unpack(batch: Any) -> Sequence[Any]:
-    if not isinstance(batch, Mapping):
-        return batch if isinstance(batch, list | tuple) else [batch]
-    images, labels = ([key for key in keys if key in batch] for keys in (_IMAGE_KEYS, _LABEL_KEYS))
-    if len(images) != 1 or len(labels) > 1:
-        raise BadValue(
-            f"cannot tell the images and labels among a batch's keys {list(batch)}: give the "
-            "monitor `unpack`, a function from a batch to (images, labels)"
-        )
-    return [batch[key] for key in images + labels]
-
-
-def _labels(rest: list[Any], features: Tensor) -> Tensor:
-    labels = rest[0] if rest else None
-    if isinstance(labels, Tensor) and labels.ndim == 1 and not labels.is_floating_point():
-        return labels.long().clamp(min=UNLABELLED)
-    return features.new_full([len(features)], UNLABELLED, dtype=torch.long)
+def training_data(trainer: Trainer) -> Any:
+    """The data module's `bank_dataloader`, if it defines one, or else the training loader."""
+    return getattr(internals.datamodule_of(trainer), "bank_dataloader", trainer.train_dataloader)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from toolkit.callbacks.features import (
     Features,
     Unpack,
     gather_rows,
+    training_data,
     validation_data,
 )
 from toolkit.errors import BadValue
@@ -25,7 +26,8 @@ class KNNMonitor(FeatureMonitor):
 
     Args:
         bank: Labelled images to vote: a data set, a loader, or a function that makes a loader.
-            A negative label leaves its image out. By default the Trainer's training data.
+            A negative label leaves its image out. By default the data module's `bank_dataloader()`
+            if it has one, or else the Trainer's training data.
         queries: The images to classify. By default the Trainer's validation data.
         k: The number of neighbours, or the whole bank if that is smaller.
         temperature: A vote weighs exp(cosine similarity / temperature).
@@ -33,6 +35,8 @@ class KNNMonitor(FeatureMonitor):
         batch_size: For data that comes without a loader.
         unpack: A function from a batch to (images, labels), for a batch of another form.
     """
+
+    max_bank_size: int | None = None  # a subclass may use an evenly spaced sample of the bank
 
     def __init__(
         self,
@@ -51,11 +55,12 @@ class KNNMonitor(FeatureMonitor):
         self.bank, self.queries, self.k, self.temperature = bank, queries, k, temperature
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        bank_data = trainer.train_dataloader if self.bank is None else self.bank
+        bank_data = training_data(trainer) if self.bank is None else self.bank
         query_data = validation_data(trainer) if self.queries is None else self.queries
         if bank_data is None or query_data is None:
             raise BadValue("KNNMonitor has no data: give it `bank` and `queries`")
-        bank, votes = (gather_rows(trainer, x) for x in self._extract(trainer, module, bank_data))
+        own_share = self._extract(trainer, module, bank_data, self.max_bank_size)
+        bank, votes = (gather_rows(trainer, rows) for rows in own_share)
         queries, labels = self._extract(trainer, module, query_data)
         highest = [int(side.max()) for side in (votes, gather_rows(trainer, labels))]
         if min(highest) < 0:

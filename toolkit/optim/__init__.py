@@ -1,5 +1,6 @@
 """Optimizers for large batches. Importing them loads neither Lightning nor Numba."""
 
+from toolkit.optim import check_cases  # noqa: F401
 from toolkit.optim.adamax import Adamax
 from toolkit.optim.engine.base import MultiTensorOptimizer as MultiTensorOptimizer
 from toolkit.optim.engine.foreach import master_weights as master_weights

@@ -64,8 +64,20 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
 def validation_loaders(trainer: Trainer) -> Any:
     """Also before the first validation, which is when Lightning sets them up."""
     if trainer.val_dataloaders is None and trainer.enable_validation:
-        return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+        return given_loader(trainer, "validate")
     return trainer.val_dataloaders
+
+
+def given_loader(trainer: Trainer, stage: str) -> Any:
+    """The loader for "fit", "validate" or "test" before Lightning has asked for it, or None."""
+    loop: Any = getattr(trainer, f"{stage}_loop")
+    if stage == "validate" and trainer.state.fn == "fit":
+        loop = trainer.fit_loop.epoch_loop.val_loop
+    return loop._data_source.dataloader() if loop._data_source.is_defined() else None
+
+
+def uses_distributed_sampler(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
 
 
 def skip_prepare_data(data: LightningDataModule) -> None:

@@ -1,8 +1,44 @@
-"""Loaders whose workers persist."""
+"""Read a user's loader in another order, and stop workers that persist."""
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+)
+
+
+def indices_of(loader: DataLoader, limit: int | None = None) -> Sequence[int]:
+    """The indices that a loader draws from, in order: all of them, or an evenly spaced sample."""
+    batches, indices = loader.batch_sampler, range(len(loader.dataset))  # type: ignore[arg-type]
+    sampler = batches.sampler if type(batches) is BatchSampler else loader.sampler
+    drawn: Sequence[int] = indices
+    if batches is not None and type(batches) is not BatchSampler:
+        drawn = sorted(set(chain.from_iterable(batches)))
+    elif type(sampler) not in (SequentialSampler, RandomSampler, DistributedSampler):
+        drawn = sorted(set(sampler))
+    if limit and len(drawn) > limit:
+        return [drawn[i * len(drawn) // limit] for i in range(limit)]
+    return drawn
+
+
+def with_indices(loader: DataLoader, indices: Sequence[int], batch_size: int) -> DataLoader:
+    """A like loader of these indices. `batch_size` serves if it has none of its own."""
+    return DataLoader(
+        loader.dataset,
+        loader.batch_size or batch_size,
+        sampler=indices,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        persistent_workers=loader.persistent_workers,
+    )
 
 
 def stop_workers(loader: DataLoader) -> None:

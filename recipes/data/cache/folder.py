@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch.utilities import rank_zero_info
 
 from recipes.support.data_options import option
+from recipes.support.paths import local_path
 from toolkit.errors import BadValue
 
 CACHE_FOLDER, DEFAULT_CACHE_GB = "layerwise-cache", 50.0
@@ -42,7 +43,7 @@ class Cache:
     @classmethod
     def below(cls, parent: str | Path | None, gigabytes: float) -> Self:
         """By default beside torch's downloads, so that TORCH_HOME moves both."""
-        parent = Path(parent).expanduser() if parent else Path(torch.hub.get_dir()).parent
+        parent = local_path(parent, "a cache") if parent else Path(torch.hub.get_dir()).parent
         return cls(parent / CACHE_FOLDER, round(gigabytes * 1e9))
 
     def create(self) -> None:

@@ -15,6 +15,7 @@ from recipes.data.images import Files, Images
 from recipes.data.loaders import resident
 from recipes.data.loaders.reduced import ReducedImages
 from recipes.data.loaders.streaming import side_for
+from recipes.data.loaders.transform_views import TransformView
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.worker_count import worker_count
 from recipes.data.preprocess.sample import Sample
@@ -66,7 +67,16 @@ class Storage:
         """Fill the cache if there is one, and decode a small set into memory."""
         workers = worker_count(num_workers, splits, trainer)
         progress = trainer is None or trainer.progress_bar_callback is not None
-        shape = self._resident_shape(splits, sizes.image_size)
+        has_transforms = any(isinstance(view, TransformView) for view in sizes.views)
+        if has_transforms or splits.train.source.has_random_transform:
+            if self.kind == "device" or self.cache_dir:
+                raise BadValue(
+                    "a transform must see each image anew in every epoch, so the images cannot be "
+                    f"kept: unset {option('storage')} and {option('cache_dir')}"
+                )
+            splits, shape = splits.changed(lambda images: replace(images, pixels=None)), None
+        else:
+            shape = self._resident_shape(splits, sizes.image_size)
         if self.cache_dir:
             with barrier_without_timeout(trainer):  # a node may have its cache already
                 devices = trainer.num_devices if trainer else 1

@@ -13,7 +13,9 @@ from recipes.augment.centre_crop import for_views
 from recipes.augment.spatial import ASPECT_RATIOS
 from recipes.data.formats.reading import UnreadableImage
 from recipes.data.images import Images, Indices
+from recipes.data.loaders.transform_views import TransformView
 from recipes.data.loaders.workers import BatchReader, Decoded
+from recipes.data.random_draws import seeded
 from toolkit.errors import BadValue
 
 _MAX_STAND_INS = 100
@@ -36,36 +38,42 @@ class RandomCropReader(BatchReader):
 
     def read(self, task: tuple[Indices, int]) -> Decoded:
         indices, seed = task[0].tolist(), task[1]
-        sizes = [view.size or 0 for view in self.views]
-        min_side = side_for(self.views)
-        channels, dtype = self.images.inputs.channels, self.images.dtype
-        # Channels last, as they are decoded and as resizing is fastest.
-        crops = [
-            torch.empty(len(indices), size, size, channels, dtype=dtype).permute(0, 3, 1, 2)
-            for size in sizes
-        ]
-        errors: list[str] = []
-        with torch.random.fork_rng(devices=[]):
+        channels, errors = self.images.inputs.channels, list[str]()
+        crops = []
+        for view in self.views:
+            size = view.size or 0
+            dtype = torch.float32 if isinstance(view, TransformView) else self.images.dtype
+            # Channels last, as they are decoded and as resizing is fastest.
+            batch = torch.empty(len(indices), size, size, channels, dtype=dtype)
+            crops.append(batch.permute(0, 3, 1, 2))
+        with seeded(seed, 0):
             torch.default_generator.manual_seed(seed)
             for row, index in enumerate(indices):
-                image, indices[row] = self._readable(index, min_side, seed, errors)
+                image, indices[row] = self._readable(index, seed, errors)
                 for view, batch in zip(self.views, crops, strict=True):
-                    top, left, height, width = RandomResizedCrop.get_params(
-                        image, view.crop_scale, ASPECT_RATIOS
-                    )
-                    box = image[:, top : top + height, left : left + width]
-                    mode = InterpolationMode(view.interpolation.replace("nearest", "nearest-exact"))
-                    batch[row] = resize(box, batch.shape[2:], mode, antialias=True)
-        if dtype.is_floating_point:
-            crops = [batch.clamp_(0, 1) for batch in crops]  # bicubic overshoots
+                    batch[row] = self._crop(image, view)
+        for batch in crops:
+            if batch.is_floating_point():
+                batch.clamp_(0, 1)  # bicubic overshoots
         return Decoded(crops, torch.tensor(indices), errors)
 
-    def _readable(
-        self, index: int, min_side: int, seed: int, errors: list[str]
-    ) -> tuple[torch.Tensor, int]:
+    def _crop(self, image: torch.Tensor, view: Augment) -> torch.Tensor:
+        if isinstance(view, TransformView):
+            return view.apply(image, self.images.inputs)
+        top, left, height, width = RandomResizedCrop.get_params(
+            image, view.crop_scale, ASPECT_RATIOS
+        )
+        mode = InterpolationMode(view.interpolation.replace("nearest", "nearest-exact"))
+        box = image[:, top : top + height, left : left + width]
+        return resize(box, [view.size, view.size], mode, antialias=True)
+
+    def _readable(self, index: int, seed: int, errors: list[str]) -> tuple[torch.Tensor, int]:
+        min_side = side_for(self.views)
+        # A transform may count in pixels, so it gets the image at its own size.
+        may_reduce = not any(isinstance(view, TransformView) for view in self.views)
         for _ in range(_MAX_STAND_INS):
             try:
-                image = self.images.read(index, min_side, seed)
+                image = self.images.read(index, min_side if may_reduce else None, seed)
                 return for_views(image, min_side, self.images.inputs), index
             except UnreadableImage as error:
                 errors.append(str(error))

@@ -1,7 +1,7 @@
 """Training batches as a pure function of the seed, the epoch, the batch's number and the rank."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -16,11 +16,11 @@ from recipes.augment import Augment
 from recipes.augment.view import render_together
 from recipes.data.images import Images, Indices
 from recipes.data.loaders.streaming import RandomCropReader
+from recipes.data.loaders.transform_views import TransformView
 from recipes.data.loaders.unreadable import UnreadableFiles
 from recipes.data.loaders.workers import ReaderPool
 from recipes.support.data_options import option
 from recipes.support.limits import MAX_VIEWS, check_settings
-from toolkit.errors import BadType
 from toolkit.support.devices import upload, upload_together
 from toolkit.support.lightning_internals import next_batch_index
 
@@ -30,29 +30,20 @@ _CROPPING, _AUGMENTING = range(2)
 _MAX_TOGETHER, _MAX_VALUES = 4, 1 << 26
 
 
-def checked_views(views: Sequence[Augment] | None) -> list[Augment]:
-    """Each as often as it has `copies`."""
-    views = [Augment(copies=2)] if views is None else views
-    for view in views:
-        check_is_view(view)
+def checked_views(given: Sequence[Any] | None, channels: int | None) -> list[Augment]:
+    """The views of an image, each repeated as often as it has `copies`."""
+    given = [Augment(copies=2)] if given is None else given
+    views = [one if type(one) is Augment else TransformView.of(one, channels) for one in given]
     count = sum(view.copies for view in views)
     check_settings((option("views"), count, 1 <= count <= MAX_VIEWS, f"1 to {MAX_VIEWS} in all"))
     return [view for view in views for _ in range(view.copies)]
-
-
-def check_is_view(view: object) -> None:
-    if type(view) is not Augment:
-        raise BadType(
-            f"a view must be an Augment itself, and a {type(view).__name__} would never be called: "
-            "views are computed together, on the device. Put other changes into a Dataset"
-        )
 
 
 @dataclass
 class TrainingBatches:
     """Yields (views, labels) on the training device. An epoch's last partial batch is dropped.
 
-    What a module's `cached_targets` gives for the images' indices follows the labels.
+    The tensors that `targets_of` gives for the images' indices follow the labels.
 
     Each batch reseeds torch's global generators, so dropout and masking in the step that follows
     also differ between ranks and repeat after a resume.
@@ -65,6 +56,7 @@ class TrainingBatches:
     seed: int
     unreadable: UnreadableFiles
     trainer: Trainer
+    targets_of: Callable[[Tensor], list[Tensor]] | None = None
     seconds_spent: float = 0.0
 
     def __len__(self) -> int:
@@ -98,8 +90,8 @@ class TrainingBatches:
         """Each batch comes with the random state that it would have if augmented alone."""
         resident = self.images.pixels
         indices = torch.stack([rows for _, (_, rows) in batches])
-        targets_of: Any = getattr(self.trainer.lightning_module, "cached_targets", lambda rows: [])
-        wanted = [rows.unflatten(0, indices.shape) for rows in targets_of(indices.flatten())]
+        targets = self.targets_of(indices.flatten()) if self.targets_of else []
+        wanted = [rows.unflatten(0, indices.shape) for rows in targets]
         indices, *known = upload_together(
             [indices, self.images.labels[indices], *wanted], self._device
         )
@@ -124,7 +116,8 @@ class TrainingBatches:
     def _pixels(self, epoch: int, numbers: range) -> Iterator[tuple[list[Tensor], Tensor]]:
         """Each batch's crops, of which images in memory need none, and its images' indices."""
         shape = (len(self), self.trainer.world_size, self.batch_size)
-        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.images))
+        shuffle = 0 if self.trainer.overfit_batches else epoch  # type: ignore[attr-defined]
+        order = np.random.default_rng([self.seed, shuffle]).permutation(len(self.images))
         rows: Indices = order[: np.prod(shape)].reshape(shape)[:, self.trainer.global_rank]
         if self.images.pixels is not None:
             yield from (([], indices) for indices in torch.from_numpy(rows[numbers.start :]))

@@ -11,14 +11,7 @@ from recipes.augment.centre_crop import centre_boxes
 from recipes.data.formats.picture import Picture
 from recipes.data.preprocess.sample import Measurement, Sample, declared_if_filled, is_ordinary
 from recipes.support.data_options import DataOptions, option
-from recipes.support.inputs import (
-    Inputs,
-    Range,
-    checked_intensity,
-    checked_mean,
-    checked_std,
-    spelt,
-)
+from recipes.support.inputs import Inputs, Range, checked_intensity, spelt
 from recipes.support.summary import counted
 from toolkit.errors import BadValue
 
@@ -120,13 +113,10 @@ def _resolve(
     if pictures and not is_known and not (is_plain and channels == 3):
         mean, std = measurement.mean_and_std(intensity or _declared(typical, channels))
         measured += [name for name in ("mean", "std") if getattr(options, name) is None]
-    inputs = replace(
-        model,
-        intensity=intensity,
-        mean=checked_mean(mean if options.mean is None else options.mean, channels, option("")),
-        std=checked_std(std if options.std is None else options.std, channels, option("")),
-        deep=for_high_depth and intensity is not None,
-    ).with_crop_mode(options.crop_mode)
+    deep = for_high_depth and intensity is not None
+    inputs = replace(model, intensity=intensity, mean=tuple(mean), std=tuple(std), deep=deep)
+    inputs = inputs.with_normalisation(options.mean, options.std, option(""))
+    inputs = inputs.with_crop_mode(options.crop_mode)
     description = str(inputs)
     if measured:
         description += f" ({', '.join(measured)} measured on {len(typical)} images)"

@@ -2,11 +2,10 @@
 
 import os
 import pickle
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -22,6 +21,7 @@ from recipes.data.formats.arrays import from_array
 from recipes.data.formats.photos import from_pillow
 from recipes.data.formats.picture import Picture
 from recipes.data.images import Files, Paths, Source, prefix_of
+from recipes.data.random_draws import is_random, seeded
 from recipes.data.sources.columns import (
     Columns,
     group_column,
@@ -46,9 +46,20 @@ class Items(Source):
     image_at: Any  # a key or a place in an item; None if the item is the image
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
-        with _seeded(seed, number):
+        with seeded(seed, number):
             item = self.dataset[number]
         return as_picture(_at(item, self.image_at), min_side)
+
+    @cached_property
+    def has_random_transform(self) -> bool:
+        def pixels(number: int) -> np.ndarray:
+            return as_picture(_at(self.dataset[number], self.image_at), None).values
+
+        for number in _spread_over(self.dataset):
+            with suppress(Exception):  # whoever reads the image will report it
+                if is_random(partial(pixels, number)):
+                    return True
+        return False
 
     @cached_property
     def suits_workers(self) -> bool:
@@ -90,7 +101,7 @@ def dataset_parts(
         raise BadType(f"{where} must have a length and items by number, so that a run can resume")
     if not len(dataset):
         raise BadValue(f"found 0 images in {where}")
-    with _seeded(0, 0):
+    with seeded(0, 0):
         tried = _some_items(dataset)
         first = next(iter(tried.values()))
         image_at, label_at, other_keys = _places(list(tried.values()), options, where)
@@ -136,31 +147,18 @@ def common_prefix(names: Sequence[str]) -> str:
     return folder and prefix_of(folder)
 
 
-@contextmanager
-def _seeded(seed: int, number: int) -> Iterator[None]:
-    """So that a Dataset which draws random numbers gives the same after a resume."""
-    # Not Lightning's isolate_rng, which restores nothing when an item raises an error.
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    own = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-    random.seed(own)
-    np.random.seed(own)
-    torch.default_generator.manual_seed(own)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-
-
 def _at(item: Any, place: Any) -> Any:
     return item if place is None else item[place]
+
+
+def _spread_over(dataset: Any) -> list[int]:
+    return np.unique(np.linspace(0, len(dataset) - 1, _TRIES, dtype=int)).tolist()
 
 
 def _some_items(dataset: Any) -> dict[int, Any]:
     """If all fail, the Dataset has a bug, which keeps its traceback."""
     items = {}
-    for number in np.unique(np.linspace(0, len(dataset) - 1, _TRIES, dtype=int)).tolist():
+    for number in _spread_over(dataset):
         with suppress(Exception):
             items[number] = dataset[number]
     return items or {0: dataset[0]}

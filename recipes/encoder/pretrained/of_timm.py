@@ -7,7 +7,7 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
 from recipes.encoder.backbones import Architecture
-from recipes.encoder.budget import within
+from recipes.encoder.budget import limit_model_size
 from recipes.encoder.classifier import Classifier
 from recipes.encoder.preprocessing import noise
 from recipes.encoder.pretrained.opening import fetching, weights_budget
@@ -21,7 +21,7 @@ def from_timm(source: str, model_name: str, args: Any, name: str) -> StoredEncod
     """`source` is for `timm.create_model`, and builds `model_name` with `args`."""
     with fetching(name):
         architecture = timms_architecture(model_name, args, name)
-        with within(None if source == model_name else weights_budget(name)):
+        with limit_model_size(None if source == model_name else weights_budget(name)):
             model = timm.create_model(source, pretrained=True)
         return of_timms_model(
             model, architecture, _timms_classes(model, source == model_name), name

@@ -6,7 +6,7 @@ import torch
 
 from recipes.encoder import hugging_face
 from recipes.encoder.backbones import Architecture
-from recipes.encoder.budget import check_numbers, within
+from recipes.encoder.budget import check_numbers, limit_model_size
 from recipes.encoder.classifier import Classifier
 from recipes.encoder.preprocessing import Preprocessing, measure, noise
 from recipes.encoder.pretrained.of_timm import of_timms_model, timms_architecture
@@ -80,7 +80,10 @@ def _labels(config: Any) -> list[str]:
 
 def _loaded(maker: Any, config: Any, name: str) -> Any:
     budget = weights_budget(name)
-    with torch.device("meta"), within(budget):  # transformers makes up the weights that it lacks
+    with (
+        torch.device("meta"),
+        limit_model_size(budget),
+    ):  # transformers makes up the weights that it lacks
         maker(config)
     model, report = maker.from_pretrained(
         name, config=config, dtype=torch.float32, output_loading_info=True

@@ -1,15 +1,13 @@
-"""Whose labels a method's backbone and its classifier have learnt."""
+"""The images whose labels a method's backbone and its classifier have learnt."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-from recipes.data.images import Images
-from recipes.data.splits.groups import keys_of
 from recipes.support.trained_on import NOTHING, TrainedOn
 
 
 class LabelsLearnt(NamedTuple):
-    """They are apart, since a probe's images may still score the features that it watched."""
+    """The two lists are kept apart, since a probe's images may still score the features that it watched."""
 
     backbone: TrainedOn
     classifier: TrainedOn = NOTHING
@@ -21,9 +19,8 @@ class LabelsLearnt(NamedTuple):
     def as_stored(self) -> dict[str, Any]:
         return {part: own.as_stored() for part, own in self._asdict().items()}
 
-    def adding(self, images: Images, backbone: bool, classifier: bool) -> "LabelsLearnt":
-        """With these labelled images, for the parts that train on them."""
-        new = TrainedOn(keys_of("digests", [images]))
+    def adding(self, new: TrainedOn, backbone: bool, classifier: bool) -> "LabelsLearnt":
+        """A copy in which the parts that train on labels have learnt these images too."""
         return LabelsLearnt(
             self.backbone | new if backbone else self.backbone,
             self.classifier | new if classifier else self.classifier,

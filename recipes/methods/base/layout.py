@@ -1,26 +1,24 @@
-"""The memory format in which a backbone trains."""
+"""Where torch's gradients are wrong in the channels-last memory format."""
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 _SAFE_CHANNELS = 16  # the floats in an AVX-512 register
 
 
-def lay_out(backbone: nn.Module, wanted: torch.memory_format) -> torch.memory_format:
-    """Give it that format if it is safe, and return the one that it has.
+def obstacle_to_channels_last(backbone: nn.Module, device: torch.device) -> str | None:
+    """The layers of the backbone that would get wrong gradients on this device, if any.
 
-    On a CPU in channels-last, a narrow 1 x 1 convolution with a stride gets wrong gradients or
-    crashes: https://github.com/uxlfoundation/oneDNN/issues/6035.
+    See https://github.com/uxlfoundation/oneDNN/issues/6035 for a CPU, and
+    https://github.com/pytorch/pytorch/issues/175189 for Apple's GPUs.
     """
-    if wanted == torch.channels_last and any(map(_is_narrow_shortcut, backbone.modules())):
-        rank_zero_warn(
-            "channels_last is off, as torch's gradients can be wrong in it for a strided 1 x 1 "
-            f"convolution of under {_SAFE_CHANNELS} channels"
-        )
-        wanted = torch.contiguous_format
-    backbone.to(memory_format=wanted)
-    return wanted
+    layers = list(backbone.modules())
+    if device.type == "cpu" and any(map(_is_narrow_shortcut, layers)):
+        return f"a strided 1 x 1 convolution of under {_SAFE_CHANNELS} channels on a CPU"
+    has_norms = any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
+    if device.type == "mps" and torch.__version__ < "2.14" and has_norms:
+        return "BatchNorm on an Apple GPU before torch 2.14"
+    return None
 
 
 def _is_narrow_shortcut(layer: nn.Module) -> bool:

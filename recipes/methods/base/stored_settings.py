@@ -6,11 +6,13 @@ from typing import Any
 from torch import nn
 
 from recipes.encoder.backbones import DEFAULT_BACKBONE, READY_BUILT
-from recipes.encoder.budget import ModelBudget, within
+from recipes.encoder.budget import ModelBudget, limit_model_size
 from recipes.encoder.stock import find_stock
 from recipes.encoder.stored import allowed_arguments, check_may_build, reading
+from recipes.support.secrets import without_secrets
+from toolkit import Optimization
 from toolkit.checkpoint.allowlist import Allowed, check_allowed
-from toolkit.checkpoint.serialization import ADVICE, ALLOWLIST
+from toolkit.checkpoint.serialization import ADVICE, ALLOWLIST, to_plain
 from toolkit.errors import BadValue, Refusal
 from toolkit.support import lightning_arguments
 
@@ -20,7 +22,7 @@ BACKBONE_SETTINGS = ("backbone", "backbone_args", "pretrained")
 def teacher_paths(settings: Mapping[str, Any]) -> list[str]:
     """Those of Distillation's settings that name files. It opens a teacher as data."""
     texts = [key for key in ("teacher", "teacher_cache") if isinstance(settings.get(key), str)]
-    return texts if "teacher_cache" in settings else []
+    return texts if settings.keys() & {"teacher_cache", "teacher_size"} else []
 
 
 def backbone_settings(
@@ -42,6 +44,18 @@ def backbone_settings(
     return {key: value for key, value in (safe | {"pretrained": False}).items() if key in stored}
 
 
+def settings_for_loggers(method: Any) -> dict[str, Any]:
+    """The run's settings, or under the user's own Trainer the method's and some of the data's."""
+    if method.run_settings:
+        return without_secrets(method.run_settings)
+    settings = lightning_arguments.without_parser_marks(dict(method.hparams))
+    if isinstance(settings.get("optimization"), Optimization):
+        settings["optimization"] = to_plain(settings["optimization"])
+    data = {"image_size": method.image_size, "batch_size": method.data.batch_size}
+    data |= {"eval_crop": method.eval_crop, "root": method.data.name}
+    return without_secrets({"model": settings, "data": data})
+
+
 def load_untrusted(
     kind: type,
     checkpoint: dict[str, Any],
@@ -61,7 +75,7 @@ def load_untrusted(
             spec = {"model": {"class_path": class_path, "init_args": others}}
             check_allowed(spec, ALLOWLIST | {"model": Allowed((kind,))}, name, ADVICE)
     try:
-        with within(ModelBudget.of_weights(checkpoint["state_dict"], name)):
+        with limit_model_size(ModelBudget.of_weights(checkpoint["state_dict"], name)):
             return load(**given)
     except ValueError as error:
         if isinstance(error.__cause__, Refusal):  # which Lightning's parser has buried in a dump

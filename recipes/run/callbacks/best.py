@@ -10,7 +10,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from recipes.config.stored_run import StoredRun
-from recipes.data.module import ImageData, data_of
+from recipes.data import ImageData
+from recipes.data.run_images import RunImages
 from recipes.methods.base.accuracies import balanced_name
 from recipes.migrate.models import migrate_checkpoint
 from recipes.support.paths import BEST
@@ -31,10 +32,10 @@ class Score(NamedTuple):
 
 
 class BestCheckpoint(Callback):
-    """By the classifier's accuracy if the method is supervised, and else by kNN.
+    """Keeps the best weights, by the classifier's accuracy if supervised and else by kNN.
 
     The start counts too, so a run that only does harm keeps the weights that it began with.
-    Test images choose nothing: with only those to validate on, it holds the latest weights.
+    The test set is never used for model selection: with only that, the latest weights are kept.
     """
 
     def __init__(self, folder: Path, run_id: str, resumed: StoredRun | None) -> None:
@@ -50,14 +51,14 @@ class BestCheckpoint(Callback):
     def _begin(self, trainer: Trainer) -> None:
         """Take over the best so far. That changes the folder, so it waits for all refusals."""
         if not self._has_begun:
-            best = self._inherited(data_of(trainer)) if trainer.is_global_zero else None
+            best = self._inherited(trainer) if trainer.is_global_zero else None
             self.best, self._has_begun = trainer.strategy.broadcast(best), True
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:  # after the module's on_train_start, which scores its start
             self._consider(trainer, pl_module)
 
-    def _inherited(self, data: ImageData) -> Score | None:
+    def _inherited(self, trainer: Trainer) -> Score | None:
         """The best so far, if it is this run's and was scored on these images."""
         own = self.folder / BEST
         partial_path(own).unlink(missing_ok=True)  # a kill's
@@ -69,10 +70,12 @@ class BestCheckpoint(Callback):
             return None
         score, weights = _read(source)
         # Without a checksum it is of all validation images, and so of any that are now left out.
-        same = [data.checksum] if data.found.leaves_some_out else [data.checksum, None]
+        same: list[int | None] = [None]
+        if images := _images_of(trainer):
+            same = [images.checksum] if images.found.leaves_some_out else [images.checksum, None]
         is_ours = score and score.run_id == self.run_id and score.images in same
         if score and is_ours and (is_in_place or score.step <= self.resumed.step):
-            self._write(weights, data)  # as migrated, so without what an older file gave away
+            self._write(weights, trainer)  # as migrated, so without what an older file gave away
             return score
         if is_in_place:
             names = (own.with_name(f"earlier-best-{number}.ckpt") for number in count(1))
@@ -86,22 +89,29 @@ class BestCheckpoint(Callback):
 
     def _consider(self, trainer: Trainer, method: Any) -> None:
         self._begin(trainer)
-        accuracy = trainer.callback_metrics.get(judged_by(method))
-        to_beat = None if data_of(trainer).found.val_is_test else self.best
+        accuracy = trainer.callback_metrics.get(selection_metric(method))
+        images = _images_of(trainer)
+        to_beat = None if images and images.found.val_is_test else self.best
         if accuracy is None or (to_beat and float(accuracy) <= to_beat.accuracy):
             return
         # A run that was stopped after its last step only validates, and so counts no steps.
         step = trainer.global_step or (self.resumed.step if self.resumed else 0)
-        self.best = Score(float(accuracy), step, self.run_id, data_of(trainer).checksum)
+        self.best = Score(float(accuracy), step, self.run_id, images.checksum if images else None)
         weights = internals.checkpoint_without_barrier(trainer, weights_only=True)
         if trainer.is_global_zero:
-            self._write(weights | {_KEY: [*self.best]}, data_of(trainer))
+            self._write(weights | {_KEY: [*self.best]}, trainer)
 
-    def _write(self, weights: dict[str, Any], data: ImageData) -> None:
+    def _write(self, weights: dict[str, Any], trainer: Trainer) -> None:
+        data = internals.datamodule_of(trainer)
         weights.pop(type(data).__qualname__, None)  # the split, which only a resume needs
         torch.save(weights, content := io.BytesIO())
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / BEST, content.getbuffer())
+
+
+def _images_of(trainer: Trainer) -> RunImages | None:
+    data = internals.datamodule_of(trainer)
+    return data.images if isinstance(data, ImageData) else None
 
 
 def _read(path: Path) -> tuple[Score | None, dict[str, Any]]:
@@ -112,6 +122,6 @@ def _read(path: Path) -> tuple[Score | None, dict[str, Any]]:
         return None, {}
 
 
-def judged_by(method: Any) -> str:
+def selection_metric(method: Any) -> str:
     name = method.accuracy_name if method.supervised else KNN
     return balanced_name(name) if method.balanced else name

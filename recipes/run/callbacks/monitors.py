@@ -6,59 +6,83 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from torch import Tensor
 from torch.nn.functional import normalize
+from torch.utils.data import DataLoader
 
 from recipes.augment import to_pixels
 from recipes.data.loaders.training import TrainingBatches
-from recipes.data.module import data_of
-from recipes.inference.teacher import Teacher
+from recipes.data.module import ImageData
+from recipes.data.own import MAX_BANK_SIZE, OwnData, has_indices
+from recipes.methods.base.teacher import Teacher
 from recipes.run.callbacks.metrics_file import MetricsFile
 from toolkit.callbacks import CollapseMonitor, KNNMonitor, NoiseScaleMonitor
-from toolkit.errors import BadValue
+from toolkit.support.batches import views_and_labels
 from toolkit.support.neighbours import vote
 
 
 class RecipeKNN(KNNMonitor):
-    """kNN accuracy, where the data has labels."""
+    """Measures kNN accuracy where the data allows it, and is silent elsewhere."""
 
-    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        data = data_of(trainer)
+    def measure(self, trainer: Trainer, module: Any) -> dict[str, float]:
+        data = module.data
         if not data.can_evaluate:
             return {}
         if self.bank is None:  # the same loaders every time, and with them the same workers
-            self.bank, self.queries = data.bank_dataloader(), data.monitor_dataloader()
+            if isinstance(data, ImageData):
+                self.bank, self.queries = data.bank_dataloader(), _monitored(data)
+            else:
+                self.bank, self.queries, self.max_bank_size = (
+                    data.bank,
+                    _monitored(data),
+                    MAX_BANK_SIZE,
+                )
+        if self.bank is None or self.queries is None:
+            return {}
         return super().measure(trainer, module)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         super().teardown()
         self.bank = self.queries = None
 
-    def on_raw_pixels(self, trainer: Trainer, module: LightningModule) -> float | None:
+    def on_raw_pixels(self, trainer: Trainer, module: Any) -> float | None:
         baseline = copy.copy(self)
-        baseline.features = partial(to_pixels, settings=data_of(trainer).inputs)
+        baseline.features = (
+            partial(to_pixels, settings=module.inputs) if module.inputs.mean else torch.clone
+        )
         return baseline.measure(trainer, module).get("val/knn_top1")
 
-    def on_the_teacher(self, trainer: Trainer, module: LightningModule) -> float | None:
-        """With the same bank and queries, for a method that learns from a finished model."""
-        data, teacher = data_of(trainer), getattr(module, "teacher", None)
-        if not (isinstance(teacher, Teacher) and data.can_evaluate and data.splits.val):
+    def on_the_teacher(self, module: Any) -> float | None:
+        """The accuracy of the model that a distillation learns from, on the same images."""
+        data, teacher = module.data, getattr(module, "teacher", None)
+        if not (isinstance(teacher, Teacher) and isinstance(data, ImageData)):
             return None
-        bank, votes = teacher.features(data.splits.train.take(data.bank_rows))
+        if not (data.can_evaluate and data.splits.val):
+            return None
+        bank, votes = teacher.features(data.splits.train.take(data.plain_loaders.bank_rows))
         queries, truth = teacher.features(data.splits.val.labelled())
         guesses = vote(queries, normalize(bank), votes, self.k, self.temperature)
         return (guesses == truth).double().mean().item()
 
 
+def _monitored(data: ImageData | OwnData) -> DataLoader | None:
+    """The validation images for a monitor, or None if it cannot take them by their numbers."""
+    if isinstance(data, ImageData):
+        return data.plain_loaders.validation(padded=False)
+    loader = data.train if data.val is None else data.val
+    return loader if has_indices(loader) else None
+
+
 class RecipeCollapseMonitor(CollapseMonitor):
-    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+    def measure(self, trainer: Trainer, module: Any) -> dict[str, float]:
         if self.data is None:
-            self.data = data_of(trainer).monitor_dataloader()
+            self.data = _monitored(module.data)
             if module.supervised:  # which rightly keeps one direction for two classes
                 self.min_rank = 0
-        return super().measure(trainer, module)
+        return {} if self.data is None else super().measure(trainer, module)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         super().teardown()
@@ -93,15 +117,6 @@ class ShortProgressBar(RichProgressBar):
 class FinalValidation(Callback):
     """Validate after the last step, wherever in the validation interval it falls."""
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data, interval = data_of(trainer), trainer.val_check_interval
-        batches = len(data.training_images) // (data.batch_size * trainer.world_size)
-        if type(interval) is int and interval > batches and trainer.check_val_every_n_epoch:
-            raise BadValue(
-                f"trainer.val_check_interval is {interval}, and an epoch has {batches} batches: "
-                "lower it, or set trainer.check_val_every_n_epoch to null"
-            )
-
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
@@ -119,18 +134,26 @@ class Throughput(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._images, self._computing, self._waited = 0, 0.0, 0.0
+        self._idle_since = time.perf_counter()
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._started = time.perf_counter()
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self._idle_since = time.perf_counter()
+
+    on_validation_end = on_train_epoch_start
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._started, loader = time.perf_counter(), trainer.train_dataloader
+        if isinstance(loader, TrainingBatches):
+            self._waited, loader.seconds_spent = self._waited + loader.seconds_spent, 0.0
+        else:
+            self._waited += self._started - self._idle_since
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        loader = trainer.train_dataloader
-        assert isinstance(loader, TrainingBatches)
-        self._computing += time.perf_counter() - self._started
-        self._waited, loader.seconds_spent = self._waited + loader.seconds_spent, 0.0
-        self._images += len(batch[1]) * trainer.world_size
+        self._idle_since = time.perf_counter()
+        self._computing += self._idle_since - self._started
+        self._images += len(views_and_labels(batch, "")[0][0]) * trainer.world_size
         batches = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
         ending = trainer.is_last_batch or trainer.global_step == trainer.max_steps
         if ending or (batch_idx + 1) % max(batches, 1) == 0:

@@ -9,8 +9,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from recipes.config.stored_run import STATE_KEY, RunState, StoredRun
-from recipes.data.module import data_of
-from recipes.inference.scores import describe_counts
+from recipes.data import ImageData
+from recipes.data.splits.sides import Splits
+from recipes.features.scores import describe_counts
 from recipes.process.hardware import describe_machine
 from recipes.run import run_dir
 from recipes.run.callbacks.best import BestCheckpoint
@@ -77,10 +78,11 @@ class RunRecord(Callback):
             raise MissingFile(f"{self.folder} must be on a disk that all machines share")
 
     def summary(self, trainer: Trainer, method: Any) -> str:
-        device, workers = trainer.strategy.root_device, data_of(trainer).training_workers
+        device, splits = trainer.strategy.root_device, _splits_of(method)
+        workers = method.data.training_workers
         machine = describe_machine(device, trainer.precision, workers, trainer.world_size)
         rows = method.describe() | {"Machine": machine, "Folder": str(self.folder)}
-        if counts := data_of(trainer).splits.class_counts():
+        if counts := splits and splits.class_counts():
             rows["Classes"] = describe_counts(counts)
         if self.stored:
             rows["Resumes"] = f"{self.stored.path} at step {self.stored.step:,}, with its settings"
@@ -97,7 +99,7 @@ class RunRecord(Callback):
             rank_zero_warn(f"this run goes on without the {missing} that it had in Python")
         # This may take long, and SIGTERM ends the process at once only until training starts.
         knn = None if self.stored else _knn_of(trainer)
-        if knn and (taught := knn.on_the_teacher(trainer, pl_module)) is not None:
+        if knn and (taught := knn.on_the_teacher(pl_module)) is not None:
             self.baselines["teacher"] = taught
 
     def _open(self, trainer: Trainer) -> None:
@@ -111,10 +113,10 @@ class RunRecord(Callback):
             write_atomically(self.folder / CONFIG, text.encode(), private=True)
             self._is_open = self._owes_report = True
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.global_step > 0:
             return
-        if pl_module.was_given_weights and not data_of(trainer).found.classes:
+        if pl_module.was_given_weights and not pl_module.plan.classes:
             rank_zero_info(
                 "Without labels, nothing shows whether this run improves on its starting weights. "
                 "A few for each class would do: give them as --data.labels."
@@ -165,7 +167,7 @@ class RunRecord(Callback):
     def _finish(self, trainer: Trainer, module: LightningModule) -> None:
         if self._owes_report:
             self._report(trainer, module, "finished")
-            run_dir.mark_finished(self.folder, self.settings)
+            run_dir.mark_finished(self.folder, self.settings, last_metrics(trainer))
 
     def _report(self, trainer: Trainer, module: LightningModule, outcome: str) -> None:
         if not self._owes_report:
@@ -174,12 +176,12 @@ class RunRecord(Callback):
         step = trainer.global_step or (self.stored.step if self.stored else 0)
         for logger in trainer.loggers:
             logger.save()
-        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        metrics = last_metrics(trainer)
         is_whole = trainer.limit_val_batches == 1 and isinstance(trainer.limit_val_batches, float)
-        splits = data_of(trainer).splits
+        splits = _splits_of(module)
         self._figures = figures(metrics if step else {}, self.baselines, splits, is_whole)
         if outcome == "finished":
-            self._judge(trainer, module, metrics)
+            self._give_verdict(trainer, module, metrics)
         write_report(
             self.folder / "report.html",
             summary=f"{type(module).__name__}, {step:,} steps, {outcome}",
@@ -189,14 +191,13 @@ class RunRecord(Callback):
             advice=[c.advice() for c in callbacks_of(trainer) if isinstance(c, NoiseScaleMonitor)],
             metrics=read_metrics([*self.state.earlier, (str(self.folder), None)]),
             model=module,
-            data=data_of(trainer),
             config=self.state.config,
         )
 
-    def _judge(self, trainer: Trainer, module: LightningModule, metrics: dict[str, float]) -> None:
+    def _give_verdict(self, trainer: Trainer, module: Any, metrics: dict[str, float]) -> None:
         best = next((c.best for c in callbacks_of(trainer) if isinstance(c, BestCheckpoint)), None)
         losses = harm(module, metrics, self.baselines, self.state.packaged_configs)
-        self._verdict = losses + about_the_best(module, metrics, best, data_of(trainer).found)
+        self._verdict = losses + about_the_best(module, metrics, best, _splits_of(module))
         if losses:
             rank_zero_warn(losses[0])
 
@@ -212,6 +213,14 @@ class RunRecord(Callback):
         checkpoint["callbacks"][STATE_KEY] = (
             vars(self.state) | now | {"working_dir": str(Path.cwd())}
         )
+
+
+def last_metrics(trainer: Trainer) -> dict[str, float]:
+    return {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+
+def _splits_of(method: Any) -> Splits | None:
+    return method.data.splits if isinstance(method.data, ImageData) else None
 
 
 def _knn_of(trainer: Trainer) -> RecipeKNN | None:

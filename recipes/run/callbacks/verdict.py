@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from recipes.data.splits.groups import group_numbers
 from recipes.data.splits.sides import Splits
-from recipes.inference.scores import describe_interval, interval, majority
+from recipes.features.scores import describe_interval, interval, majority
 from recipes.methods.base.accuracies import balanced_name
-from recipes.run.callbacks.best import KNN, Score, judged_by
+from recipes.run.callbacks.best import KNN, Score, selection_metric
 from recipes.support.paths import BEST
 
 # Among a run's baselines: the kNN before the first step, of random weights and of trained ones.
@@ -35,19 +35,21 @@ def knn_baselines(baselines: Mapping[str, float]) -> dict[str, float]:
 
 
 def figures(
-    metrics: Mapping[str, float], baselines: Mapping[str, float], splits: Splits, is_whole: bool
+    metrics: Mapping[str, float],
+    baselines: Mapping[str, float],
+    splits: Splits | None,
+    is_whole: bool,
 ) -> list[Figure]:
-    """`is_whole` says that the validation loop sees every image, as kNN does."""
+    """The accuracies to show. `is_whole` says that validation sees every image, as kNN does."""
     found = [Figure(f"kNN top-1, {n}", value) for n, value in knn_baselines(baselines).items()]
-    if not (scored := splits.val and splits.val.labelled()):
-        return found
-    found.insert(0, Figure("always the commonest class", majority(scored.labels)))
+    if scored := splits and splits.val and splits.val.labelled():
+        found.insert(0, Figure("always the commonest class", majority(scored.labels)))
     for key, name in NAMES.items():
         if key in baselines:
             found.append(Figure(f"{name} top-1, {AT_THE_START}", baselines[key]))
         if key in metrics:
             details = [f"balanced {metrics[k]:.1%}" for k in [balanced_name(key)] if k in metrics]
-            if is_whole or key == KNN:
+            if scored and (is_whole or key == KNN):
                 bounds = interval(metrics[key], group_numbers(scored))
                 details.insert(0, f"95% interval {describe_interval(*bounds)}")
             found.append(Figure(f"{name} top-1, trained", metrics[key], ", ".join(details)))
@@ -61,13 +63,14 @@ def harm(
     configs: Sequence[str],
 ) -> list[str]:
     """A sentence if it ends below its start: by its classifier if that began solved, or by kNN."""
-    key, start = judged_by(method), baselines.get(judged_by(method))
+    key, start = selection_metric(method), baselines.get(selection_metric(method))
     if start is None:
         key, start = KNN, baselines.get(AT_THE_START, baselines.get(UNTRAINED))
     if start is None or metrics.get(key, start) >= start - 1e-6:
         return []
     what = "kNN" if key.startswith("val/knn") else "classifier's"
-    what += " balanced" * key.endswith("balanced")
+    if key.endswith("balanced"):
+        what += " balanced"
     way_out, gentle = "", "finetune" if method.supervised else "adapt"
     if AT_THE_START in baselines:
         way_out = " Try a lower lr." if gentle in configs else f" The config {gentle} is gentler."
@@ -78,10 +81,10 @@ def harm(
 
 
 def about_the_best(
-    method: Any, metrics: Mapping[str, float], best: Score | None, splits: Splits
+    method: Any, metrics: Mapping[str, float], best: Score | None, splits: Splits | None
 ) -> list[str]:
-    if best and splits.val_is_test:
-        return [f"These are test images, which choose nothing: {BEST} holds the last weights."]
-    if best is None or metrics.get(judged_by(method), 1) >= best.accuracy - 1e-6:
+    if best and splits and splits.val_is_test:
+        return [f"The test set is never used to select a model: {BEST} holds the last weights."]
+    if best is None or metrics.get(selection_metric(method), 1) >= best.accuracy - 1e-6:
         return []
     return [f"{BEST} holds the weights of step {best.step:,}, which scored {best.accuracy:.1%}."]

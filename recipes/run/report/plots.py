@@ -1,6 +1,7 @@
 """The report's charts, as data URLs."""
 
 import io
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,7 +20,10 @@ _PANELS = {
     "Effective rank": ("val/effective_rank",),
     "Images per second": ("perf/images_per_second",),
 }
-_MAX_COLUMNS = 500
+# How the names of our other metrics start. All the rest are a method's or a callback's own.
+_OURS = ("epoch", "val/knn_", "val/probe_", "val/balanced", "perf/", "noise_scale")
+_OURS += ("trust_ratio/", "update_norm/", "weight_norm/")
+_MAX_COLUMNS, _MAX_OWN_CURVES = 500, 24
 
 
 def _url(figure: Figure) -> str:
@@ -48,6 +52,23 @@ def curves(metrics: Metrics, baselines: Mapping[str, float]) -> str:
         axes.set(title=title, xlabel="step")
         axes.spines[["top", "right"]].set_visible(False)
     return _url(figure)
+
+
+def own_curves(metrics: Metrics) -> tuple[list[str], str] | None:
+    """The names and a picture of what a method or a callback has logged itself."""
+    ours = (*_OURS, *(start for starts in _PANELS.values() for start in starts))
+    names = [name for name in metrics if not name.startswith(ours)][:_MAX_OWN_CURVES]
+    if not names:
+        return None
+    rows = math.ceil(len(names) / 3)
+    figure = Figure(figsize=(11, 2.7 * rows), layout="constrained")
+    for place, name in enumerate(names, start=1):
+        axes, (steps, values) = figure.add_subplot(rows, 3, place), metrics[name]
+        axes.plot(steps, values, marker=_marker(steps))
+        axes.set_title(name, parse_math=False)
+        axes.set_xlabel("step")
+        axes.spines[["top", "right"]].set_visible(False)
+    return names, _url(figure)
 
 
 def noise_scale(metrics: Metrics) -> str | None:

@@ -34,7 +34,7 @@ def start(is_given, steps, *more):
     data = data_sets(is_given)
     words = "--data.storage=stream", "--data.num_workers=0", "--trainer.limit_val_batches=0"
     words += f"--trainer.max_steps={steps}", f"--run_dir=run{is_given}"
-    (runner := runner_for(tiny("unused", *words, *more), data=data)).run()
+    (runner := runner_for(tiny("unused", *words, *more), data=data)).fit()
     read = sum(len(one.reads) for one in data.values())
     return read, names(runner.datamodule.splits.val.labelled())
 

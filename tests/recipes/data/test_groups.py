@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from recipes.data import ImageData
 from recipes.data.splits import near_copies
 from recipes.data.splits.groups import connected_components
-from recipes.inference.logistic import folds
+from recipes.features.logistic import folds
 from recipes.support.progress import silent
 from tests.images import blocks, names, splits_of, write_classes, write_image, write_parts
 from toolkit.errors import BadValue

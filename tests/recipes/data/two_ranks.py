@@ -20,7 +20,7 @@ def train(root, devices, *more):
     arguments = tiny("d", *fixed, *data, f"--trainer.devices={devices}", "--data.cache_dir=c")
     cli = runner_for([*arguments, "--model.probe=false", *more], data={"root": root})
     cli.trainer.callbacks += [batches := Batches(), SaveAt(1)]
-    cli.run()
+    cli.fit()
     metrics = cli.trainer.callback_metrics
     return {
         "views": [view.sum().item() for views, _ in batches.seen.values() for view in views],

@@ -16,7 +16,7 @@ from tests.processes import on_two_ranks
 from toolkit.errors import Unsupported
 from toolkit.optim import LAMB, Adamax
 from toolkit.optim.engine import backends
-from toolkit.optim.kernels import check
+from toolkit.optim.engine import self_check as check
 
 faulty_kernels = pytest.importorskip("tests.toolkit.optim.faulty_kernels", exc_type=ImportError)
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("engine", ["triton"], indirect=True)]
@@ -57,7 +57,7 @@ def test_every_rule_is_checked(engine):
 
 @pytest.mark.parametrize("rule", check.OPTIMIZERS)
 def test_sound_kernels_pass_in_every_dtype(engine, rule):
-    kernels = check.kernels_of(rule, torch.device(engine.device))
+    kernels = backends.kernels_of(rule, torch.device(engine.device))
     assert list(map(backends.kernel_problem, kernels)) == [None] * 3
 
 
@@ -113,7 +113,7 @@ def test_the_check_does_not_depend_on_the_users_modes(engine, request):
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     torch.set_default_dtype(torch.bfloat16)
     with torch.autocast(engine.device), torch.device("meta"):
-        kernel, *_ = check.kernels_of("lamb", torch.device(engine.device))
+        kernel, *_ = backends.kernels_of("lamb", torch.device(engine.device))
         assert backends.kernel_problem(kernel) is None
 
 

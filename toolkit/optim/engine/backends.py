@@ -3,14 +3,14 @@
 import os
 import warnings
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal, NamedTuple, get_args
 
 import torch
 
 from toolkit.errors import BadValue, Unsupported
-from toolkit.optim.engine.batch import Batch
+from toolkit.optim.engine import self_check
+from toolkit.optim.engine.batch import Batch, is_half
 from toolkit.optim.engine.consensus import true_on_all_ranks
 from toolkit.optim.engine.sharding import PLAIN
 
@@ -77,11 +77,18 @@ def choose_kernel(batch: Batch, backend: Backend, rule: str | None) -> Kernel | 
     return None
 
 
+def kernels_of(rule: str, device: torch.device) -> list[Kernel]:
+    """One for each dtype of weights, as the optimizers' defaults take it."""
+    package, dtypes = KERNELS[device.type]
+    kahan = rule != "wrapper"  # which writes no weights
+    return [Kernel(package, rule, device, each, each, kahan and is_half(each)) for each in dtypes]
+
+
 @cache
 def kernel_problem(kernel: Kernel) -> str | None:
     """Why a kernel must not be used, if it does not build or does not agree with foreach."""
     try:
-        difference = import_module("toolkit.optim.kernels.check").compare_with_foreach(kernel)
+        difference = self_check.compare_with_foreach(kernel)
     except Exception as error:  # a compiler may raise anything
         cause = " ".join(str(error).split())[-300:]
         return f"{kernel} cannot be built or run ({type(error).__name__}: {cause})"

@@ -132,7 +132,7 @@ class Clock:
                     self.by_time = True
 
 
-class OwnClock(Clock):
+class ManualOptimizationClock(Clock):
     """For manual optimization: it counts one optimizer's steps.
 
     Nothing says how often the user will step it, so the lengths follow its pace so far.

@@ -72,7 +72,7 @@ class Planner(Helper):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._epoch != trainer.current_epoch:
             self._epoch, plateaus = trainer.current_epoch, self.scheduler.plateaus
-            plateaus.judge_ended_epoch()
+            plateaus.step_after_epoch()
             if plateaus.members or self.optimization.interval == "epoch":
                 self.scheduler.apply()
 

@@ -36,7 +36,7 @@ class Plateaus:
     def note_ending(self) -> None:
         self._has_ended = True
 
-    def judge_ended_epoch(self) -> None:
+    def step_after_epoch(self) -> None:
         trainer, epoch = self.trainer, self._epoch
         if epoch is None or epoch == trainer.current_epoch:
             return

@@ -9,7 +9,7 @@ from toolkit.errors import BadValue
 from toolkit.optimization.build.assembly import CONFIGURED, Assembly
 from toolkit.optimization.build.combined import ADDED
 from toolkit.optimization.build.inspection import defaults
-from toolkit.optimization.schedule.clocks import Clock, OwnClock
+from toolkit.optimization.schedule.clocks import Clock, ManualOptimizationClock
 from toolkit.optimization.schedule.curves import Plateau, TorchSchedule, as_schedule
 from toolkit.optimization.schedule.plateaus import Plateaus
 from toolkit.rules.grouping import Group
@@ -27,8 +27,10 @@ class GroupScheduler(LRScheduler):
         self.assembly, self.optimizer = assembly, assembly.optimizer
         optimization, trainer = assembly.optimization, assembly.module.trainer
         automatic = assembly.module.automatic_optimization
-        self.clock = (Clock if automatic else OwnClock)(trainer, optimization.total_steps)
-        if isinstance(self.clock, OwnClock):
+        self.clock = (Clock if automatic else ManualOptimizationClock)(
+            trainer, optimization.total_steps
+        )
+        if isinstance(self.clock, ManualOptimizationClock):
             self.clock.watch(self.optimizer, self._step_is_real, self.apply)
         self.plateaus = Plateaus(trainer, optimization.monitor)
         self.is_planned = False
@@ -132,7 +134,7 @@ class GroupScheduler(LRScheduler):
             for group in (group for group in groups if "weight_decay" in group):
                 peak = group.setdefault("initial_weight_decay", group["weight_decay"])
                 group["weight_decay"] = peak * factor
-        if isinstance(self.clock, OwnClock):
+        if isinstance(self.clock, ManualOptimizationClock):
             self._any_lr = any(self.get_last_lr())
 
     def step(self, epoch: Any = None, **_: Any) -> None:

@@ -2,37 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from toolkit.optim.adamax import Adamax
-from toolkit.optim.engine.backends import KERNELS, Kernel
-from toolkit.optim.engine.base import MultiTensorOptimizer
-from toolkit.optim.engine.batch import COMPENSATION, is_half
-from toolkit.optim.lamb import LAMB
-from toolkit.optim.laprop import LaProp
-from toolkit.optim.lars import LARS
-from toolkit.optim.wrapper import LARSWrapper
+from toolkit.optim.engine.batch import COMPENSATION
 
+if TYPE_CHECKING:
+    from toolkit.optim.engine.backends import Kernel
 
-def _wrapped_sgd(params: Any, backend: Any = "auto", **settings: Any) -> LARSWrapper:
-    return LARSWrapper(torch.optim.SGD(params, **settings), eta=0.5, backend=backend)
-
-
-_LARS = partial(LARS, trust_coefficient=0.5)
 # For each rule: an optimizer that uses it, and settings for groups that take its other branches.
-OPTIMIZERS: dict[str, tuple[Callable[..., MultiTensorOptimizer], list[dict[str, Any]]]] = {
-    "lars": (_LARS, [{"variant": "simclr", "nesterov": True}, {"variant": "larc", "clip": True}]),
-    "lars_popular": (partial(_LARS, variant="simclr_popular"), [{"nesterov": True}]),
-    "wrapper": (_wrapped_sgd, [{"adapt": False}]),
-    "lamb": (LAMB, [{"adapt": False}]),
-    "laprop": (LaProp, [{"betas": (0.5, 0.7)}]),
-    "laprop_cautious": (partial(LaProp, caution=True), [{"betas": (0.5, 0.7)}]),
-    "adamax": (Adamax, [{"bias_correction": False}]),
-}
+# `toolkit.optim` fills this in, so that the engine imports no optimizer.
+OPTIMIZERS: dict[str, tuple[Callable[..., Any], list[dict[str, Any]]]] = {}
 # A shape, and how many elements past an aligned address its weights and its gradient begin. The
 # first group has whole blocks with a tail, misaligned views, a vector, a scalar and an empty shard.
 _FIRST_GROUP = [((91, 91), 0, 0), ((65, 65), 1, 0), ((65, 65), 0, 3), ((7,), 1, 1), ((), 0, 0)]
@@ -41,14 +23,7 @@ _MANY_BLOCKS = ((1500, 1500), 0, 0)  # more than one program adds up at a time
 _MARGIN = 16  # elements on each side of a tensor, where a stray write would show
 
 
-def kernels_of(rule: str, device: torch.device) -> list[Kernel]:
-    """One for each dtype of weights, as the optimizers' defaults take it."""
-    package, dtypes = KERNELS[device.type]
-    kahan = rule != "wrapper"  # which writes no weights
-    return [Kernel(package, rule, device, each, each, kahan and is_half(each)) for each in dtypes]
-
-
-def compare_with_foreach(kernel: Kernel) -> str | None:
+def compare_with_foreach(kernel: "Kernel") -> str | None:
     """What differs after a step. It draws from its own generator, and runs no optimizer's hooks."""
     with torch.no_grad(), torch.device("cpu"):
         expected, found = _results(kernel, None), _results(kernel, kernel)
@@ -61,7 +36,7 @@ def compare_with_foreach(kernel: Kernel) -> str | None:
     return None
 
 
-def _results(like: Kernel, kernel: Kernel | None) -> dict[str, Tensor]:
+def _results(like: "Kernel", kernel: "Kernel | None") -> dict[str, Tensor]:
     """All that a second step writes. The first is foreach's on both sides, and fills the state."""
     generator = torch.Generator().manual_seed(0)
     memory: dict[str, list[Tensor]] = {"the weights": [], "the gradients": []}

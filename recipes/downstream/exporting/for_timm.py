@@ -4,10 +4,10 @@ from typing import Any
 
 import timm
 
+from recipes.downstream.exporting.comparing import are_alike, noise_for, prepares_alike
+from recipes.downstream.exporting.contents import HEAD, export_files
 from recipes.encoder import Encoder
 from recipes.encoder.pretrained.transforms import timms_transform
-from recipes.exporting.comparing import are_alike, noise_for, prepares_alike
-from recipes.exporting.contents import HEAD, export_files
 from recipes.support.outputs import NewFolder
 
 

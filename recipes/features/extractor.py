@@ -25,7 +25,7 @@ from recipes.data.preprocess.sample import Sample
 from recipes.encoder import Encoder
 from recipes.encoder.preprocessing import noise
 from recipes.encoder.stem import feature_width
-from recipes.inference.float32 import full_float32
+from recipes.features.float32 import full_float32
 from recipes.process.hardware import describe_machine
 from recipes.support.data_options import DataOptions, option
 from recipes.support.inputs import Inputs

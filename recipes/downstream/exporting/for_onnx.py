@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recipes.downstream.exporting.comparing import are_alike, noise_for
 from recipes.encoder import Encoder
-from recipes.exporting.comparing import are_alike, noise_for
 from recipes.support.extras import optional
 from recipes.support.paths import EXPORT_ONNX, EXPORT_PROGRAM
 from toolkit.errors import BadValue

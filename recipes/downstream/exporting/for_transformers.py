@@ -10,10 +10,10 @@ import torch
 from PIL.Image import Resampling
 
 from recipes.augment.centre_crop import resized_side
+from recipes.downstream.exporting.comparing import are_alike, noise_for, prepares_alike
+from recipes.downstream.exporting.contents import export_files
 from recipes.encoder import Encoder, hugging_face
 from recipes.encoder.stored import SAVED_BY_TRANSFORMERS, StoredEncoder
-from recipes.exporting.comparing import are_alike, noise_for, prepares_alike
-from recipes.exporting.contents import export_files
 from recipes.support.outputs import NewFolder
 from recipes.support.paths import EXPORT_CONFIG, EXPORT_PROCESSOR, EXPORT_WEIGHTS
 from toolkit.errors import BadValue

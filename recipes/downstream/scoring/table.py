@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from recipes.inference.scores import describe_interval
+from recipes.features.scores import describe_interval
 from recipes.support.summary import printable
 
 JUDGES = {"classifier": "its own classifier", "knn": "kNN", "linear": "logistic regression"}

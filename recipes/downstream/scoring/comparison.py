@@ -11,11 +11,18 @@ import numpy as np
 from recipes.data.images import Images, Indices, some_of
 from recipes.data.splits.groups import group_numbers, have_digests, keys_of, with_their_groups
 from recipes.data.splitter import Splitter
+from recipes.downstream.scoring.classifiers import (
+    Answers,
+    Features,
+    Judges,
+    fold_masks,
+    known_classes,
+    out_of_fold,
+)
 from recipes.encoder import Classifier
 from recipes.encoder.stored import StoredEncoder
-from recipes.inference.extractor import Extractor
-from recipes.inference.logistic import Fitted
-from recipes.scoring.judges import Answers, Features, Judges, fold_masks, known_classes, out_of_fold
+from recipes.features.extractor import Extractor
+from recipes.features.logistic import Fitted
 from recipes.support.data_options import option
 from recipes.support.summary import counted, printable
 from recipes.support.trained_on import TrainedOn

@@ -8,8 +8,8 @@ import numpy as np
 
 from recipes.data.images import NO_GROUP, Images
 from recipes.data.splits.sides import Splits
-from recipes.inference.scores import interval
-from recipes.scoring.judges import Answers
+from recipes.downstream.scoring.classifiers import Answers
+from recipes.features.scores import interval
 
 THRESHOLDS = [*(percent / 100 for percent in range(100)), 0.995, 0.999]
 Image = tuple[Images, int]

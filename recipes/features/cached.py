@@ -10,7 +10,7 @@ from torch import Tensor
 from recipes.data.cache import NO_KEY, Cache, Entries, key_of
 from recipes.data.cache.records import HEADER_BYTES
 from recipes.data.images import Images, Indices
-from recipes.inference.extractor import Extractor, bytes_of
+from recipes.features.extractor import Extractor, bytes_of
 
 
 class CachedFeatures:

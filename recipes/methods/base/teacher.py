@@ -1,5 +1,7 @@
 """A finished model that teaches another, and the cache of its features."""
 
+from dataclasses import replace
+
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -7,13 +9,13 @@ from torch import Tensor
 from recipes.augment import to_pixels
 from recipes.augment.centre_crop import centre_square
 from recipes.data import ImageData
-from recipes.data.cache import Cache
 from recipes.data.images import Images
 from recipes.data.loaders.worker_count import worker_count
+from recipes.data.own import OwnData
 from recipes.distributed import barrier_without_timeout
 from recipes.encoder import Encoder
-from recipes.inference.extractor import Extractor
-from recipes.inference.features import CachedFeatures
+from recipes.features.cached import CachedFeatures
+from recipes.features.extractor import Extractor
 from recipes.support.data_options import DataOptions
 from recipes.support.inputs import Inputs
 from toolkit.errors import BadValue
@@ -24,26 +26,36 @@ _PIXELS_IN_A_BATCH = 64 * 224**2
 class Teacher:
     """It is no module, so its weights stay out of checkpoints, optimizers and DDP."""
 
-    def __init__(self, encoder: Encoder, data: ImageData, cache: Cache, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(
+        self, encoder: Encoder, data: ImageData | OwnData, folder: str | None, trainer: Trainer
+    ) -> None:
+        self.trainer, device = trainer, trainer.strategy.root_device
         options = DataOptions(
-            intensity=data.inputs.ranges,
-            crop_mode=data.inputs.crop_mode,
-            batch_size=min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128),
-            num_workers=worker_count(data.options.num_workers, data.listed, trainer),
-            max_bad_share=data.options.max_bad_share,
+            batch_size=min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128)
         )
-        device = trainer.strategy.root_device
         try:
-            self.extractor = Extractor.for_fitting(encoder, data.listed.train, options, device)
+            if isinstance(data, ImageData):
+                inputs, listed = data.images.plan.inputs, data.images.plan.listed
+                options = replace(
+                    options,
+                    intensity=inputs.ranges,
+                    crop_mode=inputs.crop_mode,
+                    num_workers=worker_count(data.options.num_workers, listed, trainer),
+                    max_bad_share=data.options.max_bad_share,
+                )
+                self.extractor = Extractor.for_fitting(encoder, listed.train, options, device)
+            else:
+                inputs = encoder.inputs.with_normalisation(None, None, "export's --")
+                self.extractor = Extractor(encoder, inputs, device, options)
         except BadValue as error:
             raise BadValue(f"the teacher cannot be used: {error}") from error
         self.extractor.memory_advice = "Lower model.teacher_size, or take a smaller teacher"
         self.width, self.identity = self.extractor.width, self.extractor.identity
-        self.cache = cache
-        # Before any images are cached, which cost less to make again.
-        splits = data.listed.sides
-        cache.reserved = sum(CachedFeatures(self.extractor, s, cache).lacking_bytes for s in splits)
+        if isinstance(data, ImageData):
+            self.cache = cache = data.storage.cache(folder)
+            # Before any images are cached, which cost less to make again.
+            features = (CachedFeatures(self.extractor, side, cache) for side in listed.sides)
+            cache.reserved = sum(one.lacking_bytes for one in features)
 
     def cached(self, images: Images) -> CachedFeatures:
         """All ranks share the work. Machines without a common disk then add what they lack."""

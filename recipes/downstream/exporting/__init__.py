@@ -2,10 +2,10 @@
 
 import torch
 
+from recipes.downstream.exporting import for_timm, for_transformers
+from recipes.downstream.exporting.contents import export_files
 from recipes.encoder import Encoder, hugging_face
 from recipes.encoder.stored import StoredEncoder
-from recipes.exporting import for_timm, for_transformers
-from recipes.exporting.contents import export_files
 from recipes.support.outputs import NewFolder
 from recipes.support.summary import printable
 

@@ -12,11 +12,11 @@ import jinja2
 from recipes.data import UnreadableImage
 from recipes.data.images import Images
 from recipes.data.splits.sides import Splits
-from recipes.scoring.comparison import Scored
-from recipes.scoring.judges import Answers
-from recipes.scoring.report import tables
-from recipes.scoring.report.tables import ClassRow, Confusion, Copy, Coverage, Mistake
-from recipes.scoring.table import HEADINGS, JUDGES, table_rows
+from recipes.downstream.scoring.classifiers import Answers
+from recipes.downstream.scoring.comparison import Scored
+from recipes.downstream.scoring.report import tables
+from recipes.downstream.scoring.report.tables import ClassRow, Confusion, Copy, Coverage, Mistake
+from recipes.downstream.scoring.table import HEADINGS, JUDGES, table_rows
 from recipes.support.csv_text import write_csv
 from recipes.support.data_urls import image_url
 from recipes.support.inputs import Inputs

@@ -15,9 +15,9 @@ from recipes.data.images import Images, Indices, Mask
 from recipes.data.sources.labels import class_name
 from recipes.data.splits.groups import group_numbers, keys_of
 from recipes.encoder import Classifier
-from recipes.inference.extractor import Extractor
-from recipes.inference.logistic import Fitted, Guesses, class_weights, fit_logistic, folds
-from recipes.inference.scores import scores
+from recipes.features.extractor import Extractor
+from recipes.features.logistic import Fitted, Guesses, class_weights, fit_logistic, folds
+from recipes.features.scores import scores
 from recipes.support.progress import slow_progress
 from recipes.support.trained_on import TrainedOn
 from toolkit.errors import BadValue

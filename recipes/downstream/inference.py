@@ -14,8 +14,8 @@ from recipes.data.cache import Cache
 from recipes.data.images import Images, Indices
 from recipes.data.sources import every_image
 from recipes.encoder import Encoder
-from recipes.inference.extractor import Extractor
-from recipes.inference.features import CachedFeatures
+from recipes.features.cached import CachedFeatures
+from recipes.features.extractor import Extractor
 from recipes.process.hardware import best_device
 from recipes.support.data_options import DataOptions, option
 from recipes.support.outputs import NewFile

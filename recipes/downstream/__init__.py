@@ -1,0 +1,1 @@
+"""Using a finished model: inference, scoring and exporting. Training imports nothing here."""

@@ -1,0 +1,1 @@
+"""An encoder's features, and the classifiers and scores that training and scoring share."""

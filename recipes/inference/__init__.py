@@ -1,1 +1,0 @@
-"""Using a finished encoder: its features, the rows that keep them, and classifiers on top."""
