@@ -69,7 +69,7 @@ class _Views(Dataset):
     """From memory, as torchvision's CIFAR10 serves its images."""
 
     def __init__(self, cli: RecipeCLI) -> None:
-        view = cli.datamodule.views[0]
+        view = cli.datamodule.images.plan.views[0]
         self.pixels = cli.datamodule.splits.train.pixels.permute(0, 2, 3, 1).contiguous().numpy()
         strengths = dict(
             zip(("cj_bright", "cj_contrast", "cj_sat", "cj_hue"), view.jitter, strict=True)

@@ -58,7 +58,7 @@ def caching(scratch: Path, rounds: int) -> None:
             for cache in (None, str(scratch / "cache")):
                 data = ImageData(str(folder), None, view.size or 0, [view] * 2, 1, cache_dir=cache)
                 data.setup("fit")
-                reader = RandomCropReader(data.splits.train, data.views)
+                reader = RandomCropReader(data.splits.train, data.images.plan.views)
                 jobs[str(cache)] = partial(reader.read, (np.arange(COUNT), 0))
             plain, cached = median_seconds(jobs, rounds).values()
             kept = data.splits.train.read(0).nbytes / 1e6

@@ -47,7 +47,9 @@ def ours(cli: RecipeCLI, steps: int, threads: int, with_data: bool) -> float:
     if with_data:
         return rate(cli, steps, cli.model, threads, datamodule=data)
     pixels, labels = data.splits.train.pixels[: data.batch_size], data.splits.train.labels
-    batches: Any = [([view(pixels) for view in data.views], labels[: data.batch_size])] * 1000
+    batches: Any = [
+        ([view(pixels) for view in data.images.plan.views], labels[: data.batch_size])
+    ] * 1000
     data.train_dataloader = lambda: DataLoader(batches, batch_size=None)
     cli.model.optimization.batch_size = data.batch_size
     try:

@@ -25,7 +25,7 @@ def gather(rows: Tensor) -> Tensor:
 
 
 def own_rank() -> int:
-    """Where this process's rows are among those that `gather` joins."""
+    """The place of this process's rows among those that `gather` joins."""
     return dist.get_rank() if spans_processes() else 0
 
 
@@ -53,7 +53,7 @@ def among(processes: int) -> Iterator[None]:
 
 @contextmanager
 def barrier_without_timeout(trainer: Trainer | None) -> Iterator[None]:
-    """All ranks leave together, even if one works for longer than the run's collectives wait."""
+    """Let all ranks leave together, even if one works for longer than collectives wait."""
     if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
         yield
         return

@@ -64,7 +64,7 @@ def _add(
     shape: tuple[int, ...],
     chunks: Iterable[NDArray[Any]],
 ) -> None:
-    """As `np.savez` would, which needs the whole array in memory."""
+    """Write an array in chunks, as `np.savez` would if it had the whole array in memory."""
     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)

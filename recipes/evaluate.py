@@ -114,7 +114,7 @@ def _score_each(
     page: Report | None,
     saves: bool,
 ) -> tuple[list[Result], tuple[str, Encoder] | None]:
-    """Each one's results and, if one is to be saved, the best with its logistic regression."""
+    """Score each model. If one is to be saved, also return the best with its regression."""
     results: list[Result] = []
     best, most = None, -1.0
     for name, stored in models:

@@ -60,7 +60,7 @@ def predict(
 
 
 def _likeliest(classifier: Classifier, count: int, features: Tensor) -> Tensor:
-    """For each image: a class's number, its probability, the next class's number, and so on."""
+    """A row for each image: a class's number, its probability, the next class's, and so on."""
     probabilities, numbers = classifier.probabilities(features).topk(count)
     return torch.stack([numbers.float(), probabilities], dim=2).flatten(1)
 

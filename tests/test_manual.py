@@ -123,7 +123,7 @@ def test_yaml_examples(page, config, groups, views):
     more = ["--config=more.yaml", "--trainer.max_steps=1", "--trainer.logger=false"]
     cli = run(tiny(write_splits("d"), *more, "--model.backbone=resnet_mini", config=config))
     assert len(cli.trainer.optimizers[0].param_groups) == groups
-    assert len(cli.datamodule.views) == views
+    assert len(cli.datamodule.images.plan.views) == views
 
 
 @pytest.mark.parametrize("arguments", fit_commands(), ids=" ".join)

@@ -49,4 +49,4 @@ class FolderInUse(FileProblem, BlockingIOError):
 
 
 class LostProcess(Refusal, ChildProcessError):
-    """A data worker or another rank has died."""
+    """The error for a data worker or another rank that has died."""

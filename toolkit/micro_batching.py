@@ -27,7 +27,7 @@ _checks: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 def micro_batched(
     module: Callable[..., Any], inputs: Tensor | tuple[Tensor, ...], size: int | None
 ) -> Any:
-    """`module(inputs)`, computed `size` rows at a time, and again in the backward pass.
+    """Compute `module(inputs)` on `size` rows at a time, and again in the backward pass.
 
     A loss on the result sees the whole batch, but only one micro-batch's activations exist at a
     time. The second pass repeats the first one's random draws, and is an error if it still differs.
@@ -120,7 +120,7 @@ def _without_cached_casts(device_type: str) -> torch.autocast:
 
 
 class _Repeatable:
-    """One micro-batch's pass. A repeat sees buffers and generators as then, and moves none."""
+    """A micro-batch's pass. A repeat sees the same buffers and generators, and moves none."""
 
     def __init__(
         self, module: Callable[..., Any], owner: nn.Module, generators: Generators

@@ -32,7 +32,7 @@ def _mark_added_groups(checkpoint: Checkpoint) -> None:
 
 
 def _allow_inner_optimizers(checkpoint: Checkpoint) -> None:
-    """Of another library's wrapper, such as Lookahead, format 1 named only the outer class."""
+    """Allow any inner optimizer where format 1 named only a wrapper, such as Lookahead."""
     for optimizer in checkpoint.get("optimizer_states", ()):
         for group in optimizer.get("param_groups", ()):
             name = group.get("configured", {}).get("optimizer", "torch.")
@@ -62,7 +62,7 @@ MIGRATIONS: Migrations = {
 
 
 def migrate(stored: Checkpoint, name: str, migrations: Migrations, key: str = FORMAT_KEY) -> None:
-    """`name` is the file's, for messages. Its format is under `key`."""
+    """Bring the content of the file `name` to today's format. Its number is under `key`."""
     number = stored.get(key, 1)
     if type(number) is not int or number < 1:
         raise BadValue(f"{name} is damaged: its format number is not a positive whole number")

@@ -60,7 +60,7 @@ class OptimizerMixin:
 
     @property
     def hparams_initial(self) -> Any:
-        """What loggers are given."""
+        """The hyperparameters in the readable form that loggers are given."""
         logged = super().hparams_initial  # type: ignore[misc]
         if isinstance(logged, dict):
             for name, plain in serialization.plain_forms(logged).items():
@@ -95,7 +95,7 @@ class OptimizerMixin:
         return configs[0] if isinstance(given, Optimization) else configs
 
     def scheduled(self: Any, schedule: Schedule, optimizer: int = 0) -> float:
-        """Any schedule's value at the present optimizer step, such as a teacher's momentum.
+        """A schedule's value at the present optimizer step, such as a teacher's momentum.
 
         Args:
             schedule: A Schedule, or a function of the step.
@@ -116,7 +116,7 @@ class OptimizerMixin:
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Lightning's, after the file and its settings are checked.
+        """Load a module as Lightning does, after the file and its settings are checked.
 
         `weights_only=False` says that you trust the file: only damage and its format are checked.
         """

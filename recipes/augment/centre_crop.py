@@ -63,7 +63,7 @@ def _bordered(images: Tensor, size: int, mean: Sequence[float]) -> Tensor:
 
 
 def for_views(image: Tensor, min_side: int, inputs: Inputs) -> Tensor:
-    """What training cuts its views from: a square, if the crop mode keeps the whole image."""
+    """The image to cut views from, which is made square if the crop mode keeps all of it."""
     shorter, longer = sorted(image.shape[1:])
     if shorter == longer or not inputs.keeps_whole_image:
         return image

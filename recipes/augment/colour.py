@@ -24,7 +24,7 @@ def luma(images: Tensor) -> Tensor:
 
 
 def blend_weights(brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
-    """Those of an image, its mean grey and its greys. At most one factor may differ from 1."""
+    """The weights of an image, its mean grey and its greys. Only one factor may differ from 1."""
     return torch.stack([brightness * contrast * saturation, 1 - contrast, 1 - saturation], dim=-1)
 
 

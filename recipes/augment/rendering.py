@@ -133,7 +133,7 @@ def _plan(draws: Draws, boxes: Tensor | None, size: int) -> tuple[_Plan, list[in
 
 
 def _jitter_(images: Tensor, plan: _Plan, on_host: _Plan, hue_counts: list[int]) -> Tensor:
-    """Each image takes the four steps in its own order.
+    """Apply the four steps of colour jitter, in each image's own order.
 
     Sorted by when their hue is due, the images that need a step form slices, which are views.
     """

@@ -89,7 +89,7 @@ class Augment:
     def __call__(
         self, images: Tensor, *, cropped: bool = False, inputs: Inputs | None = None
     ) -> Tensor:
-        """With `cropped`, a loader's workers have done the random resized crop already.
+        """Make a view. `cropped` says that the random resized crop has been done already.
 
         `inputs` gives the mean and std. By default they are ImageNet's, which are for RGB.
         """
@@ -107,7 +107,7 @@ class Augment:
     def prepare(
         self, images: Tensor, cropped: bool, inputs: Inputs, shapes: Tensor | None = None
     ) -> PendingView:
-        """`shapes` has each image's own height and width, if it has been stretched."""
+        """Draw a view's choices. `shapes` has each image's own size, if it has been stretched."""
         count, _, height, width = images.shape
         draws, boxes = self.draw(count), None
         if shapes is not None:
@@ -140,7 +140,7 @@ class Augment:
 
 
 def _lots(count: int, setting: float) -> Tensor:
-    """None are drawn for a setting that is off, so runs from before it existed draw the same."""
+    """Draw numbers only if the setting is on, so that runs without it keep their draws."""
     return torch.rand(count) if setting else torch.zeros(count)
 
 

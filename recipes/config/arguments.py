@@ -92,7 +92,7 @@ class Arguments:
     def add_config(
         self, config: str | Settings, subcommands: Collection[str] = SUBCOMMANDS
     ) -> None:
-        """Add a file, a packaged config, YAML text or a dict. Of sections, take the subcommand's."""
+        """Add a file, a packaged config, YAML text or a dict, or its subcommand's section."""
         known, folder = None, Path()
         if isinstance(config, str) and config.startswith("{"):
             config = parse_config(config, f"--config {config[:80]}")

@@ -19,7 +19,7 @@ def last_name(key: str) -> str:
 
 
 def leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that replaces an earlier one as a whole, with its key."""
+    """Yield each value that replaces an earlier one as a whole, with its dotted key."""
     for name, value in settings.items():
         key = _joined(prefix, name)
         is_class_setting = last_name(key) in CLASS_SETTINGS

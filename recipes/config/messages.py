@@ -9,6 +9,7 @@ from recipes.config.spelling import SHORT_NAMES
 from toolkit.errors import BadValue
 
 _KEY = re.compile(r'Parser key "([\w.]+)": ')
+_WRAPPER = re.compile(r"Problem with given class_path '[\w.]+': (?=Parser key)")
 _UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)")
 _UNKNOWN_OPTION = re.compile(
     r"[Uu]nrecognized arguments: -*([\w.-]+)|Option '([\w.-]+)' is not accepted"
@@ -32,8 +33,10 @@ def explained(error: Exception, known_settings: Callable[[], dict[str, Any]]) ->
     """The parser's error in one line, without the list of types that a value was tried as."""
     lines = (line.strip(" -") for line in str(error).splitlines())
     message = " ".join(line for line in lines if not line.startswith(_NOISE))
+    message = re.sub(r"Type collections\.abc\.Callable.*? a callable class: ", "", message)
     if re.search(r"required: .*\bmodel\b", message) and "Parser key" not in message:
         return BadValue("there is no model: give --config, with a name from `layerwise configs`")
+    message = _WRAPPER.sub("", message)
     keys = _KEY.findall(message)
     if found := _UNKNOWN_OPTION.search(message):
         name = next(group for group in found.groups() if group)

@@ -42,14 +42,16 @@ class Request:
     def look_for_run(self, folder: Path | None, ckpt_path: Any) -> bool:
         """Read the run in this folder or checkpoint. Return whether that adds any settings."""
         arguments = self.arguments
-        stamp, path = folder and checkpoint_stamp(folder), arguments.checkpoint(folder, ckpt_path)
+        stamp = checkpoint_stamp(folder) if folder else None
+        path = arguments.checkpoint(folder, ckpt_path)
         if (folder, path) == self._place:
             return False
         if path != self._place[1]:
             self.stored, self._checkpoint = (
                 StoredRun.read(path, arguments.is_for_fit) if path else (None, None)
             )
-        self.has_transformer = bool(self.stored and self.stored.has_transformer)
+        if self.stored:
+            self.has_transformer = self.stored.has_transformer
         self._inherited = inherited_settings(arguments, self.stored, folder)
         self._place, self.stamp = (folder, path), stamp
         return bool(self.stored or self._inherited)
@@ -62,8 +64,11 @@ class Request:
     @property
     def depends_on_backbone(self) -> bool:
         """Whether a config has settings for a transformer, and no stored run says if it is one."""
-        configs = self.arguments.configs
-        return not self.stored and any(IF_TRANSFORMER in config.settings for config in configs)
+        return not self.stored and bool(self._places_of_if_transformer())
+
+    def _places_of_if_transformer(self) -> list[int]:
+        configs = enumerate(self.arguments.configs)
+        return [place for place, config in configs if IF_TRANSFORMER in config.settings]
 
     def _layers(self) -> list[Layer]:
         """A packaged config is left out of a run that goes on, as a release may have changed it."""
@@ -75,8 +80,11 @@ class Request:
             layers.append(layer)
         return layers
 
-    def words(self) -> list[str]:
-        """The words for the parser. Those before the subcommand lose to environment variables."""
+    def words(self, for_backbone: bool = False) -> list[str]:
+        """The words for the parser. Those before the subcommand lose to environment variables.
+
+        With `for_backbone`, they leave out the user's optimization, which may be a transformer's.
+        """
         first, name = [self._inherited], self.arguments.subcommand
         if "data" in self.arguments.objects:
             first = [without(self._inherited, ["data"])]
@@ -86,7 +94,11 @@ class Request:
         configs = [{name: one} if name else one for one in first if one]
         words = [f"--config={spelling.as_text(config)}" for config in configs]
         words += [name] if name else []
-        return [*words, *spelling.words_for(self._layers(), self._inherited, self.has_image_data)]
+        layers = self._layers()
+        if for_backbone:
+            first_later = 1 + max(self._places_of_if_transformer())
+            layers[first_later:] = map(_without_optimization, layers[first_later:])
+        return [*words, *spelling.words_for(layers, self._inherited, self.has_image_data)]
 
     def view_edits(self, parsed_views: list[Settings] | None) -> list[str]:
         """More words, for options such as `data.views.grey` that change the parsed views."""
@@ -97,3 +109,9 @@ class Request:
         method = (dict(leaves(self._inherited)) | self.arguments.given()).get("model.class_path")
         words = [self.arguments.subcommand, "--config=quickstart", method and f"--model={method}"]
         return Request(Arguments.from_words(list(filter(None, words))), ImageData).words()
+
+
+def _without_optimization(layer: Layer) -> Layer:
+    keys = [key.removesuffix(".class_path") for key, _ in leaves(layer.settings)]
+    keys = [key for key in keys if key.startswith("model.optimization.")]
+    return layer._replace(settings=without(layer.settings, ["model.optimization", *keys]))

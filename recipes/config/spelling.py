@@ -70,27 +70,50 @@ def words_for(layers: Sequence[Layer], earlier: Settings, for_image_data: bool) 
     seen = dict(leaves(earlier))
     for layer in layers:
         settings, given = layer.settings, dict(leaves(layer.settings))
-        for key, value in given.items():
-            # The parser would merge the items of two lists of the same length.
-            if isinstance(seen.get(key), list) and isinstance(value, list) and key[-1] != "+":
-                if any(isinstance(item, dict) for item in value):
-                    yield f"--{key}=[]"
+        yield from _resets(given, seen)
         seen |= given
         if for_image_data:
-            if any(given.get(key) is not None for key in BATCH_SIZES):  # they are one setting
-                yield from [*(f"--{key}=null" for key in BATCH_SIZES), "--data.shrink_batch=false"]
-            if (size := given.get("model.image_size")) is not None:  # which follows the data's
-                if given.get("data.image_size", size) not in (size, None):
-                    raise BadValue("model.image_size and data.image_size differ")
-                yield f"--data.image_size={size}"
+            yield from _linked_to_the_data(given)
             edits = [key for key in given if _VIEW_OPTION.fullmatch(key)]
             settings = without(settings, ["model.image_size", *edits])
             if edits and "data.views" not in given:
                 settings = without(settings, ["data.views"])
         if layer.is_option:
-            yield from (f"--{k}={as_text(spelt_out(v, k))}" for k, v in settings.items())
+            yield from (_option(key, spelt_out(value, key)) for key, value in settings.items())
         elif settings:
             yield f"--config={as_text(spelt_out(settings))}"
+
+
+def _resets(given: Settings, seen: Settings) -> Iterator[str]:
+    """Words that clear what a list or an object replaces, which the parser would merge it into."""
+    for key, value in given.items():
+        has_sections = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+        if has_sections and isinstance(seen.get(key), list) and not key.endswith("+"):
+            yield f"--{key}=[]"
+        owner, _, name = key.rpartition(".")
+        if name == "prior_init_args" and seen.get(path := f"{owner}.class_path") and path in given:
+            yield f"--{owner}={as_text({'class_path': given[path], name: value})}"
+
+
+def _linked_to_the_data(given: Settings) -> Iterator[str]:
+    """Words for the settings that have two names: the batch's size, and the image's."""
+    if any(given.get(key) is not None for key in BATCH_SIZES):
+        yield from [*(f"--{key}=null" for key in BATCH_SIZES), "--data.shrink_batch=false"]
+    if (size := given.get("model.image_size")) is not None:
+        if given.get("data.image_size") not in (size, None):
+            raise BadValue("model.image_size and data.image_size differ: give only the latter")
+        yield f"--data.image_size={size}"
+
+
+def _option(key: str, value: Any) -> str:
+    """One option's word. The parser would turn a null deep in a class's option into "None"."""
+    section, *names = key.split(".")
+    reaches_into = {*PLAIN_DICTS, "rules"} & set(names[:-1])  # which a dict would replace
+    if isinstance(value, str) or section != "model" or not names or reaches_into:
+        return f"--{key}={as_text(value)}"
+    for name in reversed(names):
+        value = {name: value}
+    return f"--config={as_text({section: value})}"
 
 
 def _view_edits(layers: Sequence[Layer]) -> list[tuple[str | None, str, Any]]:

@@ -62,7 +62,7 @@ _ALLOWLIST = ALLOWLIST | {
 
 @dataclass(frozen=True)
 class RunState:
-    """What `fit` adds to a checkpoint. The defaults are for one from the user's own Trainer."""
+    """The state that `fit` adds to a checkpoint. The defaults suit one from another Trainer."""
 
     config: str = "{}"
     packaged_configs: list[str] = field(default_factory=list)  # that it began with
@@ -87,7 +87,7 @@ class StoredRun:
 
     @classmethod
     def read(cls, path: Path, resumes: bool) -> tuple[Self, CheckedCheckpoint]:
-        """Also returns the checkpoint, so that the Trainer need not load it again."""
+        """Read a checkpoint, and return that too, so that the Trainer need not load it again."""
         checkpoint, name = CheckedCheckpoint(load_checkpoint(path, mmap=False)), str(path)
         prepare_checkpoint(checkpoint, name)
         if resumes and "optimizer_states" not in checkpoint:

@@ -52,7 +52,7 @@ class Paths:
         return os.fsdecode(bytes(self._text[self._starts[index] : self._starts[index + 1] - 1]))
 
     def below(self, prefix: str, indices: Indices) -> list[str]:
-        """Those paths, without the prefix where they have it."""
+        """The paths at these indices, without the prefix where they have it."""
         places = map(slice, self._starts[indices].tolist(), self._starts[indices + 1].tolist())
         text = "\0" + os.fsdecode(b"".join(map(self._text.__getitem__, places)))
         return text.replace(f"\0{prefix}", "\0").split("\0")[1:-1]
@@ -88,7 +88,7 @@ class Source:
         return self.position(number) if self.paths is None else self.paths[number]
 
     def keys(self, numbers: Indices) -> list[str]:
-        """Their names within the set, which stay when the set is moved."""
+        """The images' names within the set, which stay the same when the set is moved."""
         if self.paths is None:
             return [f"{self.noun} {number}" for number in numbers.tolist()]
         return self.paths.below(self.prefix, numbers)
@@ -98,7 +98,7 @@ class Source:
         return None
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
-        """It may be reduced as far as `min_side`. Any random choice follows from `seed`."""
+        """Read an image, perhaps reduced to `min_side`. Random choices follow from `seed`."""
         raise NotImplementedError
 
     def for_random_access(self, cache: Cache) -> "Source":
@@ -180,7 +180,7 @@ class Images:
         return chain.from_iterable(map(self.source.keys, chunks))
 
     def cache_keys(self) -> Keys:
-        """One for each image, which changes with it. NO_KEY where only its pixels can tell."""
+        """A key for each image, which changes with it. NO_KEY where only its pixels can tell."""
         keys = np.full(len(self), NO_KEY, np.uint64)
         for index, number in enumerate(self.numbers.tolist()):
             with suppress(OSError):  # whoever reads the image will report it

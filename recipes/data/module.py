@@ -144,7 +144,7 @@ class ImageData(LightningDataModule):
         self._views = checked_views(views, channels)
         self.options = with_their_normalisation(options, self._views)
         self.root, self.bank_size = options.checked_root(root), bank_size
-        self.name = describe(self.root)
+        self.name: str = describe(self.root)
         check_settings((option("bank_size"), bank_size, bank_size >= 1, "positive"))
         if is_named(self.root) and storage == "stream":
             raise BadValue(f"{option('storage')} is for folders, not for {root}")
@@ -287,7 +287,7 @@ class ImageData(LightningDataModule):
         return self.plain_loaders.predict()
 
     def bank_dataloader(self) -> DataLoader:
-        """Up to `bank_size` labelled training images without augmentation, for `KNNMonitor`."""
+        """A loader of up to `bank_size` labelled training images, unaugmented, for `KNNMonitor`."""
         return self.plain_loaders.bank()
 
     def _close_training_batches(self) -> None:

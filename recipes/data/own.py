@@ -137,7 +137,7 @@ class OwnData:
         return loader if has_indices(loader) else None
 
     def read(self, loader: Any, limit: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass over a loader's images, as batches of the first view and the labels."""
+        """Read a loader's images once, as batches of the first view and the labels."""
         if has_indices(loader):
             loader = with_indices(loader, indices_of(loader, limit), _BATCH_SIZE)
         try:

@@ -19,7 +19,7 @@ from toolkit.errors import BadValue
 
 @dataclass(frozen=True, kw_only=True)
 class DataNeeds:
-    """All that the data knows of the model. The defaults describe one with random weights.
+    """A description of a model for its data. The defaults describe one with random weights.
 
     Args:
         image_size: The side of the input, unless the data sets another.

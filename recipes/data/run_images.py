@@ -22,7 +22,7 @@ from recipes.support.trained_on import TrainedOn
 
 @dataclass
 class RunImages:
-    """Nothing is read before it is asked for, as Lightning loads a checkpoint after `setup`."""
+    """A run's images. They are read lazily, as Lightning loads a checkpoint after `setup`."""
 
     name: str
     plan: ImagePlan

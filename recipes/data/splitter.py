@@ -88,7 +88,7 @@ class Splitter:
     def with_test_images(
         self, splits: Splits, trained_on: TrainedOn, trainer: Trainer | None
     ) -> Splits:
-        """With the split that is named test in the place of the validation images."""
+        """The splits with the one that is named test in place of the validation images."""
         assert splits.test is not None
         test = Splits(splits.test.labelled_as(splits.classes, "test"))
         test = self._with_digests(test, self._compare(test, False, trainer))

@@ -55,7 +55,7 @@ class Results:
 def open_inputs(
     model: str | Path, images: Any, backbone: nn.Module | str | None, given: dict[str, Any]
 ) -> tuple[Extractor, Images]:
-    """For `embed` and `predict`, which also get their summary printed."""
+    """Open the model and the images for `embed` or `predict`, and print a summary."""
     if unused := given.keys() & {"holdout", "near_copies"}:
         raise BadValue(f"every image gets a row, so unset {option(min(unused))}")
     options = DataOptions(**given)
@@ -75,7 +75,7 @@ def compute_rows(
     row_of: Callable[[Tensor], Tensor] | None = None,
     depends_on: tuple[Tensor, ...] = (),
 ) -> Results:
-    """They are cached beside the output until that is whole, where the same call finds them."""
+    """Compute the rows into a cache beside the output, where the same call finds them again."""
     cache = Cache(output.path.parent, prefix=output.progress_prefix)
     features = CachedFeatures(extractor, images, cache, row_of, depends_on)
     if done := len(images) - len(features.entries.lacking(features.rows)):

@@ -42,7 +42,7 @@ _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+")
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that it takes to build an encoder again.
+    """A description from which a backbone can be built again.
 
     For a backbone of the user's own, `name` is its class path, or `<PATH object>` if it came ready
     built, with arguments that nobody knows.
@@ -102,7 +102,7 @@ class Architecture:
 
     @property
     def channels(self) -> int:
-        """Those for which a stock model is built. torchvision's are adapted afterwards."""
+        """The number of input channels. torchvision's models are adapted after they are built."""
         return self.args.get(_CHANNELS.get(self.library, ""), 3)
 
     def with_channels(self, channels: int) -> "Architecture":
@@ -114,7 +114,7 @@ class Architecture:
 
     @property
     def side(self) -> int | None:
-        """That for which a ViT's position table is built."""
+        """The image size that a ViT's position table is built for."""
         side = self.args.get(_SIDE.get(self.library, ""))
         return side if isinstance(side, int) and self.name.startswith(_VITS) else None
 
@@ -147,7 +147,7 @@ class Architecture:
         return model
 
     def check_builds(self, model: nn.Module) -> None:
-        """For one whose stem has been changed: a few of timm's differ in more than that."""
+        """Check that a model with a changed stem can be built again. A few of timm's cannot."""
         if self.library != "timm":
             return
         built = replace(self, args=without_sources(self.args)).build()

@@ -22,7 +22,7 @@ class ModelBudget:
 
     @classmethod
     def of_weights(cls, weights: Mapping[str, Tensor], name: str) -> Self:
-        """With room for what is built but not stored, such as a classifier that is dropped."""
+        """A budget for these weights, with room for parts such as a classifier that is dropped."""
         storages = [w.untyped_storage() for w in weights.values() if isinstance(w, Tensor)]
         size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         return cls.of_bytes(size, name, min(20 * len(weights) + 1000, cls.layers))

@@ -46,7 +46,7 @@ class Classifier:
 
     @classmethod
     def of_method(cls, weights: Mapping[str, Tensor], about: Mapping[str, Any]) -> Self | None:
-        """From a checkpoint's weights and its record, unless it has none that is of use."""
+        """The classifier in a checkpoint's weights and record, or None if it has no usable one."""
         own = {
             key.removeprefix("classifier."): value.float()
             for key, value in weights.items()

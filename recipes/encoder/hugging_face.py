@@ -23,7 +23,7 @@ def library() -> Any:
 
 
 def model_class(kind: str) -> Any:
-    """That for a `model_type`. Those that hold other models could fetch them as they are built."""
+    """The class for a `model_type`, unless it holds other models, which it could fetch."""
     transformers = library()
     configs, models = transformers.CONFIG_MAPPING, transformers.MODEL_MAPPING
     config: Any = configs[kind] if kind in configs else None  # noqa: SIM401  (a lazy mapping)
@@ -35,7 +35,7 @@ def model_class(kind: str) -> Any:
 
 
 def settings_of(config: Any) -> dict[str, Any]:
-    """Those that shape the model. The general ones say how to load it, and may name code."""
+    """The settings that shape a model. The general ones are for loading, and may name code."""
     general = library().PretrainedConfig().to_dict()
     names = type(config)().to_dict().keys() - {*general, *_DERIVED}
     values = json.loads(config.to_json_string(use_diff=False))
@@ -75,7 +75,7 @@ def without_pooler(keys: Iterable[str]) -> list[str]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """It would tabulate the weights that we leave out on purpose. Downloads keep their bars."""
+    """Silence transformers' table of the weights that we leave out. Downloads keep their bars."""
     logging = library().logging
     level = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -95,7 +95,7 @@ def build(kind: str, args: dict[str, Any]) -> nn.Module:
 
 
 def as_backbone(model: Any) -> nn.Module:
-    """In place. Hooks, unlike a wrapper, leave its class and the names of its weights."""
+    """Make a model a backbone by hooks, which leave its class and its weights' names alone."""
     if has_dense_pooler(model):
         model.pooler = None
     see_every_patch(model.config)
@@ -114,13 +114,13 @@ def has_dense_pooler(model: nn.Module) -> bool:
 
 
 def see_every_patch(config: Any) -> None:
-    """An MAE would hide most of them, also outside training."""
+    """Turn off an MAE's masking, which would hide most patches outside training too."""
     if hasattr(config, "mask_ratio"):
         config.mask_ratio = 0.0
 
 
 def with_positions_for(model: Any, resized: nn.Module, side: int) -> dict[str, Tensor]:
-    """`model`'s weights for one that was built for `side`, by its own interpolation."""
+    """Weights for a model that was built for `side`, by `model`'s own interpolation."""
     weights, interpolate = model.state_dict(), model.embeddings.interpolate_pos_encoding
     takes_table = "pos_embeds" in inspect.signature(interpolate).parameters  # as Hiera's does
     for key, like in resized.state_dict().items():

@@ -20,7 +20,7 @@ def is_transformer(weights: Mapping[str, Any]) -> bool:
 
 
 def starts_as_transformer(arguments: Mapping[str, Any]) -> bool:
-    """For a method with these arguments. A stock model's name is enough, without a download."""
+    """Whether a method's arguments give a transformer. A stock name needs no download."""
     backbone, pretrained = arguments.get("backbone"), arguments.get("pretrained")
     if backbone is None and isinstance(pretrained, str):
         if Path(pretrained).expanduser().exists() or not find_stock(pretrained):

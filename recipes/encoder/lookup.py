@@ -34,7 +34,7 @@ Named = Callable[[], tuple[Architecture, nn.Module]]
 
 
 def read_model(model: str | Path, named: Named | None = None) -> StoredEncoder:
-    """What is on the disk wins. `named` builds the backbone that a weights file is for."""
+    """Read any model, preferring one on the disk. `named` builds a weights file's backbone."""
     path, name = Path(model).expanduser(), str(model)
     if name and path.is_dir():
         return _from_folder(path)
@@ -98,7 +98,7 @@ def _from_the_hub(name: str) -> StoredEncoder:
 
 
 def _of_another_library(file: Path, name: str, timms_scheme: str) -> StoredEncoder | None:
-    """None for one of our exports, which has the keys of those libraries too."""
+    """Read timm's or transformers' folder. None for our export, which has their keys too."""
     with reading(name):
         config = json.loads(file.read_bytes())
         if is_an_export(config):

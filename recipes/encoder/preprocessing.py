@@ -22,7 +22,7 @@ _TOLERANCE = 2.5 / 255  # Pillow and torch each round after both passes of a res
 
 
 class Difference(NamedTuple):
-    """The larger of two is the closer to agreement."""
+    """A difference between two preprocessings. The larger of two is the closer to agreement."""
 
     pictures_alike: int
     text: str  # what the other does, as the end of a sentence
@@ -55,7 +55,7 @@ class Preprocessing(NamedTuple):
             raise _cannot_follow(name, difference.text)
 
     def _test_pictures(self) -> list[tuple[Tensor, str]]:
-        """Each with what it means if that is the first to differ."""
+        """Test pictures, each with what it means if that is the first to differ."""
         channels, side = self.inputs.channels, resized_side(self.size, self.crop)
         colour = torch.linspace(40, 200, channels).byte()[:, None, None].repeat(1, side, side)
         pictures = [(colour, "reorders channels, changes colours or adds a border")]
@@ -72,7 +72,7 @@ class Preprocessing(NamedTuple):
 
 
 def measure(processor: Transform, channels: int, name: str) -> Preprocessing:
-    """From what one of Hugging Face's processors does: some do more than their settings say."""
+    """Measure a Hugging Face processor, since some do more than their settings say."""
     ramp = _ramp(channels, 256, 256)
     black, white, seen = map(processor, (torch.zeros_like(ramp), torch.full_like(ramp, 255), ramp))
     size = seen.shape[-1]
@@ -107,7 +107,7 @@ def noise(size: int, inputs: Inputs, count: int = 1) -> Tensor:
 
 
 def as_read(pixels: Tensor) -> Any:
-    """What a library would be given for a file: Pillow's image, or floats for several bands."""
+    """The pixels as a library gets a file: a Pillow image, or floats for several bands."""
     return to_pil_image(pixels) if len(pixels) in (1, 3) else pixels / 255
 
 
@@ -116,7 +116,7 @@ def _ramp(channels: int, height: int, width: int) -> Tensor:
 
 
 def _rounded(values: Tensor) -> list[float]:
-    """To the digits that float32 has kept."""
+    """Round values to the digits that float32 has kept."""
     return [float(f"{value:.6g}") + 0.0 for value in values.tolist()]
 
 

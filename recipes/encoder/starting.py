@@ -29,7 +29,7 @@ def starting_backbone(
     patch_size: int | None,
     args: dict[str, Any] | None,
 ) -> Start:
-    """The arguments are `Method`'s."""
+    """Build or load the backbone that `Method`'s arguments describe."""
     named, size = DEFAULT_BACKBONE if backbone is None else backbone, image_size or USUAL_SIDE
     architecture = Architecture.from_settings(named, size, small_stem, patch_size, args)
     if isinstance(pretrained, str | os.PathLike):

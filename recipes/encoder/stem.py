@@ -53,7 +53,7 @@ def feature_width(
 
 
 def channels_of(backbone: nn.Module, size: int) -> int:
-    """For a user's own: 3 if it takes them, or else the first count that it does take."""
+    """The channels of a user's backbone: 3 if it takes them, or else the first count it takes."""
     for channels in (3, *range(1, MAX_CHANNELS + 1)):
         with suppress(*_WRONG_INPUT):
             _try_on_an_image(backbone, channels, size, torch.contiguous_format)
@@ -62,7 +62,7 @@ def channels_of(backbone: nn.Module, size: int) -> int:
 
 
 def stored_channels(backbone: nn.Module, built: int, weights: dict[str, Tensor]) -> int:
-    """Those that the weights take, for a backbone that was built for `built` of them."""
+    """The input channels of these weights, for a backbone that was built for `built`."""
     for name, layer in backbone.named_modules():
         if isinstance(layer, nn.Conv2d) and layer.in_channels == built and layer.groups == 1:
             stem = weights.get(f"{name}.weight")
@@ -86,7 +86,7 @@ def _find_stem(backbone: nn.Module, size: int, channels: int) -> str | None:
 
 @torch.no_grad()
 def change_channels(backbone: nn.Module, size: int, old: int, new: int, is_trained: bool) -> None:
-    """In place. Trained RGB filters are summed for one channel, and repeated in turn for more."""
+    """Change the stem in place. Trained RGB filters are summed for one channel, or repeated."""
     with suppress(*_WRONG_INPUT):
         _try_on_an_image(backbone, new, size, torch.contiguous_format)
         return

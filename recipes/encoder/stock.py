@@ -31,7 +31,7 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def remove_classifier(model: Any) -> Any:
-    """From one of torchvision's ResNets or ViTs. Returns the last layer of what was there."""
+    """Remove the head of a torchvision ResNet or ViT, and return its last layer."""
     name = "heads" if hasattr(model, "heads") else "fc"
     *_, last = getattr(model, name).modules()
     setattr(model, name, nn.Identity())

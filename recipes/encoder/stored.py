@@ -151,7 +151,7 @@ def prepare_checkpoint(checkpoint: dict[str, Any], name: str) -> None:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Whatever is missing from a file, or is of the wrong kind, means that it is damaged."""
+    """Report a file as damaged if anything in it is missing or of the wrong kind."""
     try:
         yield
     except Refusal:
@@ -179,7 +179,7 @@ def check_weights(weights: Mapping[str, Any], name: str) -> None:
 
 
 def check_fit(model: nn.Module, weights: Mapping[str, Any], name: str, strict: bool = True) -> None:
-    """torch's own error lists every tensor."""
+    """Raise a short error if the weights do not fit. torch's own lists every tensor."""
     own = model.state_dict()
     lazy = {key: weights.get(key) for key, w in own.items() if nn.parameter.is_lazy(w)}
     ours, theirs = (
@@ -205,7 +205,7 @@ def allowed_arguments(backbone: str, args: Any, name: str) -> dict[str, Any]:
 
 
 def check_may_build(backbone: str, name: str) -> None:
-    """Of backbones that are not stock, a file may name only the user's own imported classes."""
+    """Refuse a stored backbone that is not stock, unless it is the user's own imported class."""
     if not is_placeholder(backbone):
         spec = {"backbone": {"class_path": backbone}}
         check_allowed(spec, {"backbone": _OWN_MODULES}, name, _NAME_THE_BACKBONE)

@@ -54,7 +54,7 @@ def _grids(model: nn.Module, weights: dict[str, Tensor]) -> _Grids | None:
 
 
 def stored_side(model: nn.Module, side: int, weights: dict[str, Tensor]) -> int:
-    """That for which the weights are, given a model that was built for `side`."""
+    """The image size that the weights are for, given a model that was built for `side`."""
     own = model.state_dict()
     for key in _TABLES & own.keys() & weights.keys():
         if weights[key].ndim == 3:

@@ -58,7 +58,7 @@ def load_weights(path: Path) -> dict[str, Any]:
 def from_weights(
     content: Mapping[str, Any], architecture: Architecture, model: nn.Module, name: str
 ) -> StoredEncoder:
-    """They may lie under any prefix, such as `state_dict.module.base_encoder.`."""
+    """Find a backbone's weights under any prefix, such as `state_dict.module.base_encoder.`."""
     weights = _backbone_weights(dict(_flat(content)), architecture, model, name)
     size, crop, inputs = usual_preprocessing(architecture, model)
     if architecture.side:
@@ -111,13 +111,13 @@ def _backbone_weights(
 
 
 def _by_prefix(stored: Weights, fewest: float) -> dict[str, Weights]:
-    """What lies under each prefix that has enough of them."""
+    """The weights under each prefix that has enough of them."""
     counts = Counter(key[: at.end()] for key in stored for at in re.finditer(r"^|\.", key))
     return {prefix: weights_below(prefix, stored) for prefix, n in counts.items() if n >= fewest}
 
 
 def _in_timms_layout(weights: Weights, architecture: Architecture, model: nn.Module) -> Weights:
-    """From that of the authors' code, by the filter that timm applies to their published files."""
+    """Convert the authors' weights by the filter that timm applies to their published files."""
     convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
     if architecture.side:
         weights = {_CHUNK.sub("blocks.", key): weight for key, weight in weights.items()}

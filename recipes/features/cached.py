@@ -36,7 +36,7 @@ class CachedFeatures:
         return len(self.entries.lacking(self.rows)) * (4 * self.width + HEADER_BYTES)
 
     def fill(self, progress: str | None, shard: slice = slice(None)) -> None:
-        """Until the cache has all of the `shard`, or takes no more."""
+        """Compute features until the cache has all of the `shard`, or takes no more."""
         with self.entries.filling(shard.start or 0):
             lacking = self.entries.lacking(self.rows[shard])
             for _ in self._compute(lacking, progress, skips_known=True):
@@ -44,7 +44,7 @@ class CachedFeatures:
                     break
 
     def read(self, rows: Indices) -> NDArray[np.float32]:
-        """What the cache lacks is computed now. NaN for an image that cannot be read."""
+        """Read rows, computing what the cache lacks. An unreadable image's row is NaN."""
         values = np.full((len(rows), self.width), np.nan, np.float32)
         for position, kept in enumerate(self.entries.read(rows)):
             if kept is not None:
@@ -60,7 +60,7 @@ class CachedFeatures:
     def _compute(
         self, rows: Indices, progress: str | None, skips_known: bool
     ) -> Iterator[tuple[Indices, NDArray[np.float32]]]:
-        """And add to the cache. An image without a key gets one from its pixels."""
+        """Compute and cache rows. An image without a key gets one from its pixels."""
         extractor, entries, rows = self.extractor, self.entries, rows[self.is_readable[rows]]
         if not len(rows):
             return

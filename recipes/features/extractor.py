@@ -51,7 +51,7 @@ class Extractor:
     def for_fitting(
         cls, encoder: Encoder, like: Images, options: DataOptions, device: torch.device
     ) -> "Extractor":
-        """With the encoder's input settings, and a range for these images if it has none."""
+        """An extractor with the encoder's input settings, and a measured range if it has none."""
         resolved, sample = _resolved(encoder, like, options, keeps_measured=True)
         if resolved.range_is_measured:
             warnings.warn(
@@ -65,7 +65,7 @@ class Extractor:
     def for_each_image(
         cls, encoder: Encoder, like: Images, options: DataOptions, device: torch.device
     ) -> "Extractor":
-        """With which no image's features depend on the others."""
+        """An extractor with which no image's features depend on the other images."""
         resolved, sample = _resolved(encoder, like, options)
         inputs, own = resolved.inputs, encoder.inputs
         if options.intensity is None:
@@ -103,7 +103,7 @@ class Extractor:
 
     @property
     def identity(self) -> list[int]:
-        """What a checkpoint keeps of its teacher. Unlike `fingerprint`, it outlasts an upgrade."""
+        """A teacher's key in a checkpoint. Unlike `fingerprint`, it outlasts an upgrade."""
         return [key_of(sorted(self._weights_keys)), self.encoder.image_size]
 
     @cached_property
@@ -113,12 +113,12 @@ class Extractor:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
-        """From squares of the encoder's size, on any device, to features on ours."""
+        """Compute features on our device, from squares of the encoder's size on any device."""
         images = normalise(upload(pixels, self.device), self.inputs)
         return self.encoder.model.to(self.device)(images)
 
     def features(self, images: Images, progress: str | None) -> tuple[Tensor, Indices]:
-        """In memory: those of the readable images, and their indices."""
+        """Compute the readable images' features in memory, and return their indices too."""
         features = torch.empty(len(images), self.width)
         readable = np.zeros(len(images), bool)
         with self.in_use():
@@ -149,7 +149,7 @@ class Extractor:
             yield
 
     def checked(self, pixels: Tensor, row_of: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Their features on the CPU, or `row_of` them."""
+        """Compute features on the CPU, or `row_of` them, and refuse NaN and infinity."""
         features = self.encode(pixels).float().cpu()
         rows = row_of(features) if row_of else features
         if not (features.isfinite().all() and rows.isfinite().all()):

@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """Without TF32, which cuDNN uses by default and which moves features by about 1e-3."""
+    """Turn off TF32, which cuDNN uses by default and which moves features by about 1e-3."""
     backends: Any = torch.backends
     switches = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
     reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]

@@ -31,7 +31,7 @@ class Fitted(NamedTuple):
 
 
 class Guesses(NamedTuple):
-    """For each image."""
+    """A classifier's answer for each image."""
 
     guess: Tensor  # its likeliest class
     probability: Tensor  # of that class
@@ -48,7 +48,7 @@ class Guesses(NamedTuple):
 
 
 def scaling(features: Tensor) -> tuple[Tensor, Tensor]:
-    """What to subtract and divide by, for rows of about unit length.
+    """The shift and the divisor that give the features rows of about unit length.
 
     Each feature's own variance is averaged with the typical one, so a near-constant feature is not
     blown up. Both steps are linear, and so fold into the classifier.
@@ -59,7 +59,7 @@ def scaling(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def class_weights(labels: Tensor, classes: int) -> Tensor:
-    """With which each class counts the same, and the images' mean weight is 1."""
+    """Weights with which each class counts the same, and the images' mean weight is 1."""
     counts = labels.bincount(minlength=classes)
     return len(labels) / (counts.count_nonzero() * counts.clamp(min=1))
 
@@ -74,7 +74,7 @@ def fit_logistic(
     balanced: bool = False,
     progress: Progress = silent,
 ) -> Fitted:
-    """By default with the penalty that gives held-out `groups` of these rows the least loss."""
+    """Fit a regression, by default with the penalty that is best on held-out `groups`."""
     logits = len(labels) * len(classes)
     is_small = features.numel() <= _MAX_DOUBLE_VALUES and logits <= _MAX_DOUBLE_LOGITS
     features = features.double() if is_small else features.float()
@@ -120,7 +120,7 @@ def _along_principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class _Problem:
-    """Each row ends in a 1, so that a solution has each class's weights and then its bias."""
+    """A regression's data. Each row ends in a 1, so that a solution's last column is the bias."""
 
     rows: Tensor
     labels: Tensor
@@ -144,7 +144,7 @@ class _Problem:
         return total
 
     def solve(self, penalty: float, start: Tensor, tolerance: float, progress: Progress) -> Tensor:
-        """The bias has no penalty. A class without a row is never the answer."""
+        """Solve the regression. The bias has no penalty, and a class without a row never wins."""
         present, labels = self.labels.unique(return_inverse=True)
         problem, count = replace(self, labels=labels), len(self.rows)
         # L-BFGS sees the weights in units of their curvature, which saves most iterations.
@@ -181,7 +181,7 @@ class _Problem:
 
 
 def _best_penalty(problem: _Problem, masks: list[Tensor], progress: Progress) -> float:
-    """From strong to weak, each starting at the last one's solution, until the loss rises.
+    """Try penalties from strong to weak, each from the last solution, until the loss rises.
 
     Its time grows with the square of the classes, so of very many it takes a sample.
     """

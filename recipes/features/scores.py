@@ -30,22 +30,22 @@ def majority(labels: Tensor) -> float:
 
 
 def scores(
-    judge: str, guesses: Tensor, labels: Tensor, groups: Indices, classes: Sequence[str]
+    kind: str, guesses: Tensor, labels: Tensor, groups: Indices, classes: Sequence[str]
 ) -> dict[str, Any]:
-    """Under keys that start with `judge`. A class without an image has only its count."""
+    """A classifier's scores, under keys that start with `kind`. An empty class has no recall."""
     is_right = guesses == labels
     counts, hits = (side.bincount(minlength=len(classes)) for side in (labels, labels[is_right]))
     by_class = zip(classes, hits.tolist(), counts.tolist(), strict=True)
     recalls = {name: right / count for name, right, count in by_class if count}
     accuracy = int(is_right.sum()) / len(labels)
     return {
-        f"{judge}_images": len(labels),
-        f"{judge}_top1": accuracy,
-        f"{judge}_interval": interval(accuracy, groups),
-        f"{judge}_balanced": sum(recalls.values()) / len(recalls),
-        f"{judge}_majority": majority(labels),
-        f"{judge}_per_class": recalls,
-        f"{judge}_counts": dict(zip(classes, counts.tolist(), strict=True)),
+        f"{kind}_images": len(labels),
+        f"{kind}_top1": accuracy,
+        f"{kind}_interval": interval(accuracy, groups),
+        f"{kind}_balanced": sum(recalls.values()) / len(recalls),
+        f"{kind}_majority": majority(labels),
+        f"{kind}_per_class": recalls,
+        f"{kind}_counts": dict(zip(classes, counts.tolist(), strict=True)),
     }
 
 
@@ -54,7 +54,7 @@ def describe_interval(low: float, high: float) -> str:
 
 
 def describe_counts(counts: Mapping[str, tuple[int, int]]) -> str:
-    """For a summary, from `Splits.class_counts`."""
+    """Describe `Splits.class_counts` for a summary."""
     rarest = sorted(counts.items(), key=lambda item: sum(item[1]))
     classes = [f"{name} {training:,} + {scored:,}" for name, (training, scored) in rarest]
     return f"training + scored images, the rarest first: {some_of(classes, shown=10)}"

@@ -17,7 +17,7 @@ def byol_loss(predictions: Tensor, targets: Tensor) -> Tensor:
 
 
 class BYOL(TeacherMethod):
-    """From one view, predict the teacher's embedding of the other.
+    """Predict the teacher's embedding of one view from the other view.
 
     Args:
         hidden_dim: The hidden width of the projector and the predictor.

@@ -36,7 +36,7 @@ def distillation_loss(
 
 
 class Distillation(Method):
-    """From a view of an image, predict a teacher's features. It needs no labels.
+    """Predict a teacher's features from a view of an image. It needs no labels.
 
     Args:
         teacher: Any model: a checkpoint, an export, a weights file or a pretrained name.
@@ -78,7 +78,7 @@ class Distillation(Method):
         self._build_head(1)
 
     def _build_head(self, width: int) -> None:
-        """The teacher's width is known only once it is opened, or from stored weights."""
+        """Build the head, once the teacher or the stored weights have shown its width."""
         with from_the_runs_seed():
             self.head = nn.Linear(self.width, width)
         self.register_buffer("mean", torch.zeros(width))
@@ -158,7 +158,7 @@ class Distillation(Method):
         return targets
 
     def loss(self, views: list[Tensor], labels: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
-        """`targets` are the teacher's features: of each view, or else of the whole images."""
+        """The loss against `targets`: the teacher's features of each view, or of whole images."""
         features = [self(view) for view in views]
         targets = targets if self._is_online else targets * len(views)
         losses = [

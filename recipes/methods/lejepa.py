@@ -34,7 +34,7 @@ def sigreg_loss(embeddings: Tensor, directions: Tensor) -> Tensor:
 
 @in_float32
 def lejepa_loss(embeddings: Tensor, whole: list[bool], directions: Tensor, weight: float) -> Tensor:
-    """Each view's distance from the mean of the `whole` ones, and SIGReg."""
+    """The distance of each view from the mean of the `whole` ones, mixed with SIGReg."""
     centres = torch.stack([view for view, counts in zip(embeddings, whole, strict=True) if counts])
     distance = (embeddings - centres.mean(dim=0)).square().mean()
     return (1 - weight) * distance + weight * sigreg_loss(embeddings, directions)

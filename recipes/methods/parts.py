@@ -25,7 +25,7 @@ def mlp(*widths: int, last_norm: bool = False, last_bias: bool = True) -> nn.Seq
 
 @contextmanager
 def from_the_runs_seed() -> Iterator[None]:
-    """For weights that are drawn once the data is known.
+    """Seed torch for a while, for weights that are drawn once the data is known.
 
     DDP has seeded torch again by then and one device has not, yet both must start alike.
     """

@@ -17,7 +17,7 @@ from recipes.support.limits import MAX_WIDTH, check_sizes
 def nt_xent_loss(
     first: Tensor, second: Tensor, temperature: float, *, rank: int | None = None
 ) -> Tensor:
-    """Each view must pick its partner out from all the other views of the batch.
+    """NT-Xent: each view must pick its partner out from all the other views of the batch.
 
     With a `rank`, these are that process's images, and the others' views are candidates too.
     """

@@ -10,7 +10,7 @@ _OLD_HEADER = "# lightning.pytorch=="  # of a config that `fit` wrote in format 
 
 
 def keep_old_defaults(arguments: Settings) -> None:
-    """Those of MoCo v3 and of MAE, which also hold for a subclass of either."""
+    """Write out the earlier defaults of MoCo v3 and MAE, and of their subclasses."""
     if "stable_vit" in arguments:
         arguments.setdefault("predictor_end", "bias")
     if "stable_vit" in arguments or "decoder_depth" in arguments:

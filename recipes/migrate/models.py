@@ -29,7 +29,7 @@ def _add_working_dir(checkpoint: Checkpoint) -> None:
 
 
 def _add_input_settings(record: dict[str, Any]) -> None:
-    """Without a range, even a null one, an encoder has seen 8-bit RGB at each file's own depth."""
+    """Complete an encoder without a range, which has seen RGB at each file's declared depth."""
     if "intensity" not in record:
         defaults = {"channels": 3, "mean": list(MEAN), "std": list(STD)}
         record |= defaults | record | {"intensity": None, "declared_depth": True}
@@ -90,7 +90,7 @@ def _complete_run(checkpoint: Checkpoint) -> None:
 
 
 def _complete_best(checkpoint: Checkpoint) -> None:
-    """Its score came with no id of its run, and no checksum of its images."""
+    """Complete a best score, which had no id of its run and no checksum of its images."""
     if isinstance(checkpoint.get("best"), list):
         checkpoint["best"] += ["", None]
 
@@ -144,7 +144,7 @@ def migrate_checkpoint(checkpoint: Checkpoint, name: str) -> None:
 
 
 def migrate_export(config: dict[str, Any], name: str) -> None:
-    """Its `config.json`. Format 1 had no checksum."""
+    """Migrate an export's `config.json`. Format 1 had no checksum."""
     steps: Migrations = {
         2: [lambda old: old.update(sha256=None)],
         3: [

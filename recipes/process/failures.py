@@ -24,7 +24,7 @@ _SPAWNED_REFUSAL = re.compile(r"^(?:toolkit|recipes)\.[\w.]+: (.*)\Z", re.MULTIL
 
 @contextmanager
 def as_bad_setting(kind: type) -> Iterator[None]:
-    """Around a constructor. If it is a library's, a value that it rejects is a setting."""
+    """Report a value that a library's constructor rejects as a wrong setting."""
     try:
         yield
     except Exception as error:
@@ -85,7 +85,7 @@ def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
 
 
 def lost_process(error: BaseException) -> str | None:
-    """What died, if that is what `error` comes from."""
+    """Say which process died, if that is what `error` comes from."""
     text = f"{type(error).__name__}: {error}" if isinstance(error, RuntimeError) else ""
     if _LOST_WORKER.search(text):
         return "a data worker died, perhaps for lack of memory or /dev/shm: lower data.num_workers"

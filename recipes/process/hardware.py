@@ -51,7 +51,7 @@ def check_usable(device: torch.device) -> None:
 def describe_machine(
     device: torch.device, precision: str, workers: int | None, ranks: int = 1
 ) -> str:
-    """`workers` is None for images that are kept in memory."""
+    """Describe the machine for a summary. `workers` is None for images in memory."""
     loading = "the images in memory" if workers is None else counted(workers, "loader worker")
     if ranks == 1:
         return f"{device_name(device)}, {precision}, {loading}"

@@ -57,7 +57,7 @@ class RankWatcher(threading.Thread):
                     os._exit(FAILED)
 
     def end(self) -> bool:
-        """After a failure. Returns whether SIGTERM had ended one of the ranks."""
+        """End the other ranks after a failure. Return whether SIGTERM had ended one of them."""
         self._over.set()
         if self.launcher is not None and os.name == "posix":
             atexit.register(signal.alarm, _TO_SAVE)  # NCCL may wait for the dead at exit

@@ -27,7 +27,7 @@ def exit_unless_training(*_: Any) -> None:
 
 @contextmanager
 def _handling(signum: int, handler: Callable[..., None]) -> Iterator[None]:
-    """A handler of the user's own stays, and only the main thread can set one."""
+    """Set a signal's handler for a while, unless the user has one or this is another thread."""
     before = signal.getsignal(signum)
     is_free = before in (signal.SIG_DFL, signal.SIG_IGN)
     if not is_free or threading.current_thread() is not threading.main_thread():
@@ -42,7 +42,7 @@ def _handling(signum: int, handler: Callable[..., None]) -> Iterator[None]:
 
 @contextmanager
 def supervised(launcher: Launcher = None, requeue_on: int | None = slurm.SIGNAL) -> Iterator[None]:
-    """`launcher` is that of the Trainer that is about to run, if it has one."""
+    """Answer signals and lost processes. `launcher` is that of the Trainer about to run."""
     pid, received = os.getpid(), set()
 
     def on_sigterm(*_: Any) -> None:
@@ -53,7 +53,7 @@ def supervised(launcher: Launcher = None, requeue_on: int | None = slurm.SIGNAL)
             exit_unless_training()
 
     def on_requeue(*_: Any) -> None:
-        """With this in place, Lightning installs none of its own, which saves in mid-step."""
+        """Save and requeue. This keeps Lightning's handler out, which would save in mid-step."""
         received.add("requeue")
         if handles_sigterm():
             return signal.raise_signal(signal.SIGTERM)

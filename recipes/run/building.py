@@ -21,7 +21,7 @@ from toolkit.support.lightning_arguments import as_parsed_arguments
 
 
 class _Instantiator:
-    """It is a class since an optimizer's factory keeps it, and ddp_spawn pickles that."""
+    """Builds the parser's classes. An optimizer's factory keeps it, so it must be picklable."""
 
     def __init__(self, data_objects: dict[str, Any]) -> None:
         self.data_objects = data_objects

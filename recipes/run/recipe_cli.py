@@ -103,14 +103,13 @@ class RecipeCLI(LightningCLI):
         arguments, request = self.arguments, self.request
         if arguments.wants_help:
             self._print_help()
+        if request.depends_on_backbone:
+            request.has_transformer = self._has_transformer()
         config = self._parse(request.words())
         self.folder, is_fixed = run_dir.choose(
             config.run_dir, config.trainer.default_root_dir, arguments.name, arguments.fingerprint
         )
         if request.look_for_run(self.folder if is_fixed else None, config.ckpt_path):
-            config = self._parse(request.words())
-        if request.depends_on_backbone and self._has_transformer(config):
-            request.has_transformer = True
             config = self._parse(request.words())
         edits = request.view_edits(arguments_of(self._dump(config).get("data")).get("views"))
         if edits or arguments.flags:
@@ -140,13 +139,13 @@ class RecipeCLI(LightningCLI):
         return without(self._section(parse_config(text, "the run's config")), _OF_A_SUBCOMMAND)
 
     def _typical_settings(self) -> Settings:
-        """All settings of a run with this method, from which an error suggests one."""
+        """The settings of a run with this method, from which an error suggests one."""
         with suppress(ArgumentError):
             return self._section(self.parser.parse_args(self.request.typical_words())).as_dict()
         return {}
 
-    def _has_transformer(self, config: Namespace) -> bool:
-        model = config.model.init_args.clone()
+    def _has_transformer(self) -> bool:
+        model = self._parse(self.request.words(for_backbone=True)).model.init_args.clone()
         building.name_own_backbone(model)
         arguments = model.as_dict() | self.arguments.objects_in("model")
         try:

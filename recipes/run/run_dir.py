@@ -37,7 +37,7 @@ def choose(given: Any, root: Any, name: str, command: str) -> tuple[Path, bool]:
 
 
 def job_folder(root: Path, name: str, command: str) -> Path | None:
-    """Under SLURM, a folder that this command finds again after a requeue, and no other does."""
+    """A folder that only this command finds again after a SLURM requeue, or None."""
     if not slurm.is_active():
         return None
     folder = root / f"{name}-{slurm.run_id(command)}"
@@ -46,7 +46,7 @@ def job_folder(root: Path, name: str, command: str) -> Path | None:
 
 @contextmanager
 def claim(folder: Path, expected: str | None) -> Iterator[None]:
-    """It must be empty or a run's own. `expected` is the `checkpoint_stamp` that was read."""
+    """Lock a folder that is empty or a run's own. `expected` is the stamp that was read."""
     _check_is_ours(folder)  # before the lock, which may be another program's file
     with claimed(folder, folder / ".lock"):
         if checkpoint_stamp(folder) != expected:
@@ -63,7 +63,7 @@ def claim(folder: Path, expected: str | None) -> Iterator[None]:
 
 
 def note_checkpoint(folder: Path) -> None:
-    """Once the folder holds a model or a finished run, no new run may replace that."""
+    """Note that the folder holds a model or a finished run, which no new run may replace."""
     if (folder / CHECKPOINT).exists() or has_finished(folder):
         (folder / _UNSAVED).unlink(missing_ok=True)
 

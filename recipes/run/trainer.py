@@ -34,7 +34,7 @@ from toolkit.errors import BadValue
 def trainer_settings(
     parts: Namespace, stored: StoredRun | None, record: RunRecord | None, can_rescue: bool
 ) -> dict[str, Any]:
-    """What a recipe adds to `parts.trainer`. Only a fit has a `record`, and writes files."""
+    """The settings that a recipe adds to `parts.trainer`. Only a fit has a `record`."""
     settings, plugins = parts.trainer, as_list(parts.trainer.plugins)
     callbacks, precision = _callbacks(parts, record, can_rescue), settings.precision
     if precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):

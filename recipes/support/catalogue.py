@@ -31,7 +31,7 @@ def packaged_name(path: Path) -> str | None:
 
 
 def summaries() -> dict[str, str]:
-    """Each packaged config's first line."""
+    """The first line of each packaged config."""
     texts = {name: path.read_text(encoding="utf-8") for name, path in packaged().items()}
     return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}
 

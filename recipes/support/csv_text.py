@@ -25,5 +25,5 @@ def _cell(value: object) -> object:
 
 
 def as_text(name: str) -> str:
-    """With an apostrophe in front, if a spreadsheet would run it as a formula."""
+    """Put an apostrophe before a name that a spreadsheet would run as a formula."""
     return f"'{name}" if _FORMULA.match(name) and not _NUMBER.fullmatch(name) else name

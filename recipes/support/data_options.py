@@ -18,7 +18,7 @@ _dashes, _section = ContextVar("dashes", default=""), ContextVar("section", defa
 
 
 def option(name: str) -> str:
-    """As the running command takes it: `--data.labels`, `data.labels`, `--labels` or `labels`."""
+    """Spell an option as the running command takes it, such as `--data.labels` or `labels`."""
     if name == "root" and not _section.get():
         return "the images"
     return f"{_dashes.get()}{_section.get()}{name}"
@@ -96,12 +96,12 @@ class DataOptions:
         return None if self.split_column == NO_COLUMN else self.split_column
 
     def eval_crop_for(self, own_crop: float, own: inputs.Inputs) -> float:
-        """For a model with those settings. A new mode that keeps the whole image crops nothing."""
+        """The crop for a model with these settings. A new mode for whole images crops nothing."""
         wants_all = self.crop_mode in ("squash", "border") and self.crop_mode != own.crop_mode
         return self.eval_crop or (1.0 if wants_all else own_crop)
 
     def checked_root(self, given: Any) -> Any:
-        """`as_root(given)`, if these options suit it."""
+        """Return `as_root(given)`, if these options suit it."""
         root = as_root(given)
         if is_named(root) and (
             self.val_root or self.labels or self.names_a_column or self.labelled is False

@@ -13,7 +13,7 @@ def png_url(png: io.BytesIO) -> str:
 
 
 def image_url(pixels: Tensor, max_side: int) -> str:
-    """Of other counts of channels than 1 and 3, red, green and blue each show a third."""
+    """An image as a data URL. Of several bands, red, green and blue each show a third."""
     if len(pixels) not in (1, 3):
         thirds = adaptive_avg_pool1d(to_dtype(pixels, scale=True).flatten(1).T, 3)
         pixels = thirds.T.unflatten(1, pixels.shape[1:])

@@ -22,7 +22,7 @@ Ranges = Sequence[float] | Sequence[Sequence[float]]
 
 
 class Resizing(NamedTuple):
-    """That of pretrained weights: the whole image is resized, and then its centre is cut out."""
+    """How pretrained weights resize: first the whole image, and then its centre is cut out."""
 
     interpolation: str
     squash: bool = False  # to a square, in place of keeping its shape
@@ -61,14 +61,14 @@ class Inputs:
 
     @classmethod
     def for_channels(cls, channels: int) -> Self:
-        """With ImageNet's mean and std, which are averaged where there is no red, green or blue."""
+        """Inputs with ImageNet's mean and std, which are averaged for other counts than 3."""
         if channels == 3:
             return cls()
         return cls(channels, None, (0.449,) * channels, (0.226,) * channels)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], name: str) -> Self:
-        """From a checkpoint's record of its encoder, or from an export's config."""
+        """Read the inputs from a checkpoint's record of its encoder, or from an export's config."""
         prefix = f"{name} is damaged: its "
         channels = checked_channels(stored["channels"], prefix)
         is_unknown = stored["mean"] == stored["std"] == []
@@ -98,7 +98,7 @@ class Inputs:
         return replace(self, mean=mean, std=std)
 
     def with_crop_mode(self, mode: str | None, prefix: str = "") -> Self:
-        """As they are, for None."""
+        """A copy with this crop mode, or the same inputs for None."""
         if checked_crop_mode(mode, prefix) is None:
             return self
         if mode == "center" and self.resizing is None:
@@ -108,7 +108,7 @@ class Inputs:
 
     @property
     def eval_resizing(self) -> Resizing:
-        """That of the pretrained weights, or else the closest to what is done without one."""
+        """The resizing of the pretrained weights, or else the closest to our own."""
         return self.resizing or Resizing("bilinear")
 
     @property
@@ -129,7 +129,7 @@ class Inputs:
 
     @property
     def ranges(self) -> list[Any] | None:
-        """`intensity` as a config spells it: one pair if all channels share it."""
+        """The `intensity` as a config spells it: one pair if all channels share it."""
         pairs = [list(pair) for pair in self.intensity or ()]
         return pairs[0] if len(set(self.intensity or ())) == 1 else pairs or None
 
@@ -145,7 +145,7 @@ class Inputs:
 
 
 def spelt(numbers: Any) -> str:
-    """As an option takes them."""
+    """Spell numbers as an option takes them."""
     if isinstance(numbers, Sequence):
         return f"[{','.join(map(spelt, numbers))}]"
     return np.format_float_positional(numbers, precision=7, fractional=False, trim="-")
@@ -199,7 +199,7 @@ def _checked_resizing(stored: Any, prefix: str) -> Resizing | None:
 def _for_each_channel(
     given: Any, channels: int | None, name: str, kind: str, shape: tuple[int, ...]
 ) -> np.ndarray:
-    """While the count of channels is unknown, any count passes."""
+    """Give a value for each channel. While the channels are unknown, any count passes."""
     try:
         values = np.asarray(given, float)
     except (TypeError, ValueError):

@@ -20,7 +20,7 @@ def check_sizes(limit: int, **settings: int) -> None:
 
 
 def check_settings(*rows: tuple[str, object, bool, str]) -> None:
-    """Each row is a name, its value, whether that is valid, and what it must be."""
+    """Check rows of a name, its value, whether that is valid, and what it must be."""
     for name, value, valid, expected in rows:
         if not valid:
             raise BadValue(f"{name} must be {expected}, got {value!r}")

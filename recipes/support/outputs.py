@@ -73,7 +73,7 @@ class NewFile:
 
     @property
     def progress_prefix(self) -> str:
-        """For files beside it, which are kept until it is whole."""
+        """The prefix of the files that are kept beside the output until it is whole."""
         return f".{self.path.name}.progress-"
 
     @contextmanager
@@ -139,7 +139,7 @@ class NewFolder:
                     _publish(self.unfinished / name, self.folder / name)
 
     def discard(self) -> None:
-        """With any files that were published without the last, as a kill may leave them."""
+        """Remove the unfinished files, and any that a kill left published without the last."""
         if not (self.unfinished.is_symlink() or (self.folder / self.names[-1]).exists()):
             for name in self.names:
                 if _are_one_file(self.unfinished / name, self.folder / name):
@@ -148,12 +148,12 @@ class NewFolder:
 
 
 def claim_export(output: str | Path) -> AbstractContextManager[NewFolder]:
-    """The folder may hold other files, but none of an export's: an old ONNX file would pass."""
+    """Claim a folder. It may hold no file of an export: an old ONNX file would pass as new."""
     return _claim_folder(output, _EXPORT, "export", "")
 
 
 def claim_report(output: str | Path) -> AbstractContextManager[NewFolder]:
-    """It may share its folder with an export."""
+    """Claim a report's folder, which may hold an export too."""
     return _claim_folder(output, _REPORT, "report", ".report")
 
 

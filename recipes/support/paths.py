@@ -69,7 +69,7 @@ def describe(root: Any) -> str:
 
 
 def shard_files(root: Path) -> list[Path]:
-    """Of a folder, a pattern or one file."""
+    """The shards in a folder, those that match a pattern, or one file."""
     found: Iterable[Path] = root.rglob("*") if root.is_dir() else [root]
     if not root.exists():
         found = map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
@@ -77,7 +77,7 @@ def shard_files(root: Path) -> list[Path]:
 
 
 def check_model_file(model: str | Path) -> None:
-    """Any other name may be a pretrained model's."""
+    """Refuse a model's file that is missing. Any other name may be a pretrained model's."""
     path = Path(model).expanduser()
     if path.suffix.lower() in MODEL_FILES and not path.exists():
         raise MissingFile(f"there is no checkpoint {path}")

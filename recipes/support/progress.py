@@ -12,7 +12,7 @@ def silent(_: str) -> None:
 
 
 def slow_progress(title: str) -> Progress:
-    """It prints a line every five seconds, so quick work prints none, and a log shows it too."""
+    """A reporter that prints a line every five seconds, so that quick work prints none."""
     printed = time.monotonic()
 
     def show(stage: str) -> None:

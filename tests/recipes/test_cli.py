@@ -204,7 +204,7 @@ def test_options_win_wherever_they_stand(flag):
     options = ["--model.temperature=0.9", "--data.global_batch_size=4"]
     cli = runner_for([*options, flag, "quickstart", f"{flag}=more.yaml"])
     assert cli.model.temperature == 0.9
-    assert (cli.datamodule.global_batch_size, cli.datamodule.options.holdout) == (4, 0.3)
+    assert (cli.settings["data"]["global_batch_size"], cli.datamodule.options.holdout) == (4, 0.3)
 
 
 def test_the_help_is_one_screen_of_real_options_and_needs_no_torch(capsys):
@@ -247,7 +247,9 @@ def test_a_config_as_windows_saves_it_gives_the_same_run():
     Path("mine.yaml").write_bytes(f"\ufeff# café\r\n{text}".encode())
     clean, mine = (runner_for(["--config", name]) for name in ("quickstart", "mine.yaml"))
     assert mine.settings == clean.settings | {
-        "data": clean.settings["data"] | {"shrink_batch": False}
+        "data": clean.settings["data"] | {"shrink_batch": False},
+        "pixel_baseline": False,
+        "trust_ratios": {"every_n_steps": 50},
     }
     assert_same(mine.model.parameters(), clean.model.parameters())
 

@@ -58,7 +58,7 @@ def test_frozen_statistics_stay_and_the_heads_move(name):
     method = build(name, "resnet_mini", freeze_batch_norm=True)
     before = statistics(method)
     if name == "Supervised":
-        method._set_classes(["a", "b"])
+        method.set_classes(["a", "b"])
     method.eval().train()
     method.loss(list(torch.randn(2, 4, 3, 16, 16)), torch.tensor([0, 1, 0, 1]))[0].backward()
     moved = {

@@ -48,8 +48,7 @@ def test_trains_in_bf16_and_loads_from_its_checkpoint(name, backbone, images):
 @pytest.mark.parametrize("width", [4, 16])
 def test_channels_last_gives_the_gradients_of_float64_however_narrow_the_resnet(width):
     settings = {"backbone_args": {"channels": [width] * 4}, "channels_last": True}
-    with pytest.warns(UserWarning, match="channels_last is off") if width < 16 else nullcontext():
-        model = build("SimCLR", "resnet_mini", **settings)
+    model = build("SimCLR", "resnet_mini", **settings)
     assert model.backbone.conv1.weight.is_contiguous() == (width < 16)
     exact, pixels = deepcopy(model.backbone).double(), torch.randn(8, 3, 16, 16)
     model(pixels).square().mean().backward()

@@ -152,8 +152,6 @@ def test_predict_gives_each_images_features_in_order(classifier):
 
 
 def test_what_is_missing_is_named(images):
-    with pytest.raises(Refusal, match="ImageData: give one to the Trainer as datamodule"):
-        trainer().fit(build("SimCLR"), DataLoader(torch.zeros(4, 3, 16, 16)))
     (alone := data(images)).setup("fit")
     assert len(next(iter(alone.val_dataloader()))[1]) == 8
     with pytest.raises(Refusal, match="in place of its loader"):

@@ -2,18 +2,15 @@
 
 import threading
 from dataclasses import fields
-from functools import reduce
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import Dataset
-from torchvision.transforms import v2
 
 from recipes.augment import Augment
 from recipes.cli import main
 from recipes.cli.commands import DATA_OPTIONS
-from recipes.config.merge import merge
 from recipes.data import ImageData
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
@@ -29,34 +26,17 @@ BYOL = "cifar10/byol_resnet18"  # whose two views differ
 SHORT = {"max_steps": 1, "enable_progress_bar": False}
 
 
-@pytest.mark.parametrize(
-    ("layers", "merged"),
-    [
-        ([{"a": {"b": 1, "c": 2}}, {"a.b": 3}], {"a": {"b": 3, "c": 2}}),
-        ([{"a": {"b": 1}}, {"a": None}], {"a": None}),
-        ([{"a": [{"b": 1}, {"b": 2}]}, {"a": [{"c": 3}, {}]}], {"a": [{"c": 3}, {}]}),
-        ([{"a": [1]}, {"a+": 2}], {"a": [1, 2]}),
-        ([{"views": [{"b": 1}, {}]}, {"views.b": 0}], {"views": [{"b": 0}, {"b": 0}]}),
-        ([{"views": [{"b": 1}, {}]}, {"views.1.b": 0}], {"views": [{"b": 1}, {"b": 0}]}),
-        ([{"backbone_args": {"a": 1}}, {"backbone_args": {"b": 2}}], {"backbone_args": {"b": 2}}),
-        ([{"model": {"init_args": {"a": 1}}}, {"model.b": 2}], {"model": {"a": 1, "b": 2}}),
-    ],
-)
-def test_a_dict_changes_its_keys_and_anything_else_replaces(layers, merged):
-    assert reduce(merge, layers, {}) == merged
-
-
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_a_list_of_views_replaces_the_configs_whatever_its_length(count, images):
     views = f"--data.views={[{'grey': 0.5}] * count}"
     data = runner_for(tiny(images, views, config=BYOL)).datamodule
-    assert data.views == [Augment(32, grey=0.5)] * count
+    assert data.images.plan.views == [Augment(32, grey=0.5)] * count
 
 
 @pytest.mark.parametrize(("option", "greys"), [("grey", [0, 0]), ("0.grey", [0, 0.2])])
 def test_a_view_option_changes_all_views_and_an_index_picks_one(option, greys, images):
     data = runner_for(tiny(images, f"--data.views.{option}=0", config=BYOL)).datamodule
-    assert [view.grey for view in data.views] == greys
+    assert [view.grey for view in data.images.plan.views] == greys
 
 
 def test_an_index_past_the_views_is_an_error(images):
@@ -76,7 +56,11 @@ def test_finetune_takes_the_models_size_and_shrinks_its_batch_to_the_images():
     words = ["--config=finetune", f"--model.pretrained={MODEL}", f"--data.root={root}"]
     runner = run([*words, "--trainer.max_steps=1", "--trainer.enable_progress_bar=false"])
     data = runner.datamodule
-    assert (data.image_size, data.eval_crop) == (start.image_size, start.eval_crop) != (224, 1)
+    assert (
+        (runner.model.image_size, runner.model.eval_crop)
+        == (start.image_size, start.eval_crop)
+        != (224, 1)
+    )
     assert data.batch_size == len(data.training_images) < 16
     with pytest.raises(Refusal, match="fewer than one global batch of 16"):
         run([*words, "--data.batch_size=16"])
@@ -87,12 +71,11 @@ class Inverting(Augment):
         return -super().__call__(*args, **kwargs)
 
 
-@pytest.mark.parametrize("view", [Inverting(), v2.RandomHorizontalFlip()])
-def test_a_view_that_would_never_be_called_is_an_error(view, images):
-    with pytest.raises(Refusal, match="would never be called"):
-        ImageData(images, views=[view, view])
-    with pytest.raises(Refusal, match="would never be called"):
-        fit("quickstart", data={"root": images, "views": [view, view]})
+def test_a_view_that_would_never_be_called_is_an_error(images):
+    with pytest.raises(Refusal, match="an Augment itself or a transform"):
+        ImageData(images, views=[Inverting()] * 2)
+    with pytest.raises(Refusal, match="an Augment itself or a transform"):
+        fit("quickstart", data={"root": images, "views": [Inverting()] * 2})
 
 
 def test_linear_evaluation_of_random_weights_is_an_error(images):

@@ -56,7 +56,10 @@ def test_old_defaults_hold_for_what_was_stored_with_them():
     models.append(runner_for([f"--config={first / 'config.yaml'}"]).model)
     assert all(model.predictor[-1].bias is not None for model in models)
     assert (
-        runner_for([f"--config={STORED / 'muon/config.yaml'}"]).datamodule.global_batch_size == 16
+        runner_for([f"--config={STORED / 'muon/config.yaml'}"]).settings["data"][
+            "global_batch_size"
+        ]
+        == 16
     )
 
 

@@ -55,7 +55,7 @@ class BufferBackup:
         return place not in self._still or self._still[place] != _stamp(buffer)
 
     def _buffers(self) -> Iterator[tuple[Place, Tensor]]:
-        """Afresh each time, as a module may replace one."""
+        """List the buffers afresh each time, as a module may replace one."""
         for layer in self._layers:
             for name, buffer in layer._buffers.items():
                 if buffer is not None and _can_be_restored(buffer):
@@ -63,7 +63,7 @@ class BufferBackup:
 
 
 def _can_be_restored(buffer: Tensor) -> bool:
-    """An expanded tensor cannot be written to, so it has not moved either."""
+    """Whether a buffer can be written to. An expanded one cannot, so it has not changed."""
     if is_lazy(buffer) or buffer.is_inference() or buffer.layout is not torch.strided:
         return False
     return buffer.is_contiguous() or 0 not in buffer.stride()

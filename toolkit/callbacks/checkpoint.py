@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from toolkit.callbacks.polling import Voter, poll
+from toolkit.callbacks.polling import SharedFlags, poll
 from toolkit.checkpoint.io import DirectCheckpointIO
 from toolkit.errors import BadValue, ExistingFile
 from toolkit.support import lightning_internals as internals
@@ -23,7 +23,7 @@ from toolkit.support.devices import upload
 from toolkit.support.files import errors_naming, partial_path
 
 
-class SafeCheckpoint(Voter, Checkpoint):
+class SafeCheckpoint(SharedFlags, Checkpoint):
     """Keeps `last.ckpt`: after each epoch, at intervals, when the run ends, and on SIGTERM.
 
     It is written beside the old one and then renamed over it. SIGTERM to any rank lets the present
@@ -140,7 +140,7 @@ class SafeCheckpoint(Voter, Checkpoint):
             self._exit(trainer)
 
     def stop_if_terminated(self, trainer: Trainer) -> None:
-        """For long work between steps, such as an evaluation. All ranks must call it together."""
+        """Save and exit if SIGTERM came during long work. All ranks must call it together."""
         terminated, _ = self.agreed_flags(trainer)
         if terminated and not self._accumulating:
             if self._step is not None and self._step != self.saved_step:

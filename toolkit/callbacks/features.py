@@ -74,7 +74,7 @@ class FeatureMonitor(Callback):
     def _extract(
         self, trainer: Trainer, module: LightningModule, data: Data, limit: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """This rank's features and labels. All ranks get as many rows; extra ones are PADDING."""
+        """Compute this rank's features and labels, padded to the same count on all ranks."""
         encode = self.features
         if isinstance(encode, str):
             encode = module if encode == "forward" else getattr(module, encode)

@@ -63,7 +63,7 @@ class NoiseScaleMonitor(Callback):
 
     @property
     def noise_scale(self) -> float | None:
-        """None before the first measurement, and while noise hides the signal."""
+        """The noise scale, or None before a measurement and while noise hides the signal."""
         return max(self._noise, 0) / self._signal if self._signal > 0 else None
 
     def advice(self) -> str:
@@ -80,7 +80,7 @@ class NoiseScaleMonitor(Callback):
         )
 
     def parameters(self, module: LightningModule) -> Iterable[Tensor]:
-        """Those whose gradients count."""
+        """The parameters whose gradients are measured."""
         return module.parameters()
 
     def say(self, trainer: Trainer) -> None:
@@ -133,7 +133,7 @@ class NoiseScaleMonitor(Callback):
             dist.all_reduce(self._pending)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Only now does it sync with the device, so that the optimizer's work is queued first."""
+        """Read the measurement. That syncs, so it waits until the optimizer's work is queued."""
         if self._pending is None:
             return
         totals, self._pending, ranks = self._pending, None, trainer.world_size

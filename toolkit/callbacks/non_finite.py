@@ -91,7 +91,7 @@ def _any_bad(tensors: list[Tensor], device: torch.device) -> Tensor:
 
 
 def _first_bad(trainer: Trainer, module: LightningModule, among: set[Tensor]) -> str:
-    """In the model's order, on whichever rank."""
+    """Name the first non-finite tensor in the model's order, on any rank."""
     bad = [
         (index, names[0])
         for index, (param, names) in enumerate(parameter_names(module).items())

@@ -9,17 +9,17 @@ from toolkit.support.devices import upload
 from toolkit.support.lightning_internals import callbacks_of
 
 
-class Voter(Callback):
+class SharedFlags(Callback):
     """A callback with flags that all ranks must act on together."""
 
     _polled: list[bool] | None = None
 
     def flags(self) -> list[bool]:
-        """This rank's own."""
+        """The flags of this rank alone."""
         raise NotImplementedError
 
     def agreed_flags(self, trainer: Trainer) -> list[bool]:
-        """Each is true if it is on any rank. A poll that has been held since last time serves."""
+        """The flags that are set on any rank. It polls unless another callback has."""
         if trainer.world_size == 1:
             return self.flags()
         if self._polled is None:
@@ -30,18 +30,18 @@ class Voter(Callback):
 
 
 def poll(trainer: Trainer, values: Tensor) -> list[float]:
-    """The highest of each value over the ranks. The voters' flags travel with them."""
+    """The highest of each value over the ranks. The callbacks' flags travel with them."""
     if trainer.world_size == 1:
         return values.tolist()
     callbacks = callbacks_of(trainer)
-    votes = {voter: voter.flags() for voter in callbacks if isinstance(voter, Voter)}
-    flags = torch.tensor([flag for vote in votes.values() for flag in vote], dtype=torch.float32)
+    by_owner = {owner: owner.flags() for owner in callbacks if isinstance(owner, SharedFlags)}
+    flags = torch.tensor([flag for own in by_owner.values() for flag in own], dtype=torch.float32)
     joined = torch.cat([upload(flags, values.device), values.float()])
     if dist.is_initialized():
         dist.all_reduce(joined, dist.ReduceOp.MAX)  # the strategy's `reduce` adds a barrier
     else:
         joined = trainer.strategy.all_gather(joined).amax(dim=0)
     results = iter(joined.tolist())
-    for voter, vote in votes.items():
-        voter._polled = [bool(next(results)) for _ in vote]
+    for owner, own in by_owner.items():
+        owner._polled = [bool(next(results)) for _ in own]
     return list(results)

@@ -44,7 +44,7 @@ class Allowed(NamedTuple):
         return self.packages is None or found.__module__.startswith(self.packages) or is_own(found)
 
     def classes(self, name: str) -> list[Any]:
-        """What the parser would take a dotted or short name for, as far as that is imported."""
+        """The imported classes that the parser could take a dotted or short name for."""
         module, _, last = name.rpartition(".")
         if not module:
             return [kind for kind in _with_subclasses(self.kinds) if kind.__name__ == name]
@@ -65,7 +65,7 @@ def check_allowed(
 
 
 def check_imported(value: Any, key: str, source: str, advice: str) -> None:
-    """For a user's own setting, which may hold any text: only the code that it names is checked."""
+    """Check only the code that a user's own setting names, as it may hold any text."""
     _CodeChecker({}, source, advice).check(value, key, NOTHING, 0)
 
 
@@ -157,14 +157,14 @@ class _CodeChecker(_Checker):
 
 
 def _imported(name: str) -> Any:
-    """What a dotted name stands for. A method's name has its class between it and its module."""
+    """The imported object that a dotted name stands for, which may be a class's method."""
     parent, _, last = name.rpartition(".")
     holder = sys.modules.get(parent) or (parent and _imported(parent))
     return getattr(holder, last, None) if holder else None
 
 
 def _leads_to_code(text: str) -> bool:
-    """Unlike `data.csv` beside a folder `data`, or `train.txt` beside the running `train.py`."""
+    """Whether a dotted text names code, unlike `train.txt` beside the running `train.py`."""
     top, *rest = text.split(".")
     if len(rest) > 1:
         return True
@@ -202,7 +202,7 @@ def _with_subclasses(kinds: tuple[type, ...]) -> Iterator[type]:
 
 
 def is_own(kind: type) -> bool:
-    """From the user's script or project, and not from an installed library."""
+    """Whether a class is from the user's script or project, and not from an installed library."""
     package = kind.__module__.partition(".")[0]
     file = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
     installed = {"site-packages", "dist-packages"} & set(file.parts)

@@ -11,7 +11,7 @@ from toolkit.support.files import write_atomically
 
 
 class DirectCheckpointIO(TorchCheckpointIO):
-    """Lightning's own goes through $TMPDIR, which may be full, and where a kill leaves orphans."""
+    """A CheckpointIO that avoids $TMPDIR, which may be full and where a kill leaves orphans."""
 
     def __init__(self, loaded: dict[str, Any] | None = None) -> None:
         super().__init__()

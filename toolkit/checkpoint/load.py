@@ -16,11 +16,11 @@ Source = Path | IO[bytes]
 
 
 class CheckedCheckpoint(dict):
-    """One that is verified and migrated already, so the mixin's hook does neither again."""
+    """A checkpoint that is verified and migrated, so the mixin's hook does neither again."""
 
 
 class UnsafeCheckpoint(BadValue, pickle.UnpicklingError):
-    """Also what torch raises for such a file."""
+    """The error for a file that could run code. It is also of the type that torch raises."""
 
 
 def local_source(checkpoint: str | Path | IO[bytes]) -> Source:
@@ -68,7 +68,7 @@ def verify_checksums(source: Source) -> None:
 
 
 def load_checkpoint(source: Source, *, mmap: bool = True, trusted: bool = False) -> dict[str, Any]:
-    """With `mmap`, tensors are read when they are used, so the file must outlast them."""
+    """Verify and load a checkpoint. With `mmap`, the file must outlast its tensors."""
     verify_checksums(source)
     name, mmap = name_of(source), mmap and isinstance(source, Path) and zipfile.is_zipfile(source)
     try:

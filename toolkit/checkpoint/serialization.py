@@ -39,7 +39,7 @@ ADVICE = "import a class of your own first, or pass that setting to load_from_ch
 
 
 def check_arguments(kind: type, arguments: Mapping[str, Any], name: str) -> None:
-    """Those that a LightningCLI stored. The plain form imports nothing, and needs no check."""
+    """Check the arguments that a LightningCLI stored. Our plain form imports nothing."""
     if goes_through_a_parser(arguments):
         ours = {key: value for key, value in arguments.items() if _is_an_optimization(key, value)}
         check_allowed(ours, ALLOWLIST, name, ADVICE)
@@ -57,7 +57,7 @@ def _is_an_optimization(key: Any, value: Any) -> bool:
 
 
 def plain_forms(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Of those that are our settings, or lists of them."""
+    """The plain forms of the hyperparameters that are our settings, or lists of them."""
     return {name: to_plain(value) for name, value in hyperparameters.items() if _is_ours(value)}
 
 

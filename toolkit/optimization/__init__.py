@@ -90,7 +90,7 @@ class Optimization:
             raise BadType("saved_order must be a list of names or patterns, or a function")
 
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
-        """What `configure_optimizers` should return, or one item of its list."""
+        """Build the optimizer and its scheduler, as `configure_optimizers` returns them."""
         trainer = trainer_of(module)
         in_use = (
             one.scheduler.optimizer in trainer.optimizers
@@ -131,12 +131,12 @@ class Optimization:
         }
 
     def lr_factor(self, global_batch: int) -> float:
-        """What `lr_scaling` multiplies the lr by."""
+        """The factor by which `lr_scaling` multiplies the lr."""
         return (global_batch / self.reference_batch_size) ** _EXPONENTS[self.lr_scaling]
 
 
 def _describe_for_loggers(hyperparameters: dict[str, Any]) -> None:
-    """Once omegaconf is installed, Lightning's loggers fail on frozen dataclasses."""
+    """Replace our settings by text, as loggers fail on frozen dataclasses with omegaconf."""
     for name, value in hyperparameters.items():
         if any(isinstance(item, Optimization | Rule | Schedule) for item in as_list(value)):
             hyperparameters[name] = repr(value)

@@ -45,19 +45,19 @@ def trainer_of(module: LightningModule) -> Trainer:
 
 
 def active_helpers(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
-    """One for each Optimization of the present fit. There are none while a tuner runs."""
+    """The helpers of a kind, one for each Optimization of this fit. A tuner's run has none."""
     return [c for c in callbacks_of(trainer) if isinstance(c, kind) and not c.finished]
 
 
 def finish_helpers(trainer: Trainer) -> None:
-    """The optimizers are about to be configured anew."""
+    """Retire the helpers, as the optimizers are about to be configured anew."""
     for helper in active_helpers(trainer, Helper):
         if not helper.outlasts_optimizers:
             helper.teardown()
 
 
 def install(trainer: Trainer, helpers: list[Helper]) -> None:
-    """First, so that other callbacks see the final lr; and in place of those that are finished."""
+    """Replace finished helpers. Helpers come first, so that other callbacks see the final lr."""
     callbacks = callbacks_of(trainer)
     others = [callback for callback in callbacks if not isinstance(callback, Helper)]
     callbacks[:] = [*active_helpers(trainer, Helper), *helpers, *others]

@@ -11,7 +11,7 @@ from toolkit.support.lightning_internals import wrapped_optimizers
 
 
 class OptimizerOverrides(Helper):
-    """`add_param_group` has no hook, and wrappers do not all run those of `load_state_dict`."""
+    """Replaces `add_param_group` and `load_state_dict`, whose hooks are absent or unreliable."""
 
     def __init__(self, optimizer: Optimizer, **methods: Callable[..., Any]) -> None:
         self.optimizer, self.methods = optimizer, methods

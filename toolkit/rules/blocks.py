@@ -28,7 +28,7 @@ def _is_block(member: nn.Module) -> bool:
 
 
 def _repeats_a_block(sequence: nn.Module) -> bool:
-    """A block may hold a list too, but of unlike parts, or of single layers with their norms."""
+    """Whether a list holds like blocks, and not the unlike parts or single layers of one block."""
     members = _members(sequence)
     alike = len({type(member) for member in members}) == 1
     return alike and all(_is_block(member) and _is_large(member) for member in members)

@@ -15,7 +15,7 @@ Group = dict[str, Any]
 
 @dataclass(frozen=True)
 class Settings:
-    """What the exclusion and the rules have decided for one parameter."""
+    """The settings that the exclusion and the rules have decided for one parameter."""
 
     weight_decay: float | None = None
     adapt: bool = True
@@ -89,7 +89,7 @@ def gather(settings: Mapping[nn.Parameter, Settings], names: Names) -> list[Grou
 
 
 def apply_lr_scale(group: Group) -> None:
-    """The key is removed, or timm's schedulers would apply it again."""
+    """Multiply a group's lr by `lr_scale`, and remove the key, which timm would apply again."""
     if (scale := float(group.pop("lr_scale", 1))) == 1:
         return
     if not isinstance(group.get("lr"), int | float | Tensor):

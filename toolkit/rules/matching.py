@@ -27,7 +27,7 @@ def check_match(match: object, what: str) -> None:
 
 
 def matching(match: Match, module: nn.Module, names: Names, what: str) -> list[nn.Parameter]:
-    """Those of `names` that match, in their order. There must be one."""
+    """The parameters that match, in the order of `names`. It is an error if there is none."""
     hint = ""
     if isinstance(match, str):
         found = [p for p, known in names.items() if any(fnmatchcase(n, match) for n in known)]

@@ -40,7 +40,7 @@ def _weights(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
 
 
 def _heads(model: nn.Module, tables: list[nn.Parameter]) -> Sequence[nn.Module]:
-    """Those that a model names. Else one with an output for each token, or for each label."""
+    """The output heads that a model names, or else a layer with an output per token or label."""
     getters = (getattr(module, name, None) for module in model.modules() for name in _NAME_THE_HEAD)
     answers = (head for getter in getters if callable(getter) for head in as_list(getter()))
     if named := _with_weights(answers):

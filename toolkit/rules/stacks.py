@@ -35,12 +35,12 @@ class Stack(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """It has a stem, so it can be a model by itself."""
+        """Whether the stack has a stem, and so can be a model by itself."""
         return self.blocks > 0 and self.blocks + 1 in self.powers.values()
 
 
 def measure(module: nn.Module) -> Stack | None:
-    """None for a module without blocks."""
+    """Measure a module's stack of blocks, or return None if it has no blocks."""
     if hasattr(module, "group_matcher") and (said := _as_it_says(module)):
         return said
     own = {name: _layer([param]) for name, param in module.named_parameters(recurse=False)}

@@ -8,7 +8,7 @@ from torchmetrics import Metric
 
 
 class Accuracy(Metric):
-    """A negative label counts in nothing.
+    """Top-1 or balanced accuracy, which ignores negative labels.
 
     With `balanced`, it is the mean over the classes that have an image. torchmetrics' macro average
     also counts a class that was only predicted, and takes memory in the square of the classes.

@@ -15,7 +15,7 @@ def device_name(device: torch.device) -> str:
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor. Any other tensor is returned as it is."""
+    """The local part of a DTensor. Any other tensor is returned as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
@@ -42,7 +42,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def upload_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """One copy for each dtype, however many tensors there are."""
+    """Move tensors to a device, with one copy for each dtype however many there are."""
     uploaded = list(tensors)
     if device.type == "cpu":
         return uploaded

@@ -26,7 +26,7 @@ def errors_naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def fresh_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """In place of whatever has that name, so never through a link. It ends up on the disk."""
+    """Open a new file in place of any of that name, never through a link, and sync it after."""
     path.unlink(missing_ok=True)
     with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
         yield file

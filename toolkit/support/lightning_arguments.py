@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 
 def stored_arguments(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """What `load_from_checkpoint` gives the constructor. It reads two older keys as well."""
+    """The arguments that `load_from_checkpoint` reads, from two older keys as well."""
     keys = ("hparams", "module_arguments", "hyper_parameters")
     return {name: value for key in keys for name, value in dict(checkpoint.get(key, {})).items()}
 
@@ -26,7 +26,7 @@ def goes_through_a_parser(arguments: Mapping[str, Any]) -> bool:
 
 
 class CommandLine(NamedTuple):
-    """Of a LightningCLI's subcommand."""
+    """The parser and the config of a LightningCLI's subcommand."""
 
     parser: Any
     config: Any
@@ -53,7 +53,7 @@ def _command_line_of(cli: Any, given: Any) -> CommandLine:
 
 
 def savers_cli(saver: Any) -> CommandLine | None:
-    """From its SaveConfigCallback, unless the CLI was given a dict."""
+    """The command line that a SaveConfigCallback knows, unless the CLI was given a dict."""
     return _from_words(saver.parser, saver.config) if hasattr(saver.parser, "args") else None
 
 
@@ -74,7 +74,7 @@ def dumped(parser: Any, config: Any, key: str) -> Any:
 
 
 def built_argument(kind: type, name: str, stored: Any) -> Any:
-    """One argument of a class, from that form."""
+    """Build one argument of a class from the form in which a LightningCLI stores it."""
     from jsonargparse import ArgumentParser
 
     parser = ArgumentParser(exit_on_error=False)
@@ -92,13 +92,13 @@ def _others(kind: Any, name: str) -> set[Any]:
 
 
 def first_hyperparameters(module: LightningModule) -> dict[str, Any]:
-    """What `hparams_initial` is a copy of, unless that is a config of OmegaConf's."""
+    """The dict that `hparams_initial` copies, unless that is a config of OmegaConf's."""
     first = getattr(module, "_hparams_initial", None)
     return first if isinstance(first, dict) else {}
 
 
 def set_hyperparameter(module: LightningModule, name: str, value: Any) -> None:
-    """For checkpoints and for loggers, which read a copy."""
+    """Set a hyperparameter for checkpoints, and for loggers, which read a copy."""
     module.hparams[name] = vars(module)["_hparams_initial"][name] = value
 
 

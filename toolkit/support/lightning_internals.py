@@ -28,12 +28,12 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 
 def remove_callback(trainer: Trainer, callback: Callback) -> None:
-    """Into a new list, as a hook may be going through the present one."""
+    """Remove a callback by making a new list, as a hook may be going through the present one."""
     vars(trainer)["callbacks"] = [other for other in callbacks_of(trainer) if other is not callback]
 
 
 def is_lightnings(value: Any, *names: str) -> bool:
-    """`isinstance` by a class's name, since `pytorch_lightning` has its own copy of each."""
+    """Check a value's class by its name, since `pytorch_lightning` has its own copy of each."""
     return any(is_lightnings_class(kind, *names) for kind in type(value).__mro__)
 
 
@@ -42,7 +42,7 @@ def is_lightnings_class(kind: type, *names: str) -> bool:
 
 
 def also_for_pytorch_lightning(kind: type, base: str = "Callback") -> None:
-    """Where that package is in use: its Trainer takes only subclasses of its own callbacks."""
+    """Add `pytorch_lightning`'s base class, as its Trainer takes only its own callbacks."""
     if callbacks := sys.modules.get("pytorch_lightning.callbacks"):
         theirs = getattr(callbacks, base)
         if not issubclass(kind, theirs):
@@ -62,7 +62,7 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
 
 
 def validation_loaders(trainer: Trainer) -> Any:
-    """Also before the first validation, which is when Lightning sets them up."""
+    """The validation loaders, also before the first validation has set them up."""
     if trainer.val_dataloaders is None and trainer.enable_validation:
         return given_loader(trainer, "validate")
     return trainer.val_dataloaders
@@ -81,7 +81,7 @@ def uses_distributed_sampler(trainer: Trainer) -> bool:
 
 
 def skip_prepare_data(data: LightningDataModule) -> None:
-    """Around that hook, even a Trainer on one device waits for all of any process group."""
+    """Turn `prepare_data` off. Around it, even one device waits for any old process group."""
     from lightning.pytorch import LightningDataModule
 
     vars(data)["prepare_data"] = partial(LightningDataModule.prepare_data, data)
@@ -95,7 +95,7 @@ def take_over_sigterm(trainer: Trainer, handler: Callable[..., None]) -> None:
 
 
 def handles_sigterm() -> bool:
-    """It does from just before the first hook of a loop until just after the last."""
+    """Whether Lightning's handler is set, as it is from a loop's first hook to its last."""
     return is_lightnings(signal.getsignal(signal.SIGTERM), "_HandlersCompose")
 
 
@@ -105,24 +105,24 @@ def give_back_sigterm(trainer: Trainer) -> None:
 
 
 def next_batch_index(trainer: Trainer) -> int:
-    """Within the epoch, as a loader sees it when it is asked for a batch."""
+    """The index of the next batch within the epoch, as a loader sees it when it is asked."""
     return trainer.fit_loop.epoch_loop.batch_idx + 1
 
 
 def batches_done(trainer: Trainer) -> int:
-    """In all epochs."""
+    """The number of batches that have been processed in all epochs."""
     return vars(trainer.fit_loop.epoch_loop.batch_progress.total)["processed"]
 
 
 def training_epochs(trainer: Trainer) -> int:
-    """`max_epochs`, without the one that weight averaging adds for BatchNorm; or -1."""
+    """The Trainer's `max_epochs` or -1, without the epoch that SWA adds for BatchNorm."""
     for averaging in lightnings_callbacks(trainer, "StochasticWeightAveraging"):
         return averaging._max_epochs
     return trainer.max_epochs or -1
 
 
 def wrapped_optimizers(trainer: Trainer) -> list[Any]:
-    """Those that `LightningModule.optimizers` hands out."""
+    """The wrappers that `LightningModule.optimizers` hands out."""
     return trainer.strategy._lightning_optimizers
 
 
@@ -132,7 +132,7 @@ def keep_groups_on_resume(finetuning: Callback) -> None:
 
 
 def lr_attribute(finder: Any, module: LightningModule) -> str | None:
-    """Where the lr finder puts its result."""
+    """The name of the attribute in which the lr finder puts its result."""
     from lightning.pytorch.utilities.parsing import lightning_hasattr
 
     names = [finder._attr_name] if finder._attr_name else ["lr", "learning_rate"]
@@ -140,7 +140,7 @@ def lr_attribute(finder: Any, module: LightningModule) -> str | None:
 
 
 def tuned_value(module: LightningModule, name: str) -> Any:
-    """Of the module, of its hyperparameters or of its data."""
+    """The value of an attribute of the module, of its hyperparameters or of its data."""
     from lightning.pytorch.utilities.parsing import lightning_getattr
 
     return lightning_getattr(module, name)
@@ -155,7 +155,7 @@ def swept_lr(trainer: Trainer) -> float | None:
 
 
 def averages_weights(trainer: Trainer) -> bool:
-    """Under post-local SGD, each rank steps on gradients of its own."""
+    """Whether the strategy is post-local SGD, where each rank steps on its own gradients."""
     return getattr(trainer.strategy, "_model_averaging_period", None) is not None
 
 
@@ -173,7 +173,7 @@ def before_loading(trainer: Trainer, action: Callable[[Any, bool | None], None])
 
 
 def as_the_module_sees(trainer: Trainer, module: LightningModule, batch: Any) -> Any:
-    """Through the batch hooks of the module or of its data, which take it for validation."""
+    """Pass a batch through the hooks of the module or its data, as if for validation."""
     stage = trainer.state.stage
     trainer.validating = True
     try:
@@ -201,7 +201,7 @@ def epochs_done(checkpoint: Checkpoint) -> int:
 
 
 def close_ended_epoch(checkpoint: Checkpoint) -> None:
-    """Under max_steps, Lightning would resume an ended epoch as a further one with no batches."""
+    """Mark an ended epoch as complete. Under max_steps, Lightning would resume it as empty."""
     loop = checkpoint["loops"]["fit_loop"]
     epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
     if batches["is_last_batch"] and epochs["total"]["processed"] == epochs["total"]["started"]:
@@ -212,7 +212,7 @@ def close_ended_epoch(checkpoint: Checkpoint) -> None:
 
 
 def checkpoint_without_barrier(trainer: Trainer, weights_only: bool = False) -> Checkpoint:
-    """What `Trainer.save_checkpoint` would write, which waits for the other ranks."""
+    """Build what `Trainer.save_checkpoint` would write, without waiting for the other ranks."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=weights_only)
 
 
@@ -231,7 +231,7 @@ def launched_ranks(launcher: Launcher) -> list[Popen]:
 
 
 def adopt_ranks(launcher: Launcher) -> list[Popen]:
-    """Once all have started, take them from Lightning's observer, and return them.
+    """Take the ranks from Lightning's observer once all have started, and return them.
 
     It would answer a failed rank with SIGKILL. It holds the launcher's list of processes, and
     retires once that is empty.

@@ -47,7 +47,7 @@ def was_cut_short(trainer: Trainer) -> bool:
 
 
 def stored_position(checkpoint: Checkpoint) -> Position:
-    """As far as Lightning's own counters tell it."""
+    """A checkpoint's position in its run, as far as Lightning's own counters tell it."""
     loop = checkpoint["loops"]["fit_loop"]
     epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
     epoch, done = epochs["current"]["processed"], batches["current"]["processed"]
@@ -125,7 +125,7 @@ def go_on_after(trainer: Trainer, position: Position) -> None:
 
 
 def run_epoch_start_hooks(trainer: Trainer, callbacks: Iterable[Callback]) -> None:
-    """Those callbacks', and then the module's."""
+    """Call `on_train_epoch_start` on these callbacks, and then on the module."""
     module, hook = trainer.lightning_module, "on_train_epoch_start"
     outer, module._current_fx_name = module._current_fx_name, hook  # which `self.log` asks for
     for callback in callbacks:

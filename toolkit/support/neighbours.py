@@ -15,7 +15,7 @@ def vote(
     temperature: float,
     class_weights: Tensor | None = None,
 ) -> Tensor:
-    """Each query's class. The bank's rows have unit length, and `votes` are their classes."""
+    """Classify each query by its neighbours in `bank`, whose unit rows have the classes `votes`."""
     temperature = max(temperature, torch.finfo(bank.dtype).tiny)  # or the division overflows
     classes, guesses = int(votes.max()) + 1, []
     for chunk in queries.split(QUERY_CHUNK):
@@ -25,9 +25,9 @@ def vote(
             similarities.append(nearest.values)
             labels.append(row_labels[nearest.indices])
         nearest = torch.cat(similarities, dim=1).topk(min(k, len(bank)))
-        voters = torch.cat(labels, dim=1).gather(1, nearest.indices)
+        neighbours = torch.cat(labels, dim=1).gather(1, nearest.indices)
         weights = (nearest.values / temperature).softmax(dim=1)
-        tally = weights.new_zeros(len(chunk), classes).scatter_add_(1, voters, weights)
+        tally = weights.new_zeros(len(chunk), classes).scatter_add_(1, neighbours, weights)
         if class_weights is not None:
             tally *= class_weights[:classes]
         guesses.append(tally.argmax(1))

@@ -17,7 +17,7 @@ def open_to_omegaconf(kind: Class) -> Class:
 
 
 def type_of(value: Any) -> type:
-    """That of `unpacked(value)`, without resolving anything."""
+    """The type of `unpacked(value)`, found without resolving anything."""
     omegaconf = _owner(value)
     return (omegaconf.OmegaConf.get_type(value) or type(None)) if omegaconf else type(value)
 

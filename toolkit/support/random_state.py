@@ -35,7 +35,7 @@ class Generators:
         return {name: _get(generator) for name, generator in (_GLOBAL | self._own).items()}
 
     def restore(self, state: RandomState) -> None:
-        """Those that it has no entry for stay as they are."""
+        """Restore the generators. One that `state` has no entry for stays as it is."""
         for name, generator in (_GLOBAL | self._own).items():
             if name in state:
                 _set(generator, state[name])
@@ -69,7 +69,7 @@ def _get(generator: Any) -> Any:
 
 
 def _set(generator: Any, state: Any) -> None:
-    """`state` may have been through JSON."""
+    """Set a generator's state, which may have been through JSON."""
     if isinstance(generator, torch.device):
         torch.get_device_module(generator).set_rng_state(_as_bytes(state), generator)
     elif isinstance(generator, torch.Generator):

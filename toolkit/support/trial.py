@@ -6,7 +6,7 @@ _MARK = "layerwise_trial"
 
 
 def mark_as_trial(module: LightningModule) -> None:
-    """For a reason that the Trainer does not show."""
+    """Mark a module's run as a trial, for a reason that the Trainer does not show."""
     vars(module)[_MARK] = True
 
 

@@ -59,7 +59,7 @@ class Entries:
         return places
 
     def set_keys(self, rows: Rows, keys: Keys) -> None:
-        """For rows that had NO_KEY."""
+        """Give keys to rows that had NO_KEY."""
         self.keys[rows], self._places[rows] = keys, self._look_up(keys)
 
     def lacking(self, rows: Rows) -> NDArray[np.int64]:
@@ -67,7 +67,7 @@ class Entries:
 
     @contextmanager
     def filling(self, shard: int = 0) -> Iterator[None]:
-        """Around adding many. Processes that add different rows give different shards."""
+        """Lock a shard while many rows are added. Each process must give its own shard."""
         self.cache.problem = None
         self.cache.trim()
         with self.cache.write_lock(self.kind, shard):
@@ -101,7 +101,7 @@ class Entries:
         return True
 
     def _append(self, encoded: list[NDArray[np.uint8]]) -> int:
-        """To this writer's pack, or to a new one if that is full or not as it was left."""
+        """Append records to this writer's pack, or to a new one if that is full or changed."""
         start, self._own_pack_bytes = self._own_pack_bytes, None
         if start is None or start >= self.cache.pack_bytes or start != self._size_of_last_pack():
             self._packs.append(self.cache.new_pack(self.kind))
@@ -123,7 +123,7 @@ class Entries:
         return None
 
     def read(self, rows: Rows) -> list[NDArray | None]:
-        """None for a value that is absent or damaged. A damaged pack is removed."""
+        """Read rows, with None for one that is absent or damaged. A damaged pack is removed."""
         values: list[NDArray | None] = [None] * len(rows)
         wanted = zip(self._places[rows].tolist(), self.keys[rows].tolist(), strict=True)
         held = sorted(

@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 15
 
 
 class Cache:
-    """Only its own pack files are ever removed, those that have gone unused longest first.
+    """A folder of pack files. It removes only its own, and the least recently used first.
 
     Args:
         folder: It need not exist.
@@ -42,7 +42,7 @@ class Cache:
 
     @classmethod
     def below(cls, parent: str | Path | None, gigabytes: float) -> Self:
-        """By default beside torch's downloads, so that TORCH_HOME moves both."""
+        """The cache in `parent`, or else beside torch's downloads, which TORCH_HOME moves."""
         parent = local_path(parent, "a cache") if parent else Path(torch.hub.get_dir()).parent
         return cls(parent / CACHE_FOLDER, round(gigabytes * 1e9))
 
@@ -55,7 +55,7 @@ class Cache:
         return self._spare is not None
 
     def packs(self, kind: str = "") -> dict[str, os.stat_result]:
-        """By name, the oldest first."""
+        """The pack files of a kind by their names, the oldest first."""
         found = {}
         with suppress(OSError), os.scandir(self.folder) as entries:
             for entry in entries:
@@ -73,7 +73,7 @@ class Cache:
         return f"{self.prefix}{kind}-{secrets.token_hex(8)}.pack"
 
     def keep(self, packs: list[str]) -> None:
-        """This run needs them. Nor does it evict any that appear after the first call."""
+        """Protect these packs from eviction, and any that appear after the first call."""
         if self.folder.name == CACHE_FOLDER and self.folder.is_symlink():
             raise BadValue(f"{self.folder} is a link: remove it, or set {option('cache_dir')}")
         self._spare = set(self.packs()) if self._spare is None else self._spare
@@ -87,7 +87,7 @@ class Cache:
             (self.folder / pack).unlink()
 
     def make_room(self, size: int) -> bool:
-        """By evicting packs that this run does not need. If that fails, `problem` says why."""
+        """Evict packs that this run does not need. If that is not enough, `problem` says why."""
         if self.max_bytes is None:
             return True
         if not self._evict(self.max_bytes - size, only_spare=True):
@@ -97,7 +97,7 @@ class Cache:
         return self.problem is None
 
     def trim(self) -> None:
-        """To the limit, which may have been lowered. Packs that are needed go last."""
+        """Shrink the cache to its limit, which may have been lowered. Needed packs go last."""
         if self.max_bytes is not None:
             self._evict(self.max_bytes, only_spare=False)
 

@@ -14,7 +14,7 @@ HEADER_BYTES = _HEADER.size
 
 
 def encode(key: int, values: NDArray) -> NDArray[np.uint8]:
-    """Of an array with up to three axes."""
+    """Encode an array with up to three axes as a record."""
     record = np.empty(HEADER_BYTES + values.nbytes, np.uint8)
     record[HEADER_BYTES:].view(values.dtype).reshape(values.shape)[...] = values
     shape = (values.ndim, *values.shape, *[0] * (3 - values.ndim))
@@ -24,7 +24,7 @@ def encode(key: int, values: NDArray) -> NDArray[np.uint8]:
 
 
 def read(file: Any, start: int, size: int, key: int) -> NDArray | None:
-    """None if it is damaged."""
+    """Read a record's array, or return None if it is damaged."""
     record = np.empty(size, np.uint8)
     file.seek(start)
     if file.readinto(record) != size:
@@ -36,7 +36,7 @@ def read(file: Any, start: int, size: int, key: int) -> NDArray | None:
 
 
 def scan(file: BinaryIO) -> Iterator[tuple[int, int, int]]:
-    """Each record's key, start and size, up to one that is cut short."""
+    """Yield each record's key, start and size, up to a record that is cut short."""
     start, end = 0, os.fstat(file.fileno()).st_size
     while len(header := file.read(HEADER_BYTES)) == HEADER_BYTES:
         _, _, key, size, *_ = _HEADER.unpack(header)

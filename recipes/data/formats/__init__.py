@@ -19,7 +19,7 @@ File = str | os.PathLike[str] | bytes  # a path, or the content
 
 
 def decode(file: File, min_side: int | None = None) -> Picture:
-    """By its content, whatever its extension says."""
+    """Decode an image file by its content, whatever its extension says."""
     with opened(file) as stream:
         signature = stream.read(4)
         if not signature:

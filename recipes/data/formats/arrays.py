@@ -27,7 +27,7 @@ def from_array(array: Any) -> Picture:
 
 
 def channels_last(values: NDArray, first_in_doubt: bool) -> NDArray:
-    """The channels are on the end beside two equal sides, or else on the shorter end."""
+    """Move the channels last. They are the axis beside two equal sides, or else the shorter end."""
     first, middle, last = values.shape
     if first != last and middle in (first, last) and max(first, last) <= MAX_CHANNELS:
         is_first = middle == last

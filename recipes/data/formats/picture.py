@@ -84,14 +84,14 @@ class Picture:
 
     @property
     def holds_8_bits(self) -> bool:
-        """As floats, as torchvision's ToTensor gives them."""
+        """Whether the values are 8-bit levels as floats, as torchvision's ToTensor gives them."""
         if self.values.dtype.kind != "f" or self.declared_range() is None:
             return False
         levels = self.values * np.float32(255)
         return bool(np.abs(levels - np.rint(levels)).max() < 1e-4)
 
     def at_own_depth(self, inputs: Inputs) -> Inputs:
-        """With the declared range, where `inputs` would round its values to 8 bits."""
+        """The inputs with the file's declared range, where they would round it to 8 bits."""
         if inputs.intensity or not self.has_high_depth or self.holds_8_bits:
             return inputs
         whole = self.declared_range()
@@ -149,7 +149,7 @@ class Picture:
         return floats
 
     def _scaled(self, channels: int, ranges: tuple[Range, ...] | None, top: int = 1) -> NDArray:
-        """From 0 to `top`. Missing data is black, and what is transparent is white."""
+        """Scale the values to 0 to `top`. Missing data is black, and transparency is white."""
         declared = self.declared_range() if ranges is None or self.has_alpha else None
         if not (ranges or declared):
             raise BadValue(

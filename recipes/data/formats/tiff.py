@@ -65,7 +65,7 @@ def _watching_for_lost_pages() -> Iterator[None]:
 
 @contextmanager
 def _opened(stream: BinaryIO) -> Iterator[Any]:
-    """Without the metadata of a set of files, for which tifffile would open the others too."""
+    """Open one TIFF, ignoring the metadata for which tifffile would open a whole set of files."""
     from tifffile import TiffFile
 
     alone: dict[str, Any] = {"is_mmstack": False, "is_ndtiff": False}
@@ -84,7 +84,7 @@ def _opened(stream: BinaryIO) -> Iterator[Any]:
 
 
 def _full_size_series(tiff: Any) -> list[Any]:
-    """Not masks or previews, which are marked so or have at most a quarter of the pixels."""
+    """The series but for masks and previews, which are marked or have a quarter of the pixels."""
 
     def area(series: Any) -> int:
         return series.keyframe.imagelength * series.keyframe.imagewidth

@@ -20,7 +20,7 @@ _IMAGES_IN_A_TASK = 4
 
 
 class ReducedImages:
-    """One that the cache lacks is reduced in the same way, so no run depends on what is there."""
+    """Cached small copies. An uncached image is reduced alike, so the cache changes no run."""
 
     def __init__(self, cache: Cache, images: Images, side: int) -> None:
         self.side = side  # the shorter one, at most

@@ -43,7 +43,7 @@ class _Stretcher(BatchReader):
     min_side: int
 
     def read(self, task: range) -> Decoded:
-        """Its tensors are the pixels, and each image's own height and width."""
+        """Read images into two tensors: the pixels, and each image's own height and width."""
         pixels = blank(self.images, len(task), *self.shape)
         shapes: list[tuple[int, ...]] = []
 

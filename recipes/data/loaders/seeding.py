@@ -10,7 +10,7 @@ _VARIABLE = "PL_GLOBAL_SEED"  # which Lightning's seed_everything sets
 
 
 class BatchSeed:
-    """torch's seed as a fit begins, which `torch.manual_seed` and `seed_everything` both set.
+    """The seed of a run's batches: torch's as a fit begins, however the user has set that.
 
     A resumed run keeps the seed that it began with, unless `seed_everything` now gives another.
     """
@@ -36,7 +36,7 @@ class BatchSeed:
         return self._seed
 
     def end(self) -> None:
-        """Each batch has reseeded torch. The next fit must find the user's seed, not the last."""
+        """Undo the batches' reseeding of torch, so that the next fit finds the user's seed."""
         if self._random_state is not None:
             torch.set_rng_state(self._random_state)
             self._random_state = None

@@ -54,7 +54,7 @@ class Storage:
         )
 
     def cache(self, parent: str | None = None) -> Cache:
-        """By default that in `cache_dir`. All that share a folder share its limit."""
+        """The cache in `parent` or else in `cache_dir`. Users of one folder share its limit."""
         cache = Cache.below(parent or self.cache_dir, self.cache_gb)
         return self._caches.setdefault(cache.folder.resolve(), cache)
 
@@ -107,7 +107,7 @@ class Storage:
         return splits
 
     def _resident_shape(self, splits: Splits, image_size: int) -> resident.Shape | None:
-        """That of the images in memory, if any are to be decoded."""
+        """The shape of the images in memory, or None if none are to be decoded."""
         train = splits.train
         small = image_size <= resident.MAX_IMAGE_SIZE and self.kind == "auto"
         if train.pixels is not None or not (small or self.kind == "device"):

@@ -22,7 +22,7 @@ _MAX_STAND_INS = 100
 
 
 def side_for(views: Sequence[Augment]) -> int:
-    """That of the smallest image in which even the smallest crop needs no enlarging."""
+    """The side of the smallest image in which even the smallest crop needs no enlarging."""
     return max(
         math.ceil((view.size or 0) / math.sqrt(view.crop_scale[0] * ASPECT_RATIOS[0]))
         for view in views
@@ -31,7 +31,7 @@ def side_for(views: Sequence[Augment]) -> int:
 
 @dataclass
 class RandomCropReader(BatchReader):
-    """Another image stands in for a bad file, so that every rank's batch stays full."""
+    """Reads batches of crops. Another image replaces a bad file, so that batches stay full."""
 
     images: Images
     views: Sequence[Augment]

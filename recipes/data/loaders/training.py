@@ -87,7 +87,7 @@ class TrainingBatches:
     def _augmented(
         self, epoch: int, batches: list[tuple[int, tuple[list[Tensor], Tensor]]]
     ) -> Iterator[tuple[Any, ...]]:
-        """Each batch comes with the random state that it would have if augmented alone."""
+        """Augment batches together, each with the random state that it would have had alone."""
         resident = self.images.pixels
         indices = torch.stack([rows for _, (_, rows) in batches])
         targets = self.targets_of(indices.flatten()) if self.targets_of else []
@@ -114,7 +114,7 @@ class TrainingBatches:
             yield list(islice(views, len(self.views))), *of_the_batch
 
     def _pixels(self, epoch: int, numbers: range) -> Iterator[tuple[list[Tensor], Tensor]]:
-        """Each batch's crops, of which images in memory need none, and its images' indices."""
+        """Yield each batch's crops and its images' indices. Images in memory need no crops."""
         shape = (len(self), self.trainer.world_size, self.batch_size)
         shuffle = 0 if self.trainer.overfit_batches else epoch  # type: ignore[attr-defined]
         order = np.random.default_rng([self.seed, shuffle]).permutation(len(self.images))

@@ -34,7 +34,7 @@ def worker_count(
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, within a container's quota."""
+    """The number of cores that this process may run on, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # no such file, or a quota of "max"
         quota, period = map(int, _CPU_QUOTA.read_text().split())

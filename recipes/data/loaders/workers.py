@@ -35,7 +35,7 @@ class Decoded(NamedTuple):
 
     @classmethod
     def of_each(cls, rows: Iterable[int], read: Callable[[int], Tensor]) -> "Decoded":
-        """With a tensor for each image that can be read."""
+        """Read these rows, into a tensor for each image that can be read."""
         pixels, indices, errors = [], [], []
         for index in rows:
             try:
@@ -61,7 +61,7 @@ class BatchReader(Dataset):
         unreadable: UnreadableFiles,
         progress: str | None,
     ) -> Generator[Decoded, None, None]:
-        """One pass over these rows, for a reader whose task is some rows."""
+        """Read these rows once, in batches. The reader must take rows as its task."""
         if tasks := [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]:
             workers = min(workers, len(tasks)) if len(tasks) > 1 else 0
             with closing(ReaderPool(self, workers)) as readers:

@@ -48,7 +48,7 @@ def for_trained_model(
     resumes: bool = False,
     keeps_measured: bool = False,
 ) -> Resolved:
-    """Its channels are fixed. Unless its run `resumes`, it gets a range if it lacks one.
+    """Resolve a trained model's inputs. Unless its run `resumes`, it gets a range if it lacks one.
 
     A measured one would make a file's features depend on other files, so that is an error unless
     the caller `keeps_measured` with what it makes of them.
@@ -70,7 +70,7 @@ def for_trained_model(
 
 
 def describe_crop(sample: Sample, eval_crop: float, inputs: Inputs) -> str:
-    """For a summary: how much of an image's area the model sees outside training."""
+    """Say how much of an image's area the model sees outside training."""
     shapes = torch.tensor(sample.shapes or [(1, 1)], dtype=torch.float)
     seen = (centre_boxes(shapes, eval_crop, inputs)[:, 2:] / shapes).prod(dim=1).mean().item()
     more = f" ({option('crop_mode')} squash or border shows all)" if seen < _MOST else ""
@@ -86,7 +86,7 @@ def _check_channels(sample: Sample, channels: int, whose: str) -> None:
 def _resolve(
     options: DataOptions, sample: Sample, model: Inputs, is_known: bool, keeps_range: bool = False
 ) -> Resolved:
-    """`is_known` says that the model's weights were trained with its settings."""
+    """Resolve the inputs. `is_known` says that the model was trained with its settings."""
     channels, pictures = model.channels, sample.fitting(model.channels)
     high_depth = [picture for picture in pictures if picture.has_high_depth]
     typical = high_depth or pictures

@@ -48,7 +48,7 @@ class Sample:
 
     @property
     def channels(self) -> int:
-        """Those of most images. Grey counts as RGB if it has 8 bits, or is mixed with colour."""
+        """The commonest channel count. Grey counts as RGB if it has 8 bits or is among colour."""
         counts = Counter(3 if picture.bands == 1 else picture.bands for picture in self.pictures)
         commonest = max(counts, key=lambda bands: (counts[bands], bands), default=3)
         has_colour = any(picture.bands == 3 for picture in self.pictures)
@@ -64,7 +64,7 @@ class Sample:
 
 
 def _peaks(picture: Picture) -> NDArray | None:
-    """In each band: the lowest and the highest value that 2 x 2 pixels reach, and that any does.
+    """The lowest and highest value in each band: that 2 x 2 pixels reach, and that any does.
 
     A small object has such pixels, and a hot pixel does not.
     """
@@ -129,7 +129,7 @@ class Measurement:
         return tuple(map(_range_without_outliers, self._channels, np.moveaxis(self._peaks, 2, 0)))
 
     def scaled(self, ranges: Sequence[Range]) -> list[NDArray]:
-        """Each channel's values as fractions of its range, not clipped."""
+        """The values of each channel as fractions of its range, not clipped."""
         return [
             (np.concatenate([[], *images]) - low) / (high - low)
             for images, (low, high) in zip(self._channels, ranges, strict=True)

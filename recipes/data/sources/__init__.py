@@ -30,7 +30,7 @@ from toolkit.errors import BadValue
 def open_source(
     root: Any, options: DataOptions, progress: bool = True, cache: Cache | None = None
 ) -> dict[str, Part]:
-    """By split. `root` has been through `as_root`."""
+    """Open a source as a part for each split. `root` has been through `as_root`."""
     val_root: Any = None if options.val_root is None else as_root(options.val_root)
     parts = _all_parts(root, val_root, options, progress, cache)
     if options.group_column and all(part.images.groups is None for part in parts.values()):
@@ -65,7 +65,7 @@ def _all_parts(
 
 
 def every_image(root: Any, options: DataOptions) -> Images:
-    """Whatever its split. Labels are read only if an option asks for them."""
+    """List a source's images of all splits. Labels are read only if an option asks for them."""
     if not (options.labels or options.label_column or options.labelled or is_named(root)):
         options = replace(options, labelled=False)
     if not options.labels and _is_image_folder(root):
@@ -81,7 +81,7 @@ def every_image(root: Any, options: DataOptions) -> Images:
 
 
 def _parts(root: Any, options: DataOptions, progress: bool, cache: Cache | None) -> dict[str, Part]:
-    """Of anything but a folder of images."""
+    """The parts of any source but a folder of images."""
     if is_named(root):
         return named_parts(root, Path(options.download_dir).expanduser())
     if isinstance(root, Path):
@@ -103,7 +103,7 @@ def _parts(root: Any, options: DataOptions, progress: bool, cache: Cache | None)
 
 
 def _whole(root: Any, options: DataOptions, progress: bool, cache: Cache | None) -> Part:
-    """All its images as one split."""
+    """A source's images as one part."""
     options = replace(options, split_column=NO_COLUMN)
     if not _is_image_folder(root):
         return next(iter(_parts(root, options, progress, cache).values()))
@@ -123,7 +123,7 @@ def _validation_part(root: Any, options: DataOptions, progress: bool, cache: Cac
 
 
 def _folder_parts(root: Path, val_root: Any, options: DataOptions) -> dict[str, Part]:
-    """By its subfolders. Where those are no classes, an export's own tables may give some."""
+    """A folder's parts, by its subfolders. If those are no classes, its tables may give some."""
     beside = val_root if _is_image_folder(val_root) else None
     parts = folder_parts(root, beside, options.labelled)
     has_classes = parts[TRAIN].classes and not options.names_a_column
@@ -136,7 +136,7 @@ def _folder_parts(root: Path, val_root: Any, options: DataOptions) -> dict[str, 
 
 
 def _own_tables_parts(root: Path, val_folder: Path | None, options: DataOptions) -> dict[str, Part]:
-    """From one table for the whole folder, or one for each split's. Empty if there are none."""
+    """The parts that a folder's own tables give: one table for all, or one for each split."""
     if table := own_table(root):
         given = {GIVEN: _whole(val_folder, options, True, None)} if val_folder else {}
         return own_table_parts(table, options) | given
@@ -154,5 +154,5 @@ def _check_no_columns(folder: Path, options: DataOptions) -> None:
 
 
 def _is_image_folder(root: Any) -> bool:
-    """One that holds only shards is not."""
+    """Whether `root` is a folder of images, and not one that holds only shards."""
     return is_folder(root) and (has_image_files(root) or not shard_files(root))

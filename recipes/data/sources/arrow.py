@@ -59,7 +59,7 @@ class Cells(Source):
 
 @dataclass(frozen=True)
 class Rows(Cells):
-    """Of a Dataset with one column, which is mapped from disk, so workers share it."""
+    """The images in a Dataset with one column. It is mapped from disk, so workers share it."""
 
     table: Any
 
@@ -90,7 +90,7 @@ def cell_content(cells: Any, row: int) -> NDArray | str | None:
 
 @dataclass(frozen=True)
 class ZipMembers(Source):
-    """With paths as `datasets` writes them: zip://MEMBER::ARCHIVE."""
+    """Images in zip archives, with paths as `datasets` writes them: zip://MEMBER::ARCHIVE."""
 
     def _parts(self, number: int) -> tuple[str, str]:
         found: Any = _IN_A_ZIP.fullmatch(self.name(number))
@@ -107,12 +107,12 @@ class ZipMembers(Source):
 
 @lru_cache(maxsize=16)
 def _open_zip(archive: str, stamp: str, process: int) -> zipfile.ZipFile:
-    """Once for each process, as a forked one would share its position in the file."""
+    """Open an archive once in each process, as a forked one would share its file position."""
     return zipfile.ZipFile(archive)
 
 
 def read_dataset(dataset: Any, options: DataOptions, where: str) -> Shard:
-    """Its images are decoded as files are, and not by its library."""
+    """List a Hugging Face Dataset. We decode its images as files, and not through its library."""
     image = image_feature(dataset.features, options, where)
     table, rest = dataset.select_columns([image]), dataset.remove_columns([image]).flatten()
     table, cells = table.with_format("arrow"), rest.with_format("arrow")
@@ -130,7 +130,7 @@ def has_paths(kind: Any) -> bool:
 
 
 def paths_in(kind: Any, batches: Iterable[Any]) -> tuple[list[str], bool]:
-    """Each row's path or "", and whether the rows hold only paths."""
+    """The path in each row or "", and whether the rows hold only paths."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -164,7 +164,7 @@ def image_feature(features: Any, options: DataOptions, where: object) -> str:
 def read_columns(
     features: Any, cells_of: Callable[[str], Any], count: int, options: DataOptions, where: object
 ) -> Columns:
-    """Those that can hold neither labels nor splits are left empty, as they may be large."""
+    """Read the columns that may hold labels or splits. Others may be large, and stay empty."""
     columns = Columns({name: [] for name in features if not name.startswith("__")}, count)
     for name in columns.values:
         kind, is_wanted = features[name], has_usual_name(name, options)

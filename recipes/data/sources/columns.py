@@ -34,7 +34,7 @@ _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 
 @dataclass
 class Columns:
-    """All but the images'. Those with `class_lists` hold names from them."""
+    """A table's columns but for the images. One with `class_lists` holds names from them."""
 
     values: dict[Any, Sequence[Any]]
     count: int
@@ -52,7 +52,7 @@ class Meaning(NamedTuple):
 def interpret(
     columns: Columns, options: DataOptions, where: object, is_label_table: bool = False
 ) -> Meaning:
-    """In a table that was given for its labels, they may be in a column of any name."""
+    """Find the labels, splits and groups. A label table's labels may be in any column."""
     values, split = columns.values, None
     group = group_column(list(values), options, where)
     if options.named_split_column:
@@ -93,13 +93,13 @@ def interpret(
 
 
 def group_column(columns: Sequence[Any], options: DataOptions, where: object) -> Any:
-    """None, unless the user has named one."""
+    """The column that the user has named for groups, or None."""
     name = options.group_column
     return None if name is None else named_column(columns, name, "group_column", where)
 
 
 def _group_keys(cells: Sequence[Any], where: object) -> Indices:
-    """By name, so that they hold across tables. Case and leading zeros do not matter."""
+    """Hash the groups' names, ignoring case and leading zeros, so that keys hold across tables."""
     keys = []
     for cell in cells:
         name = plain_label(cell, where)
@@ -108,12 +108,12 @@ def _group_keys(cells: Sequence[Any], where: object) -> Indices:
 
 
 def plain_name(name: object) -> str:
-    """Of a column: `Image ID` and `image_id` are one."""
+    """Simplify a column's name, so that `Image ID` and `image_id` are the same."""
     return re.sub(r"[\W_]", "", str(name)).casefold()
 
 
 def has_usual_name(name: object, options: DataOptions) -> bool:
-    """For labels or for splits, or the one that an option gives."""
+    """Whether a column has a usual name for labels or splits, or one that an option gives."""
     named = options.label_column, options.split_column, options.group_column
     given = map(plain_name, filter(None, named))
     return plain_name(name) in (*LABEL_NAMES, *_SPLIT_NAMES, *given)
@@ -198,7 +198,7 @@ def _is_filled(value: Any) -> bool:
 
 
 def _flags(values: Sequence[Any]) -> dict[Any, bool] | None:
-    """What each of them says, if all say yes or no."""
+    """Map each value to yes or no, or return None if any says something else."""
     words = {value: class_name(value).lower() for value in _few(values)}
     if not words or not _FLAGS.keys() >= set(words.values()):
         return None
@@ -206,7 +206,7 @@ def _flags(values: Sequence[Any]) -> dict[Any, bool] | None:
 
 
 def _one_hot(values: Mapping[Any, Sequence[Any]], names: list[Any]) -> dict[Any, Any] | None:
-    """Each class's rows, if these columns, but for the splits', mark one class in every row."""
+    """The rows of each class, if these columns mark exactly one class in every row."""
     marked = {}
     for name in names:
         if flags := _flags(values[name]):
@@ -263,7 +263,7 @@ def _split_column(values: Mapping[Any, Sequence[Any]], where: object) -> Any:
 
 
 def _splits(name: Any, values: Sequence[Any], where: object) -> list[str | None]:
-    """Of a column of their names, or of one such as `is_valid` that says yes or no."""
+    """The split of each row, from a column of names or one such as `is_valid` with yes or no."""
     table: dict[Any, str | None]
     if len(own := splits_in(str(name))) == 1 and (flags := _flags(values)):
         (split,) = own

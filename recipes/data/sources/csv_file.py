@@ -32,7 +32,7 @@ class Table:
     separator: str | None = None
 
     def check_quotes(self, cells: Sequence[Any]) -> None:
-        """For a column that cannot hold several lines: an unclosed quote swallows rows."""
+        """Refuse line breaks in a column that can have none: an unclosed quote swallows rows."""
         if self.separator and "\n" in "".join(cells):
             for line, cell in zip(self.lines, cells, strict=True):
                 if "\n" in cell and self.separator in cell:
@@ -66,7 +66,7 @@ def read_csv(path: Path, finder: Finder, options: DataOptions) -> Table:
 
 
 def _lines(path: Path, separator: str) -> Iterator[Line]:
-    """Those that are not blank."""
+    """Yield the rows that are not blank, with their line numbers."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
         try:
@@ -113,7 +113,7 @@ def _first_with_an_image(head: list[Line], find: Find, known: set[str]) -> int:
 
 
 def _header(above: list[Line], data: list[Line], known: set[str]) -> Line:
-    """Among titles, notes and rows whose files are missing."""
+    """Find the header among the titles, notes and rows of missing files above the data."""
     width = min(max(_filled(cells) for _, cells in data), 2)
     values = {pair for _, cells in data for pair in enumerate(cells) if pair[1]}
     rows = [
@@ -125,7 +125,8 @@ def _header(above: list[Line], data: list[Line], known: set[str]) -> Line:
     named = [row for row in rows if known.intersection(map(plain_name, row[1]))]
     unlike_data = [row for row in rows if values.isdisjoint(enumerate(row[1]))]
     in_words = [row for row in unlike_data if not any(map(str.isdigit, "".join(row[1])))]
-    return (named or in_words or unlike_data or [(0, [])])[-1]
+    candidates = named or in_words or unlike_data
+    return candidates[-1] if candidates else (0, [])
 
 
 def _first_row(head: list[Line], first: int) -> int:

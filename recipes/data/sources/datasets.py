@@ -63,7 +63,7 @@ class Items(Source):
 
     @cached_property
     def suits_workers(self) -> bool:
-        """Not with an open file or connection: forked workers would share its position."""
+        """False with an open file or connection, whose position forked workers would share."""
         try:
             with Path(os.devnull).open("wb") as nowhere:
                 _HandleFinder(nowhere, pickle.HIGHEST_PROTOCOL).dump(self.dataset)
@@ -129,7 +129,7 @@ def dataset_parts(
 
 
 def _class_lists(dataset: Any) -> list[Any]:
-    """For each item, the ClassList that names its label, or None."""
+    """The ClassList that names each item's label, or None for an item without one."""
     classes = getattr(dataset, "classes", None)
     if classes is not None and not getattr(dataset, "target_transform", None):
         return [ClassList(classes)] * len(dataset)
@@ -156,7 +156,7 @@ def _spread_over(dataset: Any) -> list[int]:
 
 
 def _some_items(dataset: Any) -> dict[int, Any]:
-    """If all fail, the Dataset has a bug, which keeps its traceback."""
+    """Read some items. If all fail, the Dataset has a bug, which keeps its traceback."""
     items = {}
     for number in _spread_over(dataset):
         with suppress(Exception):
@@ -165,7 +165,7 @@ def _some_items(dataset: Any) -> dict[int, Any]:
 
 
 def _places(items: list[Any], options: DataOptions, where: str) -> tuple[Any, Any, list[Any]]:
-    """Those of the image and of the label in an item, and the keys for its split and group."""
+    """The places of the image and the label in an item, and the keys for its split and group."""
     item = items[0]
     if not isinstance(item, Mapping) or "bytes" in item:
         if replace(options, split_column=options.named_split_column).names_a_column:
@@ -204,7 +204,7 @@ def _targets(dataset: Any, tried: dict[int, Any], label_at: Any) -> list[Any] | 
 
 
 def _sample_names(dataset: Any) -> list[str] | None:
-    """As torchvision's ImageFolder lists them."""
+    """The items' paths, if the Dataset lists them as torchvision's ImageFolder does."""
     with suppress(AttributeError, TypeError, LookupError):
         if len(dataset.samples) == len(dataset) and isinstance(dataset.samples[0], tuple):
             return [os.fspath(sample[0]) for sample in dataset.samples]
@@ -214,7 +214,7 @@ def _sample_names(dataset: Any) -> list[str] | None:
 def _scan(
     dataset: Any, image_at: Any, places: list[Any], where: str, progress: bool
 ) -> tuple[dict[Any, list[Any]], list[str]]:
-    """What is at those places in each item, and its path. A failure is reported with its image."""
+    """Read each item's path and its values at `places`. A failure is reported with its image."""
     values: dict[Any, list[Any]] = {place: [None] * len(dataset) for place in places}
     names = [""] * len(dataset)
     quiet = not progress or len(dataset) < _SHOWS_PROGRESS_FROM

@@ -30,7 +30,7 @@ class Ambiguous(BadValue):
 
 
 class Finder:
-    """Among the images in `folders`; or, without any, wherever a path from the table leads."""
+    """Finds a table's images in `folders`; or, without any, wherever a path leads."""
 
     def __init__(self, table: Path, folders: Sequence[Path] = ()) -> None:
         self.is_confined = bool(folders)
@@ -45,11 +45,11 @@ class Finder:
 
     @cached_property
     def paths(self) -> dict[str, str]:
-        """Each to itself, so that its text is kept only once."""
+        """A map from each path to itself, so that its text is kept only once."""
         return {path: path for listing in self.listings for path in listing.paths}
 
     def exactly(self, cell: str) -> str | None:
-        """For a path from the folder, or from the table's if there is none."""
+        """Find a path that starts from the folder, or from the table's if there is none."""
         cell = cell.replace("\\", os.sep)
         if self.is_confined:
             return self.paths.get(self._prefixes[0] + cell)
@@ -57,7 +57,7 @@ class Finder:
         return path if isfile(path) else None
 
     def loosely(self, cell: str, split: str = TRAIN) -> str | None:
-        """Also for an id without extension, a path from another folder, or another spelling.
+        """Find an id without extension, a path from another folder, or another spelling.
 
         Ids may start anew in each split's folder, so of namesakes it takes that `split`'s.
         """
@@ -109,7 +109,7 @@ class Finder:
         return max(listing.depth for listing in self.listings)
 
     def _index(self, parts: int | None) -> Index:
-        """By the last so many parts of each path, or by all."""
+        """An index of the paths by their last `parts` parts, or by all."""
         parts = parts or self._depth
         if parts not in self._indices:
             index = self._indices[parts] = {}
@@ -138,7 +138,7 @@ def _as_uploaded(name: str) -> str:
 
 
 def _folded(name: str) -> str:
-    """Without what spreadsheets and systems change: extension, case, and a number's zeros."""
+    """Strip what spreadsheets and systems change: extension, case, and a number's zeros."""
     name = name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
     stem, _, extension = name.rpartition(".")
     if extension in _EXTENSIONS or (extension == "0" and stem.isdigit()):

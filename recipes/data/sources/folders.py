@@ -41,7 +41,7 @@ in_folder_order = methodcaller("replace", os.sep, "\0")  # a key for sorting pat
 
 
 def _walk(root: Path) -> Iterator[tuple[tuple[str, ...], list[os.DirEntry[str]]]]:
-    """Each folder once, as the names that lead to it, with its files and its clutter.
+    """Yield each folder once, as the names that lead to it, with its files and its clutter.
 
     Links come last, so a folder that is also there itself goes by its own path.
     """
@@ -160,7 +160,7 @@ def folder_parts(root: Path, val_root: Path | None, labelled: bool | None) -> di
 
 
 def chosen_folders(root: Path, val_root: Path | None) -> dict[str, Path]:
-    """Those that train, that validate and that test."""
+    """The folders for training, validation and testing."""
     folders = split_folders(root)
     chosen = {TRAIN: folders.get(TRAIN, root)}
     if val := val_root or next((folders[name] for name in VALIDATION if name in folders), None):
@@ -176,7 +176,7 @@ def has_image_files(folder: Path) -> bool:
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """By split, if one of them is for training."""
+    """The subfolder of each split, if one of them is for training."""
     folders = _subfolders(root)
     named: dict[Any, Path] = {split_named(folder.name): folder for folder in reversed(folders)}
     words = [splits_in(folder.name) for folder in folders]

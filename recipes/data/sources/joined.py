@@ -18,7 +18,7 @@ from toolkit.errors import BadValue
 
 
 class ShardFile(NamedTuple):
-    """As it was when it was listed."""
+    """A shard's file, as it was when it was listed."""
 
     path: Path
     stamp: str
@@ -86,7 +86,7 @@ class Joined(Source):
 
 
 def each_with_its_own_name(sets: Mapping[str, Images]) -> Images:
-    """All these splits' images, without labels."""
+    """Join these splits' images, without labels and with a distinct name for each."""
     starts = [0, *accumulate(int(images.numbers.max()) + 1 for images in sets.values())]
     numbers = np.concatenate(
         [images.numbers + start for images, start in zip(sets.values(), starts, strict=False)]

@@ -30,7 +30,7 @@ class Labels(NamedTuple):
 
 
 def class_name(text: object) -> str:
-    """One spelling for what systems and spreadsheets write in several: accents, spaces and 1.0."""
+    """Unify what systems and spreadsheets spell in several ways: accents, spaces and 1.0."""
     name = unicodedata.normalize("NFC", " ".join(str(text).split()))
     if _SCIENTIFIC.fullmatch(name) and float(name).is_integer():
         return str(int(float(name)))
@@ -71,7 +71,7 @@ class ClassList:
             seen.add(name)
 
     def name_of(self, label: Any, where: object) -> str | None:
-        """A negative number is none of its classes, and so marks an image without a label."""
+        """The name of a label. A negative number marks an image without one."""
         label = plain_label(label, where)
         if not isinstance(label, int):
             return label
@@ -81,7 +81,7 @@ class ClassList:
 
 
 def from_names(names: Sequence[str | None], lists: Iterable[ClassList]) -> Labels:
-    """In the lists' order."""
+    """Build labels from names, with the classes in the order of these lists."""
     listed = dict.fromkeys(name for one in lists for name in one.names)
     classes = [*listed, *in_order(set(filter(None, names)) - listed.keys())]
     places: dict[Any, int] = {name: place for place, name in enumerate(classes)}

@@ -108,7 +108,7 @@ def _parquet_column(parquet: Any, name: str) -> Any:
 
 
 def _parquet_paths(parquet: Any, image: str) -> tuple[list[str], bool]:
-    """The images' bytes are not read, unless the first row has none."""
+    """Read the images' paths. Their bytes are not read, unless the first row has none."""
     kind = parquet.schema_arrow.field(image).type
     first = (batch.column(0) for batch in islice(parquet.iter_batches(1, columns=[image]), 1))
     paths, are_files = paths_in(kind, first)

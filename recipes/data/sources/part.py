@@ -53,7 +53,7 @@ class Part:
         }
 
     def name_checksums(self) -> NDArray[np.uint32]:
-        """One for each labelled image, from which its side of a hold-out follows.
+        """A checksum for each labelled image, from which its side of a hold-out follows.
 
         It is that of the name below the class's folder, so a table or a shard gives the same.
         """
@@ -76,7 +76,7 @@ class Part:
         return [self.classes[label] for label in labels if label != UNLABELLED]
 
     def labelled_as(self, classes: Sequence[str], split: str) -> Images:
-        """With labels that are places among `classes`, by name. Without any, it has none."""
+        """The images with labels that index `classes`, by name; unlabelled if that is empty."""
         if classes and (unknown := sorted(set(self.present()) - set(map(class_name, classes)))):
             raise BadValue(
                 f"the {split} images have classes that training lacks: {some_of(unknown)}"
@@ -87,7 +87,7 @@ class Part:
 
 
 def _below_its_folder(key: str, folder: str) -> str:
-    """Without its extension. If no folder has the class's name, the first one stands for it."""
+    """A path below its class's folder, or else below the first one, without its extension."""
     below = (os.sep + key).partition(folder)[2] or key.partition(os.sep)[2] or key
     stem, _, extension = below.rpartition(".")
     return stem if stem and len(extension) <= 4 else below

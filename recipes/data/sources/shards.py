@@ -22,7 +22,7 @@ from toolkit.errors import BadValue
 def shard_parts(
     files: Sequence[Path], options: DataOptions, cache: Cache | None
 ) -> dict[str, Part]:
-    """By split, which a column gives, or else a word in a file's name or in its folder's."""
+    """The shards' parts, by a split column or else by a word in a file's or its folder's name."""
     if len({file.suffix.lower() for file in files}) > 1:
         raise BadValue(f"{files[0].parent} has parquet and tar files: give a pattern for one kind")
     words = _split_words(files) if options.split_column != NO_COLUMN else {}
@@ -47,7 +47,7 @@ def shard_parts(
 
 
 def _split_words(files: Sequence[Path]) -> dict[Path, set[str]]:
-    """Those in each one's path, but for any that all have."""
+    """The words for splits in each file's path, but for those that all files have."""
     start = len(common_prefix(list(map(str, files))))
     words = {file: splits_in(str(file)[start:]) for file in files}
     in_every_name = set.intersection(*words.values())

@@ -13,5 +13,5 @@ def split_named(text: object) -> str | None:
 
 
 def splits_in(name: str) -> set[str]:
-    """Among its words, as in `train-0001`, `seg_test` or `isValid`."""
+    """The splits among a name's words, as in `train-0001`, `seg_test` or `isValid`."""
     return set(filter(None, map(split_named, re.findall("[A-Z]?[a-z]+|[A-Z]+", name))))

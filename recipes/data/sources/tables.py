@@ -67,7 +67,7 @@ def own_table_parts(table: Path, options: DataOptions) -> dict[str, Part]:
 def table_parts(
     path: Path, folders: Sequence[Path], options: DataOptions, is_for_labels: bool = True
 ) -> dict[str, Part]:
-    """By split. All images in `folders` are used, and a second's validate if any has a label."""
+    """A table's parts. All images in `folders` are used, and a second folder's validate."""
     finder, remarks = Finder(path, folders), _Remarks()
     labels, splits, groups, meaning = _read(path, finder, options, is_for_labels, remarks)
     if remarks.counts:
@@ -111,7 +111,7 @@ def table_parts(
 def _read(
     path: Path, finder: Finder, options: DataOptions, is_for_labels: bool, remarks: _Remarks
 ) -> tuple[dict[str, int], dict[str, str | None], dict[str, int], Meaning]:
-    """Each file's label, and its split and its group if columns give them."""
+    """Read each file's label, and its split and its group if columns give them."""
     is_json = path.suffix.lower() in JSON_TABLES
     table = read_json(path) if is_json else read_csv(path, finder, options)
     columns = _by_name(table)
@@ -156,7 +156,7 @@ def _groups(files: list[str], lines: Iterable[int], meaning: Meaning, path: Path
 
 
 def _by_name(table: Table) -> dict[str, list[Any]]:
-    """As pandas names a column without a name, and a second of one name."""
+    """The columns by name. Unnamed and repeated ones are named as pandas names them."""
     columns: dict[str, list[Any]] = {}
     for place, (name, column) in enumerate(zip(table.names, table.columns, strict=True)):
         name = name or f"Unnamed: {place}"
@@ -184,7 +184,7 @@ def _merge_repeats(
     remarks: _Remarks,
     path: Path,
 ) -> None:
-    """A later row may fill in what an earlier one left blank, and may not contradict it."""
+    """Merge an image's rows. A later one may fill in blanks, and may not contradict."""
     places, classes, _ = meaning.labels
     seen, conflicts = set(), _Remarks()
     for row, (line, cell, file) in enumerate(rows):

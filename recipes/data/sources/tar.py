@@ -46,7 +46,7 @@ class Members(Source):
 
 
 def read_tar(file: Path, options: DataOptions, cache: Cache | None) -> Shard:
-    """To list a shard takes a seek for each member, so the list is kept if there is a cache."""
+    """List a tar shard. That takes a seek for each member, so a cache keeps the list."""
     listed = ShardFile.of(file)
     if cache is None:
         listing = _list(file, options)
@@ -109,7 +109,7 @@ def _flattened(name: str, value: Any) -> dict[str, Any]:
 
 
 def _image_field(fields: list[str], options: DataOptions, file: Path) -> str:
-    """Of one sample. It is empty if the sample lacks the one that the user has named."""
+    """The image's field in a sample, or "" if it lacks the one that the user has named."""
     if options.image_column is not None:
         return options.image_column if options.image_column in fields else ""
     if len(fields) > 1:

@@ -15,7 +15,7 @@ from recipes.data.splits.sides import Splits
 
 
 def fingerprint(splits: Splits) -> NDArray[np.int32]:
-    """For each image, a checksum of its name and one of its class and side."""
+    """Two checksums for each image: of its name, and of its class and side."""
     parts = []
     for side, images in zip(("train", "val"), splits.sides, strict=False):
         names = checksums(images.every_key()).view(np.int32)
@@ -36,7 +36,7 @@ class SplitByName:
     rows: NDArray[np.int32]  # none in format 1
 
     def recall(self, key: bytes) -> None:
-        """Nothing is recalled: these formats hold no digests, so the images must be read."""
+        """Recall nothing: these formats hold no digests, so the images must be read."""
 
     def sides(self, images: Images, classes: Sequence[str], key: bytes) -> tuple[Mask, Mask]:
         names = checksums(images.every_key()).view(np.int32)

@@ -10,7 +10,7 @@ Pairs = tuple[Indices, Indices]
 
 
 def group_numbers(*sets: Images, near_copies: bool = True) -> Indices:
-    """For these sets' images, one set after another: the first row of each one's group."""
+    """The first row of each image's group, for these sets' images one set after another."""
     kinds = ("groups", "digests", "copies") if near_copies else ("groups", "digests")
     pairs = (with_equal_keys(keys_of(kind, sets)) for kind in kinds)
     return connected_components(sum(map(len, sets)), *pairs)
@@ -28,14 +28,14 @@ def have_digests(digests: Indices, *sets: Images) -> Mask:
 
 
 def with_equal_keys(keys: np.ndarray) -> Pairs:
-    """Each row that has a key, and the first row with the same."""
+    """The rows that have a key, and for each the first row with the same key."""
     rows = np.flatnonzero(keys != NO_GROUP)
     _, first, kinds = np.unique(keys[rows], return_index=True, return_inverse=True)
     return rows, rows[first[kinds]]
 
 
 def connected_components(count: int, *pairs: Pairs) -> Indices:
-    """For each row, the lowest that a chain of pairs leads to."""
+    """The lowest row that a chain of pairs leads to, for each row."""
     one, other = np.concatenate(pairs, axis=1)
     roots = np.arange(count)
     while (roots[one] != roots[other]).any():

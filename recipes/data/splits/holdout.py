@@ -40,7 +40,7 @@ def held_out(
 
 
 def _scattered(sums: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """Like names have like checksums. This is MurmurHash3's last step (Appleby 2011)."""
+    """Scatter the like checksums of like names, by MurmurHash3's last step (Appleby 2011)."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         sums = (sums ^ sums >> shift) * np.uint32(factor)
     return sums

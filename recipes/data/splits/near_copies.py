@@ -76,7 +76,7 @@ def _near_copies(thumbnails: Thumbnails, labels: Indices, progress: Progress) ->
 
 
 def _burst_limits(shapes: Tensor, labels: Indices, clouds: Indices, reach: NDArray) -> NDArray:
-    """For each image in a burst, the distance within which another joins it. 0 for the others.
+    """The distance within which another image joins each one in a burst, and 0 for the others.
 
     A burst is a cloud in which each image's neighbours are far closer than other clouds are.
     A cloud is a chain of neighbours of about one density. One that is nearly a whole class is how
@@ -99,7 +99,7 @@ def _burst_limits(shapes: Tensor, labels: Indices, clouds: Indices, reach: NDArr
 
 
 def _neighbours(shapes: Tensor, progress: Progress) -> tuple[Indices, NDArray]:
-    """Each image's nearest neighbours, in order, and their distances.
+    """Find each image's nearest neighbours, in order, and their distances.
 
     A small set is searched in full. In a large one, an image is compared with those in its leaves
     of some random projection trees (Dasgupta and Freund 2008). Each leaf is as large as any other,

@@ -49,12 +49,12 @@ class Splits:
 
     @property
     def leaves_some_out(self) -> bool:
-        """Of the score, among the validation images."""
+        """Whether some labelled validation images are left out of the score."""
         scored, labelled = (len(s.labelled()) if s else 0 for s in (self.val, self.whole_val))
         return scored < labelled
 
     def changed(self, change: Callable[[Images], Images]) -> Self:
-        """With that change to the training and the validation images."""
+        """A copy with this change made to the training and the validation images."""
         train = change(self.train)
         return replace(self, train=train, val=(self.val and change(self.val)) or None)
 
@@ -76,7 +76,7 @@ class Splits:
         return splits.noting(f"no image to score of {some_of(lacking)}") if lacking else splits
 
     def class_counts(self) -> dict[str, tuple[int, int]]:
-        """Each class's training images, and those that are scored."""
+        """Count each class's training images, and its images that are scored."""
         sides = self.train.labels, self.val.labels if self.val else self.train.labels[:0]
         counts = (s[s != UNLABELLED].bincount(minlength=len(self.classes)).tolist() for s in sides)
         return dict(zip(self.classes, zip(*counts, strict=True), strict=True))

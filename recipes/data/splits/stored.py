@@ -73,7 +73,7 @@ class StoredSplit:
         return _unshuffled(self.digests, key), copies if len(copies) else None
 
     def sides(self, images: Images, classes: Sequence[str], key: bytes) -> tuple[Mask, Mask]:
-        """Which of these images trained with a label, and which validated. None did both."""
+        """Masks of the images that trained with a label and that validated. None did both."""
         has_label, digests = images.has_label, keys_of("digests", [images])
         if key_of([key]) == self.seal:
             validated = has_label.copy()
@@ -120,7 +120,7 @@ def read_split(stored: Mapping[str, Any]) -> EarlierSplit:
 
 
 def changes_since(earlier: EarlierSplit, splits: Splits, now: StoredSplit) -> str | None:
-    """A line about what has changed. To validate on images that have trained is an error."""
+    """Describe how the images have changed. To validate on trained ones is an error."""
     training, images = earlier.sizes(splits.classes)
     if images == now.images and (moved := training - len(splits.train)) > 0:
         raise BadValue(

@@ -13,7 +13,7 @@ from recipes.support.summary import printable
 def write_export(
     output: NewFolder, model: Encoder | StoredEncoder, onnx: dict[str, bytes] | None = None
 ) -> None:
-    """It is published once its own library has opened it. One's own backbone need not be built."""
+    """Publish an export once its library has opened it. A user's backbone need not be built."""
     folder, more, advice = str(output.folder), onnx or {}, None
     if isinstance(model, Encoder):
         library = (

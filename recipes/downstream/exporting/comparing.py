@@ -18,7 +18,7 @@ def are_alike(ours: Tensor, theirs: Tensor, tolerance: float = 1e-4) -> bool:
 
 
 def prepares_alike(encoder: Encoder, transform: Transform, rounds_down: bool) -> bool:
-    """But for where the crop falls: a library resizes first, and has its own way to round."""
+    """Whether a library prepares images as we do, but for how it resizes and rounds the crop."""
     resizing = encoder.inputs.eval_resizing._replace(rounds_down=rounds_down)
     ours = encoder.preprocessing._replace(inputs=replace(encoder.inputs, resizing=resizing))
     return not (encoder.inputs.intensity or ours.difference(transform))

@@ -21,7 +21,7 @@ HEAD = "linear_classifier"  # among the weights, unless timm has a place for it
 def export_files(
     stored: StoredEncoder, others: Mapping[str, Any] | None = None, head: str = HEAD
 ) -> dict[str, bytes]:
-    """`others` are another library's keys of the config. The classifier goes under `head`."""
+    """An export's files. `others` are a library's keys, and the classifier goes under `head`."""
     weights = dict(stored.weights)
     about: dict[str, Any] = {}
     if classifier := stored.classifier:
@@ -49,7 +49,7 @@ def export_files(
 
 
 def _trained_on(stored: StoredEncoder) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """What the config says, and the file of digests if there are any."""
+    """The config's entry on trained images, and the file of their digests if there are any."""
     head = stored.classifier.trained_on if stored.classifier else NOTHING
     about: dict[str, Any] = {"sha256": None}
     digests = {}

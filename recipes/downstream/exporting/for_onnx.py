@@ -42,7 +42,7 @@ def onnx_files(encoder: Encoder) -> dict[str, bytes]:
 
 
 def program_settings(encoder: Encoder) -> dict[str, Any]:
-    """All that the program needs besides the graph."""
+    """The settings that `run_onnx.py` needs besides the graph."""
     classifier = encoder.classifier
     return {
         "input_size": encoder.image_size,
@@ -56,7 +56,7 @@ def program_settings(encoder: Encoder) -> dict[str, Any]:
 
 
 def _as_onnx(encoder: Encoder) -> bytes:
-    """From `images` to `features`, and to `logits` if there is a classifier."""
+    """Export a graph from `images` to `features`, and to `logits` if there is a classifier."""
     runtime, model = check_installed(), _Outputs(encoder).eval()
     if sum(weight.nbytes for weight in model.state_dict().values()) > _MAX_BYTES:
         raise BadValue("the model is past the 2 GB that one ONNX file can hold")

@@ -58,7 +58,7 @@ def _at_its_size(encoder: Encoder) -> StoredEncoder:
 
 
 def _as_published(stored: StoredEncoder) -> Any:
-    """With every weight that AutoModel expects."""
+    """Build the model with every weight that AutoModel expects."""
     maker = hugging_face.model_class(stored.architecture.name)
     config = maker.config_class(**stored.architecture.args)
     hugging_face.see_every_patch(config)

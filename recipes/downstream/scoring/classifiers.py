@@ -27,7 +27,7 @@ _WORDNET_ID = re.compile(r"n\d{8}")
 
 
 class Features(NamedTuple):
-    """Of the readable images of one side."""
+    """The features of the readable images on one side of a split."""
 
     images: Images
     values: Tensor
@@ -71,18 +71,18 @@ class Answers:
         return cls([images for part in parts for images in part.sets], guesses, parts[0].classes)
 
 
-Judge = Callable[[Features, Features], Answers]  # from the images to fit on, and those to score
+Classify = Callable[[Features, Features], Answers]  # from the images to fit on, and those to score
 
 
 @dataclass(frozen=True)
-class Judges:
+class Classifiers:
     classes: Sequence[str]
     k: int
     temperature: float
     balanced: bool
 
-    def scores(self, judge: str, answers: Answers) -> dict[str, Any]:
-        return scores(judge, answers.guesses.guess, answers.labels, answers.groups, self.classes)
+    def scores(self, kind: str, answers: Answers) -> dict[str, Any]:
+        return scores(kind, answers.guesses.guess, answers.labels, answers.groups, self.classes)
 
     def knn(self, train: Features, val: Features) -> Answers:
         """The answers of kNN, which has no probabilities."""
@@ -104,16 +104,16 @@ class Judges:
         trained_on = TrainedOn(keys_of("digests", [train.images]))
         return Fitted(replace(classifier, trained_on=trained_on), penalty)
 
-    def regression(self, penalty: float) -> Judge:
-        """A judge that fits a regression with this penalty to each set that it is given."""
+    def regression(self, penalty: float) -> Classify:
+        """A function that fits a regression with this penalty to each set that it is given."""
         progress = slow_progress("Cross-validating")
 
-        def judge(train: Features, val: Features) -> Answers:
+        def classify(train: Features, val: Features) -> Answers:
             problem = train.values, train.labels, self.classes
             fitted = fit_logistic(*problem, penalty, balanced=self.balanced, progress=progress)
             return self.answers(fitted.classifier, [val])
 
-        return judge
+        return classify
 
     def answers(self, classifier: Classifier, sides: Sequence[Features]) -> Answers:
         """A classifier's answers. It must know these images' classes, which are matched by name."""
@@ -128,7 +128,7 @@ class Judges:
 
 
 def fold_masks(images: Images, trains: Mask | None = None) -> list[tuple[Mask, Mask]]:
-    """For each fold, the images to fit on and those to score, which share no group.
+    """Masks of each fold's images to fit on and to score, which share no group.
 
     An image is not scored if it always `trains`, or if no other fold has its class.
     """
@@ -138,13 +138,13 @@ def fold_masks(images: Images, trains: Mask | None = None) -> list[tuple[Mask, M
     return [(rest, scored) for rest, scored in masks if scored.any()]
 
 
-def out_of_fold(judge: Judge, train: Features, trains: Mask | None = None) -> list[Answers]:
-    """Each fold's answers from a judge that has seen only the other folds."""
-    return [judge(*map(train.take, masks)) for masks in fold_masks(train.images, trains)]
+def out_of_fold(classify: Classify, train: Features, trains: Mask | None = None) -> list[Answers]:
+    """The answers for each fold, from a classifier that has seen only the other folds."""
+    return [classify(*map(train.take, masks)) for masks in fold_masks(train.images, trains)]
 
 
 def known_classes(classifier: Classifier, classes: Sequence[str]) -> Mask:
-    """Which of the data's classes a classifier has.
+    """A mask of the data's classes that a classifier has.
 
     One that shares under half of its own classes, and of the data's, is for another task.
     """
@@ -153,7 +153,7 @@ def known_classes(classifier: Classifier, classes: Sequence[str]) -> Mask:
 
 
 def _names_for(classifier: Classifier, classes: Sequence[str]) -> list[str]:
-    """Its classes as the data would spell them: ImageNet's own folders go by WordNet id."""
+    """A classifier's classes as the data spells them: ImageNet's folders go by WordNet id."""
     names = list(map(class_name, classifier.classes))
     subset = infer_imagenet_subset({"num_classes": len(names)})
     if not subset or not any(_WORDNET_ID.fullmatch(name) for name in classes):

@@ -13,8 +13,8 @@ from recipes.data.splits.groups import group_numbers, have_digests, keys_of, wit
 from recipes.data.splitter import Splitter
 from recipes.downstream.scoring.classifiers import (
     Answers,
+    Classifiers,
     Features,
-    Judges,
     fold_masks,
     known_classes,
     out_of_fold,
@@ -33,10 +33,10 @@ Result = dict[str, Any]
 
 @dataclass
 class Scored:
-    """One model's figures, and its `answers` by judge."""
+    """The figures of one model, and the `answers` of each of its classifiers."""
 
     result: Result
-    judges: Judges
+    classifiers: Classifiers
     train: Features
     fitted: Fitted | None
     answers: dict[str, Answers]
@@ -46,7 +46,7 @@ class Scored:
         """The regression's answers for the training images, unless those are what was scored."""
         if not self.fitted or self.result["folds"]:
             return []
-        return out_of_fold(self.judges.regression(self.fitted.penalty), self.train)
+        return out_of_fold(self.classifiers.regression(self.fitted.penalty), self.train)
 
 
 class Comparison:
@@ -65,7 +65,7 @@ class Comparison:
         self.splits = splits = splitter.for_evaluation(self._trained_on)
         labelled = splits.changed(Images.labelled)
         self.train, self.val = labelled.train, labelled.val
-        self.judges = Judges(splits.classes, k, temperature, balanced)
+        self.classifiers = Classifiers(splits.classes, k, temperature, balanced)
         self._scored = self.val  # by kNN and the regression
         if splits.unsplit and not splitter.options.holdout:
             self._plan_folds()
@@ -118,26 +118,26 @@ class Comparison:
             )
 
     def score(self, name: str, model: StoredEncoder, extractor: Extractor) -> Scored:
-        judges, head = self.judges, extractor.encoder.classifier
+        classifiers, head = self.classifiers, extractor.encoder.classifier
         sides = [train := Features.of(extractor, self.train, "training")]
         sides += [Features.of(extractor, self.val, "validation")] if self.val else []
-        counts = train.labels.bincount(minlength=len(judges.classes)).tolist()
+        counts = train.labels.bincount(minlength=len(classifiers.classes)).tolist()
         result: Result = {"model": name, "image_size": extractor.encoder.image_size}
         result["trained_on_known_images"] = model.is_ours and model.trained_on.is_complete
         result |= {"training_images": sum(counts), "validation_images": 0, "folds": 0}
-        result["training_counts"] = dict(zip(judges.classes, counts, strict=True))
+        result["training_counts"] = dict(zip(classifiers.classes, counts, strict=True))
         answers = self._own_answers(head, sides, result) if head else {}
-        fitted = judges.fit(train) if self._scored else None
+        fitted = classifiers.fit(train) if self._scored else None
         if fitted and self.val:
-            answers["knn"] = judges.knn(*sides)
-            answers["linear"] = judges.answers(fitted.classifier, sides[1:])
+            answers["knn"] = classifiers.knn(*sides)
+            answers["linear"] = classifiers.answers(fitted.classifier, sides[1:])
         elif fitted:
-            linear = judges.regression(fitted.penalty)
+            linear = classifiers.regression(fitted.penalty)
             is_seen = have_digests(self._trained_on.digests, train.images)
-            for judge, answer in (("knn", judges.knn), ("linear", linear)):
+            for kind, answer in (("knn", classifiers.knn), ("linear", linear)):
                 if not (folds := out_of_fold(answer, train, is_seen)):
                     raise self._nothing_to_score()
-                answers[judge], result["folds"] = Answers.joined(folds), len(folds)
+                answers[kind], result["folds"] = Answers.joined(folds), len(folds)
         if not answers:
             raise self._nothing_to_score()
         if fitted:
@@ -146,16 +146,16 @@ class Comparison:
             images = counted(len(train.images), "training image")
             source = "the other folds" if result["folds"] else images
             result |= {"knn_fitted_on": source, "linear_fitted_on": source}
-        for judge, own in answers.items():
-            result |= judges.scores(judge, own) | self._distinct_scores(judge, own)
-        return Scored(result, judges, train, fitted, answers)
+        for kind, own in answers.items():
+            result |= classifiers.scores(kind, own) | self._distinct_scores(kind, own)
+        return Scored(result, classifiers, train, fitted, answers)
 
     def _own_answers(
         self, head: Classifier, sides: Sequence[Features], result: Result
     ) -> dict[str, Answers]:
         """The answers of a model's own classifier, for the images of its classes that are new."""
-        classes = np.array(self.judges.classes)
-        if not (is_known := known_classes(head, self.judges.classes)).any():
+        classes = np.array(self.classifiers.classes)
+        if not (is_known := known_classes(head, self.classifiers.classes)).any():
             return {}  # it is for another task
         trained = self._given_away(self._learnt, near_copies=False)
         new = [side.take(~have_digests(trained, side.images)) for side in sides]
@@ -175,22 +175,22 @@ class Comparison:
         result["classifier_fitted_on"] = listed if head.trained_on.is_complete else "unknown images"
         result["classifier_lacks"] = dict(zip(names.tolist(), counts.tolist(), strict=True))
         known = [side.take(is_known[side.images.labels.numpy()]) for side in new]
-        return {"classifier": self.judges.answers(head, known)}
+        return {"classifier": self.classifiers.answers(head, known)}
 
-    def _distinct_scores(self, judge: str, answers: Answers) -> Result:
+    def _distinct_scores(self, kind: str, answers: Answers) -> Result:
         """The figures without the near-copies of any image that trained."""
         if not self._splitter.options.near_copies:
             return {}
-        trained_on = self._learnt if judge == "classifier" else self._trained_on
+        trained_on = self._learnt if kind == "classifier" else self._trained_on
         alike = self._given_away(trained_on, near_copies=True)
         is_right = (answers.guesses.guess == answers.labels).numpy()
         is_right = is_right[~have_digests(alike, *answers.sets)]
         top1 = float(is_right.mean()) if len(is_right) else None
-        return {f"{judge}_distinct_top1": top1, f"{judge}_distinct_images": len(is_right)}
+        return {f"{kind}_distinct_top1": top1, f"{kind}_distinct_images": len(is_right)}
 
     def merit(self, scored: Scored) -> float:
-        """By which the model to save is chosen. Test images have no say."""
-        key = "linear_balanced" if self.judges.balanced else "linear_top1"
+        """The score that chooses the model to save. The test set is never used for it."""
+        key = "linear_balanced" if self.classifiers.balanced else "linear_top1"
         if not self.splits.val_is_test:
             return scored.result[key]
         if not scored.training_folds:
@@ -198,4 +198,4 @@ class Comparison:
                 "test images may not choose the model to save, and the training images are too few "
                 "to cross-validate: give one model"
             )
-        return self.judges.scores("linear", Answers.joined(scored.training_folds))[key]
+        return self.classifiers.scores("linear", Answers.joined(scored.training_folds))[key]

@@ -18,7 +18,7 @@ from toolkit.errors import BadValue
 
 
 def from_timm(source: str, model_name: str, args: Any, name: str) -> StoredEncoder:
-    """`source` is for `timm.create_model`, and builds `model_name` with `args`."""
+    """Read a timm model. `timm.create_model` takes `source`, and builds `model_name`."""
     with fetching(name):
         architecture = timms_architecture(model_name, args, name)
         with limit_model_size(None if source == model_name else weights_budget(name)):

@@ -17,7 +17,7 @@ from toolkit.errors import BadValue
 
 
 def from_transformers(name: str) -> StoredEncoder:
-    """From a folder or the Hub. Code that a model brings along is never run."""
+    """Read a model from a folder or the Hub. Code that it brings along is never run."""
     transformers = hugging_face.library()
     with fetching(name), hugging_face.quiet():
         whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -47,7 +47,7 @@ def from_transformers(name: str) -> StoredEncoder:
 
 
 def from_timm_in_transformers(model_name: str, args: Any, name: str) -> StoredEncoder:
-    """As transformers' Trainer leaves one of timm's models."""
+    """Read a timm model that transformers' Trainer has saved."""
     transformers = hugging_face.library()
     with fetching(name), hugging_face.quiet():
         architecture = timms_architecture(model_name, args, name)

@@ -27,7 +27,7 @@ def fetching(name: str) -> Iterator[None]:
 
 
 def weights_budget(name: str) -> ModelBudget:
-    """For a folder or a model on the Hub, by the size of its weights."""
+    """A budget for a folder or a model on the Hub, by the size of its weights."""
     if Path(name).is_dir():
         files = [file for file in Path(name).iterdir() if file.suffix in MODEL_FILES]
     else:

@@ -13,7 +13,7 @@ from recipes.support.inputs import USUAL_SIDE, Inputs, Resizing
 
 
 def usual_preprocessing(architecture: Architecture, model: nn.Module) -> Preprocessing:
-    """That which goes with a model's pretrained weights."""
+    """The preprocessing that goes with a model's pretrained weights."""
     plain = Inputs.for_channels(architecture.channels)
     if architecture.library == "torchvision":
         preset = torchvisions_weights(architecture.name).transforms()

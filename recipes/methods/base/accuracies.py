@@ -7,7 +7,7 @@ from toolkit.support.accuracy import Accuracy
 
 
 def balanced_name(name: str) -> str:
-    """`val/balanced` for `val/top1`."""
+    """The name of a metric's balanced form, such as `val/balanced` for `val/top1`."""
     return name.removesuffix("top1") + "balanced"
 
 

@@ -28,7 +28,7 @@ from toolkit.support.modes import evaluating
 
 
 def set_up_classifier(method: Any, plan: Plan, stage: str) -> None:
-    """Give the method a classifier for the data's classes, if it needs one. Only a fit replaces it."""
+    """Build a classifier for the data's classes, if one is needed. Only a fit replaces it."""
     classes, name = list(plan.classes), method.data.name
     if method.supervised and not classes:
         raise BadValue(f"{type(method).__name__} needs labels, and {name} has no classes")
@@ -60,7 +60,7 @@ def score_batch(method: Any, name: str, images: Tensor, labels: Tensor) -> None:
 
 
 def _matched_by_name(labels: Tensor, theirs: list[str], classes: list[str], data: str) -> Tensor:
-    """Turn indices into the data's classes into the classifier's. Other classes lose their label."""
+    """Renumber the data's labels for the classifier. Unknown classes lose their label."""
     if theirs == classes:
         return labels
     theirs, classes = list(map(class_name, theirs)), list(map(class_name, classes))

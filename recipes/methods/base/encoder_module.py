@@ -152,7 +152,7 @@ class EncoderModule(OptimizerMixin, LightningModule):
         return feature_width(self.backbone, size, self.layout, self.inputs.channels)
 
     def lay_out_for(self, device: torch.device) -> str | None:
-        """Take channels-last if that is wanted and safe on the device. Return why it is not safe."""
+        """Take channels-last if that is wanted and safe on the device. Return any obstacle."""
         obstacle = obstacle_to_channels_last(self.backbone, device) if self.channels_last else None
         is_on = self.channels_last and not obstacle
         self.layout = torch.channels_last if is_on else torch.contiguous_format
@@ -191,7 +191,7 @@ class EncoderModule(OptimizerMixin, LightningModule):
         checkpoint[key] = without_secrets(dict(checkpoint[key]), marks=False)
 
     def restore(self, record: Mapping[str, Any], name: str, resumes: bool) -> None:
-        """Take the preprocessing in a checkpoint's record of its encoder, before its weights come."""
+        """Take the preprocessing from a checkpoint's record, before its weights come."""
         if resumes and record["method"] != type(self).__name__:
             raise _cannot_resume("method", type(self).__name__, record["method"])
         with reading(name):

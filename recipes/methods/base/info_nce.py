@@ -25,7 +25,7 @@ def _hide_(logits: Tensor, own: Tensor | None) -> Tensor:
 
 
 class _InBlocks(torch.autograd.Function):
-    """The loss is one number, so its gradient is taken along, and no block is computed twice."""
+    """InfoNCE in blocks. The gradient is computed along, so that no block is computed twice."""
 
     @staticmethod
     def forward(

@@ -7,7 +7,7 @@ from recipes.support.trained_on import NOTHING, TrainedOn
 
 
 class LabelsLearnt(NamedTuple):
-    """The two lists are kept apart, since a probe's images may still score the features that it watched."""
+    """Two lists of images. They are apart, as a probe's images may still score the features."""
 
     backbone: TrainedOn
     classifier: TrainedOn = NOTHING

@@ -242,7 +242,7 @@ class Method(EncoderModule):
         classifier.score_batch(self, self.accuracy_name.replace("val/", "test/"), views[0], labels)
 
     def predict_step(self, batch: Any) -> Tensor:
-        """Each image's features. `classifier` turns them into the logits of `classes`."""
+        """The features of each image. `classifier` turns them into the logits of `classes`."""
         # A copy: a ViT's features are a view that would keep all its tokens alive.
         return self(views_and_labels(batch)[0][0]).clone()
 

@@ -26,7 +26,8 @@ class FitStart(Callback):
     def install(self, trainer: Trainer) -> None:
         others = [one for one in callbacks_of(trainer) if not isinstance(one, FitStart)]
         callbacks_of(trainer)[:] = [self, *others]
-        self._method, self._has_seen_a_batch = trainer.lightning_module, False
+        self._method: Any = trainer.lightning_module
+        self._has_seen_a_batch = False
 
     def on_fit_start(self, trainer: Trainer, method: Any) -> None:
         if method is not self._method:  # the Trainer has gone on to another module

@@ -20,7 +20,7 @@ BACKBONE_SETTINGS = ("backbone", "backbone_args", "pretrained")
 
 
 def teacher_paths(settings: Mapping[str, Any]) -> list[str]:
-    """Those of Distillation's settings that name files. It opens a teacher as data."""
+    """The keys of Distillation's settings that name files. It opens a teacher as data."""
     texts = [key for key in ("teacher", "teacher_cache") if isinstance(settings.get(key), str)]
     return texts if settings.keys() & {"teacher_cache", "teacher_size"} else []
 
@@ -28,7 +28,7 @@ def teacher_paths(settings: Mapping[str, Any]) -> list[str]:
 def backbone_settings(
     stored: Mapping[str, Any], name: str, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """In a form that reads no other file: the weights are in the checkpoint."""
+    """The backbone's settings in a form that reads no file, as the checkpoint has the weights."""
     backbone = given.get("backbone", stored.get("backbone")) or DEFAULT_BACKBONE
     if isinstance(backbone, nn.Module):
         safe = READY_BUILT

@@ -24,7 +24,7 @@ _PIXELS_IN_A_BATCH = 64 * 224**2
 
 
 class Teacher:
-    """It is no module, so its weights stay out of checkpoints, optimizers and DDP."""
+    """A distillation's teacher. It is no module, so it stays out of checkpoints and optimizers."""
 
     def __init__(
         self, encoder: Encoder, data: ImageData | OwnData, folder: str | None, trainer: Trainer
@@ -58,7 +58,7 @@ class Teacher:
             cache.reserved = sum(one.lacking_bytes for one in features)
 
     def cached(self, images: Images) -> CachedFeatures:
-        """All ranks share the work. Machines without a common disk then add what they lack."""
+        """Cache the images' features on all ranks. Machines without a common disk add the rest."""
         trainer, features = self.trainer, CachedFeatures(self.extractor, images, self.cache)
         self.cache.reserved = 0
         progress = "Teacher" if trainer.progress_bar_callback and trainer.is_global_zero else None
@@ -74,14 +74,14 @@ class Teacher:
         return features
 
     def features(self, images: Images) -> tuple[Tensor, Tensor]:
-        """Those of the readable images, and their labels."""
+        """The features of the readable images, and their labels."""
         features = self.cached(images)
         values = torch.from_numpy(features.read(features.rows))
         return values[features.is_readable], images.labels[features.is_readable]
 
     @torch.no_grad()
     def of_view(self, view: Tensor, inputs: Inputs, micro_batch: int | None) -> Tensor:
-        """For a student's view, which was normalised with `inputs`."""
+        """The features of a student's view, which was normalised with `inputs`."""
         own = self.extractor
         pixels = to_pixels(view.float(), inputs)
         pixels = centre_square(pixels, own.encoder.image_size, 1.0, own.inputs)

@@ -34,7 +34,7 @@ class MetricsFile(CSVLogger):
         return self
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """`config.yaml` has them."""
+        """Log nothing, as `config.yaml` has the settings."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

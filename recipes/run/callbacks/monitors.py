@@ -90,7 +90,7 @@ class RecipeCollapseMonitor(CollapseMonitor):
 
 
 class RecipeNoiseScale(NoiseScaleMonitor):
-    """On logged steps alone, without the probe, and silent where it cannot measure."""
+    """Measures the noise scale on logged steps, without the probe, and silently where it cannot."""
 
     def __init__(self, log_every_n_steps: int) -> None:
         super().__init__(every_n_steps=max(log_every_n_steps, 1), smoothing=0.95)
@@ -139,7 +139,8 @@ class Throughput(Callback):
     def on_train_epoch_start(self, *_: Any) -> None:
         self._idle_since = time.perf_counter()
 
-    on_validation_end = on_train_epoch_start
+    def on_validation_end(self, *_: Any) -> None:
+        self._idle_since = time.perf_counter()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._started, loader = time.perf_counter(), trainer.train_dataloader

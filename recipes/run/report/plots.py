@@ -21,8 +21,10 @@ _PANELS = {
     "Images per second": ("perf/images_per_second",),
 }
 # How the names of our other metrics start. All the rest are a method's or a callback's own.
-_OURS = ("epoch", "val/knn_", "val/probe_", "val/balanced", "perf/", "noise_scale")
-_OURS += ("trust_ratio/", "update_norm/", "weight_norm/")
+_OURS = (
+    *("epoch", "val/knn_", "val/probe_", "val/balanced", "perf/", "noise_scale"),
+    *("trust_ratio/", "update_norm/", "weight_norm/"),
+)
 _MAX_COLUMNS, _MAX_OWN_CURVES = 500, 24
 
 

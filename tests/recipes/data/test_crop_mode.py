@@ -61,7 +61,7 @@ def test_the_mark_is_in_training_and_in_validation_if_the_mode_keeps_it(mode, se
     trainer(max_steps=2, callbacks=[batches := Batches()]).fit(build("SimCLR"), data)
     views, labels = batches.seen[0]
     for images, own in ((views[0], labels), next(iter(data.val_dataloader()))):
-        is_marked = to_pixels(images, data.inputs).flatten(1).amax(dim=1) > 0.7
+        is_marked = to_pixels(images, data.images.plan.inputs).flatten(1).amax(dim=1) > 0.7
         assert torch.equal(is_marked, (own == 0) & (mode is not None))
     assert f"the model sees {seen} of an image" in data.describe()["Input"]
 
@@ -71,6 +71,9 @@ def test_a_run_its_resume_and_the_next_run_keep_it():
     first = folder_of(run(tiny("d", "--data.crop_mode=border"))) / "last.ckpt"
     assert Encoder.load(first).inputs.crop_mode == "border"
     for words in ([f"--ckpt_path={first}"], tiny("d", f"--model.pretrained={first}")):
-        assert run([*words, "--trainer.max_epochs=2"]).datamodule.inputs.crop_mode == "border"
+        assert (
+            run([*words, "--trainer.max_epochs=2"]).datamodule.images.plan.inputs.crop_mode
+            == "border"
+        )
     with pytest.raises(BadValue, match="crop_mode must be center, squash or border"):
         embed(first, "d", "out.npz", crop_mode="centre")

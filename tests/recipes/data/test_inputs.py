@@ -42,7 +42,7 @@ storages = pytest.mark.parametrize("storage", ["device", "stream"])
 
 def measured(arrays, **settings):
     (data := ImageData(list(arrays), image_size=16, batch_size=1, **settings)).setup("fit")
-    return data.inputs
+    return data.images.plan.inputs
 
 
 def data(root="d", views=2, **settings):
@@ -144,7 +144,7 @@ def test_8_bit_pictures_among_high_depth_ones_keep_their_own_range():
     (images := data(labelled=False)).setup("fit")
     pixels = images.splits.train.read(names(images.splits.train).index("d/a/preview.png"))
     torch.testing.assert_close(pixels[:, 0, 0], torch.tensor([1, 0.2, 0]))
-    assert images.inputs.intensity[0] == pytest.approx((1000, 3000), abs=5)
+    assert images.images.plan.inputs.intensity[0] == pytest.approx((1000, 3000), abs=5)
 
 
 def test_a_range_for_8_bit_pictures_holds_beside_a_stray_high_depth_one():
@@ -275,7 +275,7 @@ def test_a_resume_keeps_them_and_says_which_images_changed(how, changes):
             return run(tiny("d", "--trainer.max_epochs=3", *more), SaveAt(1)).model.inputs
         model = build("BYOL")
         trainer(max_steps=3, callbacks=[SaveAt(1)]).fit(model, images := data(), ckpt_path=path)
-        assert images.inputs == model.inputs
+        assert images.images.plan.inputs == model.inputs
         return model.inputs
 
     write_bands("d")
@@ -375,7 +375,9 @@ def test_under_ddp_spawn_this_process_gets_the_adapted_model():
     model = build("BYOL")
     trainer(max_steps=1, devices=2, strategy=quick_spawn()).fit(model, data())
     (alone := data()).setup("fit")
-    assert model.inputs == alone.inputs and model.teach(torch.zeros(2, 5, 16, 16)).shape == (2, 8)
+    assert model.inputs == alone.images.plan.inputs and model.teach(
+        torch.zeros(2, 5, 16, 16)
+    ).shape == (2, 8)
 
 
 def test_images_in_memory_are_resized_for_a_pretrained_model_as_files_are(images):
@@ -383,6 +385,6 @@ def test_images_in_memory_are_resized_for_a_pretrained_model_as_files_are(images
     inputs, rows = Inputs(resizing=Resizing("bicubic")), list(range(9))
     from_memory, from_files = (
         CentreCropReader(replace(val, inputs=inputs), 32, 0.9).read(rows).pixels[0]
-        for val in (found.splits.val, found.found.val)
+        for val in (found.splits.val, found.images.found.val)
     )
     assert found.splits.val.pixels is not None and torch.equal(from_memory, from_files)

@@ -51,7 +51,7 @@ def check_backend(backend: str) -> None:
 
 
 def choose_kernel(batch: Batch, backend: Backend, rule: str | None) -> Kernel | None:
-    """None stands for the foreach update."""
+    """Choose the fused kernel for a batch, or None for the foreach update."""
     if backend == "foreach":
         return None
     obstacle = _obstacle(batch)
@@ -78,7 +78,7 @@ def choose_kernel(batch: Batch, backend: Backend, rule: str | None) -> Kernel | 
 
 
 def kernels_of(rule: str, device: torch.device) -> list[Kernel]:
-    """One for each dtype of weights, as the optimizers' defaults take it."""
+    """A rule's kernels for each dtype of weights, with the optimizers' default settings."""
     package, dtypes = KERNELS[device.type]
     kahan = rule != "wrapper"  # which writes no weights
     return [Kernel(package, rule, device, each, each, kahan and is_half(each)) for each in dtypes]

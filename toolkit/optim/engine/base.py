@@ -21,7 +21,7 @@ from toolkit.optim.engine.traits import Traits
 
 
 def count_step(states: list[State]) -> list[int]:
-    """Each tensor's own step number: one that had no gradient falls behind the others."""
+    """Advance each tensor's own step number. A tensor without a gradient falls behind."""
     for state in states:
         state["step"] += 1
     return [state["step"] for state in states]
@@ -64,7 +64,7 @@ class MultiTensorOptimizer(Optimizer):
         return StateLayout(self._buffers, self._counters)
 
     def _batches(self, group: Group) -> Iterator[Batch]:
-        """The members of each must have one layout."""
+        """Split a group into batches whose tensors share a layout."""
         return split_group(group)
 
     def _scalars(self, group: Group, params: list[Tensor], states: list[State]) -> list[Any]:

@@ -19,7 +19,7 @@ _kind = attrgetter("dtype", "device")
 
 
 class StateLayout(NamedTuple):
-    """What an optimizer keeps for a parameter: tensors like it, and numbers with their starts."""
+    """A parameter's optimizer state: tensors of its shape, and counters with their starts."""
 
     buffers: tuple[str, ...]
     counters: State

@@ -43,14 +43,14 @@ def sum_dtype(device: torch.device) -> torch.dtype:
 
 
 def squared_norms(*lists: Sequence[Tensor]) -> Tensor:
-    """One row per list, one column per tensor."""
+    """The squared norms, with a row for each list and a column for each tensor."""
     dtype = sum_dtype(lists[0][0].device)
     norms = [torch._foreach_norm(list(tensors), 2, dtype=dtype) for tensors in lists]
     return torch.stack([torch.stack(row) for row in norms]).square()
 
 
 def column(batch: Batch, name: str) -> list[float]:
-    """One of the scalars, for every tensor."""
+    """The values of one scalar for all tensors."""
     return [getattr(scalars, name) for scalars in batch.scalars]
 
 
@@ -87,7 +87,7 @@ def adapted(params: list[Tensor], group: Group, exclude_bias_n_norm: bool) -> li
 
 
 def decay_of(group: Group, adapt: bool) -> float:
-    """That shortcut exempts a tensor from the decay too."""
+    """A group's weight decay, which is 0 where adaptation is off without an `adapt` key."""
     return group.get("weight_decay", 0.0) if adapt or "adapt" in group else 0.0
 
 
@@ -122,7 +122,7 @@ def _adapts(batch: Batch) -> Tensor:
 
 
 def _is_adapted(batch: Batch, norms: Tensor) -> Tensor:
-    """Where a trust ratio applies: elsewhere it is 1. A NaN norm counts, so that it shows."""
+    """A mask of the tensors that get a trust ratio. A NaN norm counts, so that it shows."""
     return _adapts(batch) & (norms != 0).all(dim=0)
 
 

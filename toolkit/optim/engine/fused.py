@@ -22,7 +22,7 @@ _grad, _dtype, _nbytes = map(attrgetter, ("grad", "dtype", "nbytes"))
 
 
 class Operands(NamedTuple):
-    """What a fused update reads and writes in one step."""
+    """The tensors that a fused update reads and writes in one step."""
 
     addresses: NDArray[np.int64]
     states: list[State]
@@ -73,7 +73,7 @@ class FusedUpdate:
         return Operands(addresses, states)
 
     def run(self, operands: Operands, scalars_of: ScalarsOf) -> Iterator[Tensor]:
-        """Like `_foreach`, this yields the sums that must cover whole tensors."""
+        """Run the update. Like `_foreach`, it yields the sums that must cover whole tensors."""
         scalars = []
         for group, params, rows in self._groups:
             scalars += scalars_of(group, params, operands.states[rows])
@@ -81,7 +81,7 @@ class FusedUpdate:
 
 
 def _layout(weights: list[Tensor], grads: list[Tensor], stored: list[Tensor]) -> list[Any]:
-    """What must stay the same from step to step.
+    """The properties of the tensors that must stay the same from step to step.
 
     This is most of a step's time in Python, so it reads nothing that follows from the rest: a
     tensor at the same address is on the same device, and strides and size give the shape.

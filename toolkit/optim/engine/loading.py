@@ -67,7 +67,7 @@ def align(saved: StateDict, groups: Sequence[Group]) -> StateDict:
 def saved_states(
     saved: StateDict, groups: Sequence[Group]
 ) -> Iterable[tuple[Tensor, Group, State]]:
-    """Each parameter that has state in an aligned state dict."""
+    """Yield each parameter that has state in an aligned state dict, its group and its state."""
     for group, kept in zip(groups, saved["param_groups"], strict=True):
         for param, key in zip(group["params"], kept["params"], strict=True):
             if state := saved["state"].get(key):

@@ -35,7 +35,7 @@ class Weight(NamedTuple):
 
 
 def step_(weights: Sequence[Weight], ranks: Any) -> None:
-    """`ranks` have equal copies of the weights that are not sharded, and share their products."""
+    """Take Muon's step. The `ranks` share the work for the weights that each has a copy of."""
     kinds: dict[tuple[Any, ...], list[Weight]] = {}
     for weight in weights:
         kind = (weight.shards, weight.momentum.dtype) if weight.shards else ()

@@ -34,7 +34,7 @@ class Iteration(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """One to orthogonalise. Its tensors are read as flattened after their first dimension."""
+    """A matrix to orthogonalise. Its tensors are read as flattened after their first dimension."""
 
     grad: Tensor
     momentum: Tensor
@@ -63,7 +63,7 @@ class Matrix(NamedTuple):
 
 
 def iteration_dtype(precision: Precision, like: Tensor) -> torch.dtype:
-    """Under "auto", 16 bits where the device multiplies them natively, and so far faster."""
+    """The dtype for Newton-Schulz. "auto" takes 16 bits where the device has them natively."""
     if precision != "auto":
         return getattr(torch, precision)
     if like.dtype is torch.float64:
@@ -96,7 +96,7 @@ def stacks(matrices: Sequence[Matrix]) -> Iterator[list[int]]:
 
 
 def orthogonalised(matrices: Sequence[Matrix]) -> Tensor:
-    """Those of one stack, with their singular values close to 1, in the iteration's dtype."""
+    """Bring the singular values of a stack's matrices close to 1, in the iteration's dtype."""
     first = matrices[0]
     momentum_weight, steps, dtype = first.iteration
     x = first.momentum.new_empty(len(matrices), *first.shape)

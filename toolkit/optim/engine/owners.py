@@ -25,7 +25,7 @@ def assign(costs: Sequence[int], ranks: int) -> list[int]:
 def directions(
     matrices: Sequence[Matrix], ranks: "dist.ProcessGroup | None" = None
 ) -> Iterator[tuple[list[int], list[Tensor]]]:
-    """Some places at a time, with those matrices orthogonalised, in their own shapes and dtype.
+    """Yield some places at a time, with their matrices orthogonalised in their own shapes.
 
     Args:
         matrices: On every one of `ranks` the same.
@@ -45,7 +45,7 @@ def directions(
 
 
 def _shared(matrices: Sequence[Matrix], ranks: "dist.ProcessGroup") -> Sequence[Tensor]:
-    """Each rank fills in its part of one buffer of zeros, and the buffers are added up.
+    """Share the work: each rank fills its part of a buffer of zeros, and these are added up.
 
     An all-gather would pad each part to the largest, and parts of equal cost differ in size.
     """

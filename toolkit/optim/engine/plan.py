@@ -31,7 +31,7 @@ class Plan:
         ]
 
     def operands(self, optimizer: Optimizer, settings: Any) -> list[Operands] | None:
-        """Each update's for this step, or None if the plan no longer holds."""
+        """The operands of each update for this step, or None if the plan no longer holds."""
         if settings != self._settings or _members(optimizer) != self._members:
             return None
         if any(param.grad is not None for param in self._idle):
@@ -45,6 +45,6 @@ class Plan:
 
 
 def _members(optimizer: Optimizer) -> list[list[int]]:
-    """As ids, which stay unique: the plan refers to every parameter, and each group that steps."""
+    """The ids of the groups and parameters, which stay unique as the plan refers to them all."""
     groups = ([id(group), *map(id, group["params"])] for group in optimizer.param_groups)
     return [*groups, list(map(id, optimizer.state))]

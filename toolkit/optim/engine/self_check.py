@@ -24,7 +24,7 @@ _MARGIN = 16  # elements on each side of a tensor, where a stray write would sho
 
 
 def compare_with_foreach(kernel: "Kernel") -> str | None:
-    """What differs after a step. It draws from its own generator, and runs no optimizer's hooks."""
+    """Describe what differs after a step. It uses no global generator and no optimizer's hooks."""
     with torch.no_grad(), torch.device("cpu"):
         expected, found = _results(kernel, None), _results(kernel, kernel)
     for name, values in expected.items():
@@ -37,7 +37,7 @@ def compare_with_foreach(kernel: "Kernel") -> str | None:
 
 
 def _results(like: "Kernel", kernel: "Kernel | None") -> dict[str, Tensor]:
-    """All that a second step writes. The first is foreach's on both sides, and fills the state."""
+    """The tensors that a second step writes. The first step is foreach's, and fills the state."""
     generator = torch.Generator().manual_seed(0)
     memory: dict[str, list[Tensor]] = {"the weights": [], "the gradients": []}
 

@@ -46,7 +46,7 @@ def joined(shard: Tensor, param: Any) -> Tensor:
 
 
 def own_shard(whole: Tensor, param: Any) -> Tensor:
-    """This process's part of a tensor that all have, in `param`'s shape."""
+    """Cut this process's part from a tensor that all ranks have, sharded as `param` is."""
     from torch.distributed.tensor import distribute_tensor
 
     shaped = whole.view(param.shape)

@@ -20,7 +20,7 @@ TENSOR, START, LENGTH = range(3)
 def address_table(
     weights: list[Tensor], grads: list[Tensor], stored: list[Tensor], compensated: bool
 ) -> NDArray[np.int64]:
-    """`stored` comes row by row."""
+    """Build the table of the tensors' addresses. `stored` has the state tensors row by row."""
     rows = addresses_of([*weights, *grads, *stored]).reshape(-1, len(weights))
     table, states = np.zeros((ROWS, len(weights)), np.int64), rows[COMPENSATION:]
     table[:COMPENSATION] = rows[:COMPENSATION]

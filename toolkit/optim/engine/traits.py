@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Original:
-    """Another library's optimizer whose saved state this one can go on from.
+    """An optimizer of another library, from whose saved state ours can go on.
 
     Args:
         marks: Group settings or state keys that, together, tell it from others.

@@ -29,7 +29,7 @@ def guessed_traits(optimizer: Optimizer) -> Traits:
 
 
 def is_layerwise(optimizer: Optimizer) -> bool:
-    """It has a trust ratio, but does not read a group's `adapt`."""
+    """Whether an optimizer has a trust ratio, but does not read a group's `adapt`."""
     if hasattr(optimizer, "traits"):
         return False
     has_switch = _SWITCH in getattr(optimizer, "defaults", {})
@@ -63,7 +63,7 @@ def group_options(optimizer: Optimizer) -> set[str]:
 
 
 def arguments(optimizer: Optimizer) -> set[str]:
-    """Of its constructors. A group's other keys are values that move during a run."""
+    """The names of its constructors' arguments. A group's other keys change during a run."""
     bases: list[Any] = [kind for kind in type(optimizer).__mro__ if kind not in (Optimizer, object)]
     return {name for kind in bases for name in inspect.signature(kind.__init__).parameters}
 
@@ -87,7 +87,7 @@ def replica(
 
 
 def state_keys(optimizer: Optimizer, group: Mapping[str, Any], shape: tuple[int, ...]) -> set[str]:
-    """What it keeps for a tensor of that shape, as far as a trial step shows."""
+    """The keys of the state that a trial step makes for a tensor of this shape."""
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         try:
             trial: Any = replica(optimizer, group, shape)

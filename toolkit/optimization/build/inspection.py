@@ -43,7 +43,7 @@ def defaults(part: Optimizer) -> dict[str, Any]:
 
 
 def traits(part: Optimizer) -> Traits:
-    """Those of it and its inner optimizers together."""
+    """The traits of an optimizer and its inner optimizers together."""
     each = [
         getattr(inner, "traits", None) or guessed_traits(inner) for inner in wrapper_chain(part)
     ]
@@ -65,7 +65,7 @@ def is_zero(optimizer: object) -> bool:
 def hook_steps(
     optimizer: Optimizer, before: Callable[..., None], after: Callable[..., None]
 ) -> list[RemovableHandle]:
-    """On every inner one too, as a wrapper may be stepped by another name, or take no hooks."""
+    """Hook every inner optimizer too: a wrapper may take no hooks, or step by another name."""
     handles = []
     for inner in dict.fromkeys([optimizer, *all_optimizers(optimizer)]):
         with suppress(AttributeError):

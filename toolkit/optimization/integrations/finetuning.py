@@ -22,7 +22,7 @@ _UNFROZEN = "layerwise_thawed"
 
 
 class AddedGroups(Helper):
-    """`add` replaces `add_param_group`, so that the exclusion and the rules hold.
+    """Replaces `add_param_group` by `add`, so that the exclusion and the rules hold.
 
     One added group may thus become several. The caller knows of only the last, so the lr that it
     writes there goes to all of them.
@@ -173,7 +173,7 @@ class AddedGroups(Helper):
                 self._go_on_from(group, lr)
 
     def _go_on_from(self, group: Group, lr: float) -> None:
-        """That is the lr now, before the rules' scale. The schedule takes it from here."""
+        """Start a group's schedule at `lr`, which is the lr now before the rules' scale."""
         factor = self.scheduler.factor(group)
         group["initial_lr"] = lr * group[ADDED]["scale"] / (factor or 1)
         set_lr(group, group["initial_lr"] * factor)

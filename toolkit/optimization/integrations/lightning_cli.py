@@ -11,7 +11,7 @@ from toolkit.support import lightning_internals as internals
 
 
 def reapply_cli_overrides(module: LightningModule) -> None:
-    """For the Optimization. This must come before the CLI saves its config."""
+    """Apply the command line to the Optimization again, before the CLI saves its config."""
     if not _is_stored(module) or (cli := _command_line(module.trainer)) is None:
         return
     parser, config, parse_again = cli
@@ -41,7 +41,7 @@ def check_within_reach(module: LightningModule) -> None:
 
 
 def _command_line(trainer: Trainer) -> lightning_arguments.CommandLine | None:
-    """A spawned process has only what the CLI's callback has brought along."""
+    """The CLI's command line. A spawned process has only what the CLI's callback brings."""
     savers = internals.lightnings_callbacks(trainer, "SaveConfigCallback")
     running = lightning_arguments.running_cli(trainer)
     return running or (lightning_arguments.savers_cli(savers[0]) if savers else None)
@@ -55,7 +55,7 @@ def _is_stored(module: LightningModule) -> bool:
 
 
 def _changed(present: Any, built: Any, old: Any, new: Any) -> Any:
-    """Only the fields that differ: the module's constructor may have changed others."""
+    """Replace only the fields that differ, as the module's constructor may have changed others."""
     if isinstance(present, list | tuple) and len(present) == len(built) == len(old):
         return list(map(_changed, present, built, old, new))
     if not old or not all(map(is_dataclass, (present, built))):

@@ -14,7 +14,7 @@ WATCHED = "layerwise_watched_lr"  # on a module: the attribute's name, and its v
 
 
 class FoundLr(Helper):
-    """What the finder puts in that attribute, or the user after it, becomes the peak lr."""
+    """Takes the lr finder's result, or the user's later value for it, as the peak lr."""
 
     def __init__(self, scheduler: GroupScheduler) -> None:
         self.scheduler = scheduler

@@ -19,7 +19,7 @@ def with_modes(optimizer: Optimizer) -> list[Any]:
 
 
 class ModeSwitch(Helper):
-    """The average is in place for validation, for saving and after the fit."""
+    """Swaps the averaged weights in for validation, for saving and after the fit."""
 
     def __init__(self, optimizers: list[Any]) -> None:
         self.optimizers = optimizers

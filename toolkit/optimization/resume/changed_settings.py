@@ -11,7 +11,7 @@ START_ANEW = "Start from its weights with load_from_checkpoint"
 
 
 class Changes:
-    """One line for each, however many groups it concerns."""
+    """Collects the changed settings, with a line for each however many groups it concerns."""
 
     def __init__(self) -> None:
         self._groups: dict[tuple[str, str, str], list[str]] = {}

@@ -16,7 +16,7 @@ from toolkit.support.lightning_loop import run_epoch_start_hooks
 
 
 def repeat_epoch_start(trainer: Trainer) -> None:
-    """For what the hooks set up in this process. What the checkpoint holds must not move twice.
+    """Run the epoch's start hooks again, without changing what the checkpoint holds.
 
     So weights and optimizers stay as they were loaded, and a callback with a state is left out.
     """
@@ -43,7 +43,7 @@ def _keeping_the_weights(module: nn.Module) -> Iterator[None]:
 
 
 def _stored_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Not from `state_dict`, which would gather a sharded model."""
+    """Yield the module's local weights and buffers. `state_dict` would gather a sharded model."""
     for prefix, layer in module.named_modules():
         own = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
         for name, tensor in own:

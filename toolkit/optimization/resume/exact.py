@@ -148,7 +148,7 @@ class ExactResume(Helper):
         }
 
     def _own_saved(self) -> dict[str, Any]:
-        """This rank's random states. With another seed, the user has asked for other numbers."""
+        """The saved random states of this rank, unless the user has given another seed."""
         ranks = self._saved.get("ranks", ())
         if len(ranks) != self.trainer.world_size:
             return {}
@@ -200,6 +200,6 @@ class ExactResume(Helper):
 
 
 def _chosen_seed() -> int | None:
-    """Where nobody has chosen one, torch draws 64 bits."""
+    """The seed that the user has chosen, or None for the 64 bits that torch draws."""
     seed = torch.initial_seed()
     return seed if seed < 2**32 else None

@@ -38,7 +38,7 @@ def is_plain(loader: object) -> bool:
 
 
 def with_parts(holder: object) -> list[object]:
-    """It, and the samplers and data sets inside it, any of which may have a random generator."""
+    """A loader with the samplers and data sets inside it, which may have random generators."""
     attributes = getattr(holder, "__dict__", {})
     parts = (attributes.get(name) for name in ("loader", "dataset", "sampler", "batch_sampler"))
     return [holder, *(inner for part in parts if part is not None for inner in with_parts(part))]
@@ -124,7 +124,7 @@ class ResumableLoader:
         yield from resumed or self
 
     def _start(self, seeds: torch.Generator | None, empty_batches: int = 0) -> Iterator[Any]:
-        """`seeds` is where torch draws the workers' seed from."""
+        """Start a pass over the loader. torch draws the workers' seed from `seeds`."""
         loader, own = self.loader, copy(self.loader)
         changes: dict[str, Any] = {"generator": seeds}
         changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._order
@@ -150,7 +150,7 @@ class ResumableLoader:
 
 
 def plain_progress(progress: Progress) -> Progress:
-    """With the workers' states unpickled. Those bytes never come from a file."""
+    """The progress with the workers' states unpickled. Those bytes never come from a file."""
     return progress | {"workers": {n: pickle.loads(s) for n, s in progress["workers"].items()}}
 
 

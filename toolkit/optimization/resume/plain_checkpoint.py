@@ -141,7 +141,7 @@ class PlainCheckpoint(Helper):
                 plateau.load_state_dict(states[min(self.index, len(states) - 1)])
 
     def on_train_start(self, *_: Any, **__: Any) -> None:
-        """A plain run's ReduceLROnPlateau has left its cuts only in the lr."""
+        """Recover the cuts of a plain run's ReduceLROnPlateau, which show only in its lr."""
         for group in self.scheduler.optimizer.param_groups:
             schedule, lrs = self.scheduler.schedule_of(group), self._saved_lrs.get(group["name"])
             if isinstance(schedule, Plateau) and lrs and group.get("initial_lr"):

@@ -72,7 +72,7 @@ def _flattened(given: Any) -> list[Any]:
 
 
 def _by_name(groups: list[dict[str, Any]], assembly: Assembly) -> Owners | None:
-    """The names may be those within a submodule."""
+    """Match saved entries to parameters by names, which may be those within a submodule."""
     if not all("param_names" in group for group in groups):
         return None
     pairs = (zip(group["params"], group["param_names"], strict=True) for group in groups)
@@ -93,7 +93,7 @@ def _fits(entry: dict[str, Any] | None, param: Tensor) -> bool:
 
 
 def _by_shape(saved: StateDict, assembly: Assembly) -> Owners:
-    """Only if each entry fits one parameter. Equal shapes could be swapped unseen."""
+    """Match saved entries to parameters by unique shapes. Equal ones could be swapped unseen."""
     owners: Owners = {}
     for group in saved["param_groups"]:
         for key in filter(saved["state"].__contains__, group["params"]):

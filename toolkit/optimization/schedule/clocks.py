@@ -17,13 +17,13 @@ _FAR = 10**9  # stands for a length that is not known yet
 
 
 def value_at(schedule: Schedule, state: State) -> float:
-    """At a stored position, or before the first step if `state` is empty."""
+    """A schedule's value at a stored position, or before the first step if `state` is empty."""
     total, epoch = state.get("total_steps") or _FAR, state.get("steps_per_epoch") or _FAR
     return schedule(state.get("last_epoch", 0), total, epoch)
 
 
 class Clock:
-    """For automatic optimization, where Lightning counts the steps."""
+    """A run's position under automatic optimization, where Lightning counts the steps."""
 
     def __init__(self, trainer: Trainer, total_steps: int | None) -> None:
         self.trainer, self.given_total = trainer, total_steps
@@ -37,7 +37,7 @@ class Clock:
 
     @property
     def batches(self) -> float:
-        """In an epoch. A stream may end before `limit_train_batches`, or before its `len`."""
+        """The batches in an epoch. A stream may end before `limit_train_batches` or its `len`."""
         return min(self.real_batches or math.inf, self.trainer.num_training_batches)
 
     @property
@@ -133,7 +133,7 @@ class Clock:
 
 
 class ManualOptimizationClock(Clock):
-    """For manual optimization: it counts one optimizer's steps.
+    """A run's position under manual optimization: it counts one optimizer's steps.
 
     Nothing says how often the user will step it, so the lengths follow its pace so far.
     """

@@ -19,7 +19,7 @@ Epoch = Callable[[], int] | None  # if given, the curve counts epochs
 
 
 def as_schedule(given: Any, defaults: Mapping[str, Any], epoch: Epoch = None) -> Schedule:
-    """`defaults` are those of the optimizer that a torch scheduler believes it drives."""
+    """Wrap a function or a torch scheduler, whose stand-in optimizer gets the `defaults`."""
     if isinstance(given, Schedule):
         return given
     if not callable(given) or _is_class_of(given, Schedule):
@@ -46,7 +46,7 @@ def _required(function: Callable[..., Any]) -> int:
 
 
 def _gives_numbers(function: Callable[..., Any]) -> bool:
-    """Both kinds may be lambdas of one argument. One that wants an optimizer fails on a step."""
+    """Whether a function takes a step. One that wants an optimizer fails when given a step."""
     try:
         return _required(function) > 1 or hasattr(function(0), "__float__")
     except (TypeError, AttributeError):
@@ -148,7 +148,7 @@ class Plateau(TorchSchedule):
         return {"cuts": self.factor} | {key: getattr(self.inner, key) for key in self._PROGRESS}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Its settings, such as the patience, stay the present ones."""
+        """Restore the progress. Settings such as the patience stay the present ones."""
         vars(self.inner).update({key: state[key] for key in self._PROGRESS if key in state})
         if "cuts" in state:
             self._group["lr"] = self._defaults["lr"] * state["cuts"]

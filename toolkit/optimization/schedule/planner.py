@@ -26,7 +26,7 @@ POSITIONS = "layerwise_positions"  # on a module and in a checkpoint: where trai
 
 
 def saved_positions(module: Any) -> dict[int, State]:
-    """By the Optimization's place in the list. Plain data, since modules get copied."""
+    """The saved position of each Optimization, as plain data since modules get copied."""
     return vars(module).setdefault(POSITIONS, {})
 
 

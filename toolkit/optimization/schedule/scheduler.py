@@ -53,7 +53,7 @@ class GroupScheduler(LRScheduler):
 
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
-        """torch's name for the position."""
+        """The position, under the name that torch uses."""
         return self.clock.step
 
     @property
@@ -95,7 +95,7 @@ class GroupScheduler(LRScheduler):
         return self.value(schedule) if schedule is not None and self.is_planned else 1.0
 
     def set_lr_scale(self, scale: float) -> None:
-        """That for the global batch. A requested lr suits the batch at which it was requested."""
+        """Set `lr_scaling`'s factor. A requested lr stays right for the batch that it was for."""
         configured, requested = self.assembly.lr, self.requested_lr
         if requested is not None and requested != self.override.get("lr"):
             self.override = {"lr": requested, "scale": scale, "replaces": configured or 0.0}
@@ -138,7 +138,7 @@ class GroupScheduler(LRScheduler):
             self._any_lr = any(self.get_last_lr())
 
     def step(self, epoch: Any = None, **_: Any) -> None:
-        """The clock counts the optimizer's steps, so a further call changes nothing."""
+        """Apply the schedule. The clock counts the steps, so a further call changes nothing."""
         self.apply()
 
     def get_last_lr(self) -> list[Any]:

@@ -37,7 +37,7 @@ def summary(scheduler: GroupScheduler) -> Table:
 
 
 def _particulars(scheduler: GroupScheduler) -> Iterator[str]:
-    """What rules have given to a group, and the columns do not show."""
+    """Describe the settings that rules have given to a group, and the columns do not show."""
     assembly = scheduler.assembly
     for group in scheduler.optimizer.param_groups:
         settings = assembly.settings_of(group)

@@ -16,7 +16,7 @@ from recipes.downstream.scoring.classifiers import Answers
 from recipes.downstream.scoring.comparison import Scored
 from recipes.downstream.scoring.report import tables
 from recipes.downstream.scoring.report.tables import ClassRow, Confusion, Copy, Coverage, Mistake
-from recipes.downstream.scoring.table import HEADINGS, JUDGES, table_rows
+from recipes.downstream.scoring.table import CLASSIFIERS, HEADINGS, table_rows
 from recipes.support.csv_text import write_csv
 from recipes.support.data_urls import image_url
 from recipes.support.inputs import Inputs
@@ -37,7 +37,7 @@ class _Section:
     """About one classifier. Each list is a CSV of its name."""
 
     model: str
-    judge: str
+    kind: str
     inputs: Inputs
     classes: list[ClassRow]
     confusion: list[Confusion]
@@ -47,7 +47,7 @@ class _Section:
 
     @property
     def places(self) -> dict[str, int]:
-        """In the matrix. Of many classes, those that are confused most come first, side by side."""
+        """The classes' places in the matrix. The most confused come first, side by side."""
         names = [row.label for row in self.classes]
         wrong = [name for cell in self.confusion if cell[0] != cell[1] for name in cell[:2]]
         order = names + wrong if len(names) <= _IN_THEIR_OWN_ORDER else wrong + names
@@ -61,17 +61,17 @@ class Report:
     _results: list[dict[str, Any]] = field(default_factory=list)
     _sections: list[_Section] = field(default_factory=list)
 
-    def add(self, scored: Scored, judge: str) -> None:
-        """A section about that judge's answers, or the other's if it has none."""
+    def add(self, scored: Scored, kind: str) -> None:
+        """A section about that classifier's answers, or the other's if it has none."""
         self._results.append(result := scored.result)
-        judge = judge if judge in scored.answers else next(reversed(scored.answers))
-        answers = every_label = scored.answers[judge]
+        kind = kind if kind in scored.answers else next(reversed(scored.answers))
+        answers = every_label = scored.answers[kind]
         if scored.fitted:
             every_label = Answers.joined([*scored.training_folds, scored.answers["linear"]])
         cells = tables.confusions(answers)
         section = _Section(
             result["model"],
-            JUDGES[judge],
+            CLASSIFIERS[kind],
             scored.train.images.inputs,
             tables.class_rows(cells, result["training_counts"]),
             cells,
@@ -97,11 +97,11 @@ class Report:
 
     def _score_rows(self) -> Iterator[list[Any]]:
         for result in self._results:
-            for judge in (judge for judge in JUDGES if f"{judge}_top1" in result):
-                lead = result["model"], result["image_size"], JUDGES[judge]
-                figures = (result[f"{judge}_{name}"] for name in _SCORES)
-                further = (result.get(f"{judge}_{name}", result.get(name)) for name in _FURTHER)
-                yield [*lead, *figures, *result[f"{judge}_interval"], *further]
+            for kind in (kind for kind in CLASSIFIERS if f"{kind}_top1" in result):
+                lead = result["model"], result["image_size"], CLASSIFIERS[kind]
+                figures = (result[f"{kind}_{name}"] for name in _SCORES)
+                further = (result.get(f"{kind}_{name}", result.get(name)) for name in _FURTHER)
+                yield [*lead, *figures, *result[f"{kind}_interval"], *further]
 
     def _page(self, copies: list[list[Copy]]) -> str:
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)

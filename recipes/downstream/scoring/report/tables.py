@@ -100,7 +100,7 @@ def mistakes(answers: Answers) -> list[Mistake]:
 
 
 def coverages(answers: Answers) -> list[Coverage]:
-    """If only the answers with at least each probability are taken."""
+    """The coverage and accuracy of the answers with at least each probability."""
     probabilities, groups = answers.guesses.probability.numpy(), answers.groups
     is_right, rows = (answers.guesses.guess == answers.labels).numpy(), []
     for threshold in THRESHOLDS:
@@ -112,7 +112,7 @@ def coverages(answers: Answers) -> list[Coverage]:
 
 
 def copy_sets(splits: Splits) -> list[list[Copy]]:
-    """First those on both sides, then those whose labels differ, and then the largest."""
+    """The sets of copies: first those on both sides, then with mixed labels, then the largest."""
     sides = {"training": splits.train}
     if splits.whole_val:
         sides["test" if splits.val_is_test else "validation"] = splits.whole_val

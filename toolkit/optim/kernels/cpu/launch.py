@@ -28,7 +28,7 @@ _CHUNK_COST = 128
 
 
 class Launcher:
-    """For tensors of these sizes, at whichever addresses."""
+    """Launches a CPU kernel for tensors of fixed sizes, at any addresses."""
 
     def __init__(self, kernel: Kernel, sizes: tuple[int, ...], states: int) -> None:
         self.kernel, self.sizes, self.elements = kernel, sizes, sum(sizes)

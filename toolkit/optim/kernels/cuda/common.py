@@ -12,7 +12,7 @@ WEIGHT, GRAD, FIRST_STATE, SECOND_STATE = (tl.constexpr(1 << bit) for bit in ran
 
 
 def offsets(scalars: Any, names: str) -> list[Any]:
-    """Where the named scalars lie in a row of the table."""
+    """The places of the named scalars in a row of the table."""
     return [tl.constexpr(scalars._fields.index(name)) for name in names.split()]
 
 

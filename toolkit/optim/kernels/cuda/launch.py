@@ -24,7 +24,7 @@ _ELEMENTS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float
 
 
 class Launcher:
-    """For tensors of these sizes. The tables stay on the device, but for the step's scalars."""
+    """Launches a GPU kernel for tensors of fixed sizes. Only a step's scalars are uploaded."""
 
     def __init__(self, kernel: Kernel, sizes: tuple[int, ...], states: int) -> None:
         self.kernel, self.tensors, self.states = kernel, len(sizes), states
@@ -61,7 +61,7 @@ class Launcher:
         return results[:, tables.RATIO] if self.rule.ADAPTS else None
 
     def constants(self, scalars: int, measures: bool) -> dict[str, Any]:
-        """What `sweep` is compiled for."""
+        """The constants that `sweep` is compiled for."""
         kernel, rule = self.kernel, self.rule
         return {
             "RULE": rule.measure if measures else rule.apply,

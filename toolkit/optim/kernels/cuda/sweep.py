@@ -88,7 +88,7 @@ def sweep(
     SCALARS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each chunk. The tables are those of `engine.tables`."""
+    """Apply a rule, with a program for each chunk. `engine.tables` describes the tables."""
     chunk = tl.program_id(0).to(tl.int64)
     tensor = tl.load(chunks + 3 * chunk)
     start = tl.load(chunks + 3 * chunk + 1)
@@ -118,7 +118,7 @@ def sweep(
 
 @triton.jit
 def add_up(firsts: tl.tensor, partials: tl.tensor, results: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """One program for each tensor. No atomics: the order of the sum is the same on every rank."""
+    """Add up each tensor's sums. It uses no atomics, so the order is the same on every rank."""
     tensor = tl.program_id(0)
     start, end = tl.load(firsts + tensor), tl.load(firsts + tensor + 1)
     first, second = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.float64)
