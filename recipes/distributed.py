@@ -42,7 +42,7 @@ def spans_processes() -> bool:
 
 @contextmanager
 def among(processes: int) -> Iterator[None]:
-    """A run on one device shares nothing, though an earlier run has left its process group."""
+    """Keep a run on one device out of any process group that an earlier run has left."""
     global _alone
     before, _alone = _alone, processes == 1
     try:
@@ -73,7 +73,7 @@ def barrier_without_timeout(trainer: Trainer | None) -> Iterator[None]:
 
 
 def on_rank_zero(trainer: Trainer | None, work: Callable[[], Result]) -> Result:
-    """Every rank gets what rank zero makes, however long that takes."""
+    """Do the work on rank zero, however long it takes, and give every rank the result."""
     if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
         return work()
     with barrier_without_timeout(trainer):

@@ -1,6 +1,5 @@
 """`layerwise evaluate`: how well models' features tell some classes apart."""
 
-import copy
 import io
 import json as json_text
 import os
@@ -16,15 +15,12 @@ from torch.utils.data import Dataset
 from recipes.data.sources import open_source
 from recipes.data.splitter import Splitter
 from recipes.downstream.exporting import write_export
-from recipes.downstream.scoring.comparison import Comparison, Result
+from recipes.downstream.scoring.comparison import Comparison
+from recipes.downstream.scoring.each_model import score_each
 from recipes.downstream.scoring.report import Report
 from recipes.downstream.scoring.table import print_table
-from recipes.encoder import Encoder, read_with_backbone
-from recipes.encoder.stored import StoredEncoder
-from recipes.features.extractor import Extractor
-from recipes.features.float32 import full_float32
+from recipes.encoder import read_with_backbone
 from recipes.features.scores import describe_counts
-from recipes.process.hardware import best_device
 from recipes.support.data_options import DataOptions, options_without_section
 from recipes.support.limits import check_settings
 from recipes.support.outputs import claim_export, claim_file, claim_report
@@ -88,7 +84,7 @@ def evaluate(
         summary = {"Images": f"{describe(root)}: {splits}"}
         print(format_summary(summary | {"Classes": describe_counts(comparison.class_counts())}))
         page = Report(summary["Images"], splits) if report else None
-        results, best = _score_each(stored, comparison, reading, backbone, page, bool(export))
+        results, best = score_each(stored, comparison, reading, backbone, page, bool(export))
         print_table(results)
 
         outcome = results[0] if is_one else results
@@ -104,35 +100,3 @@ def evaluate(
                 report_folder.write(page.files())
                 print(printable(f"Wrote {report_folder.folder / REPORT_PAGE} and its tables"))
     return outcome
-
-
-def _score_each(
-    models: Sequence[tuple[str, StoredEncoder]],
-    comparison: Comparison,
-    options: DataOptions,
-    backbone: nn.Module | str | None,
-    page: Report | None,
-    saves: bool,
-) -> tuple[list[Result], tuple[str, Encoder] | None]:
-    """Score each model. If one is to be saved, also return the best with its regression."""
-    results: list[Result] = []
-    best, most = None, -1.0
-    for name, stored in models:
-        encoder = Encoder.from_stored(stored, backbone, options.image_size)
-        extractor = Extractor.for_fitting(encoder, comparison.train, options, best_device())
-        rows = extractor.describe(comparison.train)
-        machine = {} if results else {"Machine": rows["Machine"]}
-        print(format_summary(machine | {"Input": f"{name}: {rows['Input']}"}))
-        with full_float32():
-            scored = comparison.score(name, stored, extractor)
-            merit = comparison.merit(scored) if saves and len(models) > 1 else 0.0
-            if page:  # about the classifier that the user will have
-                is_finished = encoder.classifier and not (saves or encoder.classifier.is_probe)
-                page.add(scored, "classifier" if is_finished else "linear")
-        if saves and scored.fitted and merit > most:
-            encoder = replace(encoder, inputs=extractor.inputs, classifier=scored.fitted.classifier)
-            if isinstance(backbone, nn.Module):  # which the next model's weights will go into
-                encoder = copy.deepcopy(encoder)
-            best, most = (name, encoder), merit
-        results.append(scored.result)
-    return results, best

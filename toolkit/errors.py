@@ -5,11 +5,11 @@ OUT_OF_MEMORY = "ran out of memory"
 
 
 class Refusal(Exception):
-    """Names its cause in a sentence. The command line prints that, and no traceback."""
+    """An error that names its cause in a sentence. The command prints it with no traceback."""
 
 
 class BadValue(Refusal, ValueError):
-    """A setting or the content of a file."""
+    """A wrong setting, or wrong content in a file."""
 
 
 class BadType(Refusal, TypeError):

@@ -100,7 +100,7 @@ def _in_micro_batches(
 
 
 def _own_copy(rows: Any, count: int) -> Tensor | None:
-    """A view, such as a ViT's class token, would keep the whole activation alive."""
+    """Copy a view, such as a ViT's class token, which would keep the whole activation alive."""
     if rows is None:
         return None
     if not isinstance(rows, Tensor) or rows.shape[:1] != (count,):
@@ -113,7 +113,7 @@ def _own_copy(rows: Any, count: int) -> Tensor | None:
 
 
 def _without_cached_casts(device_type: str) -> torch.autocast:
-    """Micro-batches that shared a weight's cast would add their gradients in half precision."""
+    """Turn autocast's cache off, or micro-batches would add their gradients in 16 bits."""
     return torch.autocast(
         device_type, enabled=torch.is_autocast_enabled(device_type), cache_enabled=False
     )

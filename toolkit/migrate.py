@@ -16,7 +16,7 @@ Migrations = Mapping[int, Sequence[Callable[[Checkpoint], None]]]  # by the form
 
 
 def _mark_added_groups(checkpoint: Checkpoint) -> None:
-    """Format 1 kept a group that was added during the run just as it came."""
+    """Mark the groups that were added during a run, which format 1 kept as they came."""
     for optimizer in checkpoint.get("optimizer_states", ()):
         groups = optimizer.get("param_groups", ())
         if not groups or "configured" not in groups[0]:  # a plain `configure_optimizers` wrote it
@@ -49,7 +49,7 @@ def _complete_schedulers(checkpoint: Checkpoint) -> None:
 
 
 def _move_random_state(checkpoint: Checkpoint) -> None:
-    """Format 2 kept torch's CPU generator alone, and only for one process."""
+    """Move the one CPU generator's state that format 2 kept to today's place."""
     if old := checkpoint.pop("layerwise_random", None):
         rank = {"seed": int(old["seed"]), "random": {"torch": old["state"].tolist()}}
         checkpoint["layerwise_resume"] = {"ranks": [json.dumps(rank)]}

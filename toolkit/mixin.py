@@ -19,7 +19,7 @@ from toolkit.optimization import Optimization
 from toolkit.optimization.helper import finish_helpers, trainer_of
 from toolkit.optimization.integrations.lightning_cli import check_within_reach
 from toolkit.optimization.integrations.lr_finder import WATCHED
-from toolkit.optimization.schedule.clocks import value_at
+from toolkit.optimization.schedule.clocks import position_of, value_at
 from toolkit.optimization.schedule.curves import as_schedule
 from toolkit.optimization.schedule.planner import POSITIONS, active_schedulers, saved_positions
 from toolkit.rules.matching import as_list
@@ -104,7 +104,13 @@ class OptimizerMixin:
         schedule = as_schedule(schedule, {"lr": 1.0})
         if schedulers := active_schedulers(self):
             return schedulers[optimizer].value(schedule)
-        return value_at(schedule, saved_positions(self).get(optimizer, {}))
+        position, trainer = (
+            saved_positions(self).get(optimizer, {}),
+            internals.attached_trainer(self),
+        )
+        if not position and trainer and trainer.training:  # another configure_optimizers has run
+            position = position_of(trainer)
+        return value_at(schedule, position)
 
     @internals.only_on_the_class
     def load_from_checkpoint(

@@ -14,7 +14,7 @@ _MAX_ASPECT = 8
 
 
 def centre_square(images: Tensor, size: int, fraction: float, inputs: Inputs) -> Tensor:
-    """Made square by the crop mode, and then the central `fraction` of that, resized to `size`."""
+    """Make images square by the crop mode, and resize the central `fraction` to `size`."""
     shape, mode = images.shape[-2:], inputs.eval_crop_mode
     if inputs.resizing is None:
         side = max(round(min(shape) * fraction), 1)
@@ -50,7 +50,7 @@ def _resized(images: Tensor, sides: list[int], mode: InterpolationMode) -> Tenso
 
 
 def _bordered(images: Tensor, size: int, mean: Sequence[float]) -> Tensor:
-    """Padded with the mean, so that no side is below `size`."""
+    """Pad images with the mean, so that no side is below `size`."""
     height, width = images.shape[-2:]
     if min(height, width) >= size:
         return images

@@ -29,7 +29,7 @@ def blend_weights(brightness: Tensor, contrast: Tensor, saturation: Tensor) -> T
 
 
 def blend_(images: Tensor, weights: Tensor) -> Tensor:
-    """Brightness, contrast or saturation, by `blend_weights`.
+    """Change the brightness, contrast or saturation, by `blend_weights`.
 
     All three blend an image with something (black, its mean grey, its greys), so one pass serves
     a batch in which each image is due for another of them.
@@ -60,7 +60,7 @@ def rotate_hue_(images: Tensor, turns: Tensor) -> Tensor:
 
 
 def _shift_bands_(images: Tensor, turns: Tensor) -> Tensor:
-    """Round a circle, by one band for each third of a turn, as red then becomes green."""
+    """Shift the bands in a circle, by one for each third of a turn, as red becomes green."""
     count = images.shape[1]
     if count == 1:
         return images
@@ -80,7 +80,7 @@ def solarize_(images: Tensor) -> Tensor:
 
 
 def normalise(images: Tensor, settings: Inputs | None = None) -> Tensor:
-    """uint8, or floats in [0, 1], to the network's input: by default with ImageNet's numbers."""
+    """Turn uint8, or floats in [0, 1], into the network's input: by default as for ImageNet."""
     settings = settings or Inputs()
     if not settings.mean:
         raise BadValue("this model was not told the mean and std of the data that it trained on")
@@ -92,7 +92,7 @@ def normalise(images: Tensor, settings: Inputs | None = None) -> Tensor:
 
 
 def to_pixels(inputs: Tensor, settings: Inputs | None = None) -> Tensor:
-    """The network's input back to [0, 1]."""
+    """Turn the network's input back into pixels in [0, 1]."""
     settings = settings or Inputs()
     mean, std = (_per_channel(values, inputs.device) for values in (settings.mean, settings.std))
     return (inputs * std + mean).clamp(0, 1)

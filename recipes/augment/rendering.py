@@ -61,7 +61,7 @@ def render(
     interpolation: spatial.Interpolation,
     inputs: Inputs,
 ) -> Tensor:
-    """Images to normalised views. Without `boxes`, they have been cropped already."""
+    """Turn images into normalised views. Without `boxes`, they have been cropped already."""
     count, channels = images.shape[:2]
     step = images_per_chunk(images, size)
     view = torch.empty(count, channels, size, size, device=images.device)

@@ -97,7 +97,7 @@ def rotations(degrees: Tensor) -> Tensor:
 
 
 def rotate(images: Tensor, maps: Tensor, interpolation: Interpolation) -> Tensor:
-    """Corners are filled with the mirrored image: blank ones would give the angle away."""
+    """Rotate images, with mirrored corners: blank ones would give the angle away."""
     grid = affine_grid(maps, list(images.shape), align_corners=False)
     turned = grid_sample(images, grid, interpolation, "reflection", align_corners=False)
     return turned.clamp_(0, 1) if interpolation == "bicubic" else turned
@@ -112,7 +112,7 @@ def blur_kernels(sigmas: Tensor, side: int) -> Tensor:
 
 
 def gaussian_blur(images: Tensor, kernels: Tensor) -> Tensor:
-    """Separable, with reflected edges."""
+    """Blur images with a separable Gaussian and reflected edges."""
     count, channels, height, width = images.shape
     radius = kernels.shape[1] // 2
     # The number of images changes from step to step, and cuDNN would search anew for each.

@@ -145,7 +145,7 @@ def _lots(count: int, setting: float) -> Tensor:
 
 
 def render_together(pending: Sequence[PendingView]) -> list[Tensor]:
-    """Small views of one kind share launches and uploads. A CPU has none, and takes each alone."""
+    """Render views. On a GPU, small ones of one kind share launches and uploads."""
     kinds: dict[object, list[int]] = {}
     for place, view in enumerate(pending):
         kind = (view.images.shape[1:], view.boxes is None, view.size, view.interpolation)

@@ -30,7 +30,7 @@ _OUTPUTS |= {"folder": claim_export, "save": claim_export, "report": claim_repor
 
 @contextmanager
 def _quick_imports() -> Iterator[None]:
-    """Collecting among torch's objects takes a second as they load, and another at exit."""
+    """Pause the garbage collector, which would take a second as torch loads and one at exit."""
     if "torch" in sys.modules:  # somebody else's process
         yield
         return
@@ -69,7 +69,7 @@ def _run_recipe(words: Sequence[str]) -> None:
 
 @options_without_section
 def _check(given: dict[str, Any]) -> None:
-    """The arguments of any command that uses a model."""
+    """Check the paths and outputs of a command that uses a model."""
     for key, claim in _OUTPUTS.items():
         if key in given:
             with claim(given[key]):

@@ -40,7 +40,7 @@ class Layer(NamedTuple):
 
 @dataclass
 class Arguments:
-    """Later layers win: configs, then options wherever they stand, then sections from Python."""
+    """The user's settings. Configs lose to options, wherever they stand, and those to Python's."""
 
     subcommand: str | None = None
     configs: list[Layer] = field(default_factory=list)

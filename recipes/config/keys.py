@@ -24,7 +24,9 @@ def leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
         key = _joined(prefix, name)
         is_class_setting = last_name(key) in CLASS_SETTINGS
         is_section = isinstance(value, Mapping) and last_name(key) not in PLAIN_DICTS
-        if is_class_setting and isinstance(value, str):
+        if key.endswith("+"):
+            yield key, value
+        elif is_class_setting and isinstance(value, str):
             yield f"{key}.class_path", value
         elif is_section and (is_class_setting or "class_path" not in value):
             yield from leaves(value, key)

@@ -71,7 +71,7 @@ class Request:
         return [place for place, config in configs if IF_TRANSFORMER in config.settings]
 
     def _layers(self) -> list[Layer]:
-        """A packaged config is left out of a run that goes on, as a release may have changed it."""
+        """The user's layers. A run that goes on skips a packaged config, which may have changed."""
         layers = []
         for layer in self.arguments.layers(not self._inherited, self.has_transformer):
             is_replaced = "data" in self.arguments.objects and not layer.is_option

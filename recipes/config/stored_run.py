@@ -105,7 +105,7 @@ class StoredRun:
         return 0 <= max_steps <= self.step or 0 <= (max_epochs or -1) <= self.epochs
 
     def backbone_in_place_of_pretrained(self, names_backbone: bool) -> Settings:
-        """A method's arguments. The pretrained weights may be gone, and are not needed."""
+        """Arguments that build the backbone without its pretrained weights, which may be gone."""
         architecture = stored_architecture(self.encoder["architecture"], str(self.path))
         if architecture.is_own and names_backbone:
             return {"pretrained": False}

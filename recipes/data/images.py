@@ -94,7 +94,7 @@ class Source:
         return self.paths.below(self.prefix, numbers)
 
     def stamp(self, number: int) -> str | None:
-        """Changes whenever the image does. None if nobody can tell."""
+        """A text that changes whenever the image does, or None if nobody can tell."""
         return None
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:
@@ -133,7 +133,7 @@ class DecodedImages(Protocol):
 
 @dataclass(frozen=True)
 class Images:
-    """Image i has `labels[i]`, is `numbers[i]` of its source, and is `pixels[i]` if in memory."""
+    """A set of images. Image i has `labels[i]`, and is `numbers[i]` of its source."""
 
     labels: Tensor
     numbers: Indices
@@ -208,7 +208,7 @@ class Images:
         return pixels
 
     def read(self, index: int, min_side: int | None = None, seed: int = 0) -> Tensor:
-        """Channels x height x width, of `dtype`, from wherever it is quickest to get."""
+        """Read an image as channels x height x width of `dtype`, from wherever is quickest."""
         if self.pixels is not None:
             return self.pixels[index]
         return self.cache.read(self, index) if self.cache else self.decode(index, min_side, seed)
@@ -235,7 +235,7 @@ class Images:
 
 
 def checksums(texts: Iterable[str]) -> NDArray[np.uint32]:
-    """The same on every system. macOS spells accents as two characters, and others as one."""
+    """A CRC of each text that is the same on every system, however it spells accents."""
     sums, texts = [np.zeros(0, np.uint32)], iter(texts)
     while some := list(islice(texts, _AT_ONCE)):
         text = unicodedata.normalize("NFC", "\0".join(some)).replace(os.sep, "/")
@@ -249,7 +249,7 @@ def evenly(rows: Indices, limit: int) -> Indices:
 
 
 def some_of(names: Sequence[object], count: int | None = None, shown: int = 5) -> str:
-    """The first few, for a message."""
+    """The first few names, for a message."""
     more = (count or len(names)) - min(len(names), shown)
     first = printable(", ".join(map(str, names[:shown])))
     return f"{first} and {more:,} more" if more > 0 else first

@@ -177,7 +177,7 @@ class Splitter:
 
 
 def _with_fair_score(splits: Splits, trained_on: TrainedOn) -> Splits:
-    """A given split is scored whole, but for the very images that trained and their groups."""
+    """Score a given split whole, but for the very images that trained and their groups."""
     if not (splits.val and splits.val.has_label.any()):
         return splits
     count, groups = len(splits.train), group_numbers(*splits.sides, near_copies=False)

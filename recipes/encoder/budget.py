@@ -70,7 +70,7 @@ def limit_model_size(budget: ModelBudget | None = None) -> Iterator[None]:
 
 
 def check_numbers(settings: Mapping[str, Any], name: str) -> None:
-    """The libraries list each layer before they build one, so the numbers have their own limit."""
+    """Limit the numbers in a model's settings, as libraries list all layers before they build."""
     multipliers = [value for key, value in settings.items() if key.endswith("multiplier")]
     if _sum_of(settings) > _MAX_NUMBERS or _sum_of(multipliers) > _MAX_MULTIPLIER:
         raise BadValue(

@@ -52,7 +52,7 @@ def processor_as_transform(processor: Any) -> Transform:
 
 
 def with_names_in_memory(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers renames weights as it loads them. Files hold the published names."""
+    """Rename published weights as transformers does when it loads them."""
     if weights.keys() == model.state_dict().keys():
         return weights
     with quiet(), torch.random.fork_rng(devices=[]):
@@ -109,7 +109,7 @@ def as_backbone(model: Any) -> nn.Module:
 
 
 def has_dense_pooler(model: nn.Module) -> bool:
-    """A layer from BERT, which pretrained ViTs lack or never trained."""
+    """Whether a model has BERT's pooling layer, which pretrained ViTs lack or never trained."""
     return hasattr(getattr(model, "pooler", None), "dense")
 
 

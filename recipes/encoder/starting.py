@@ -77,7 +77,7 @@ def _from_a_model(
 
 
 def _is_the_same(found: Architecture, wanted: Architecture, spelling: object) -> bool:
-    """A plain `resnet18` stands for timm's as well, and a tag only chooses weights."""
+    """Whether two backbones are the same, ignoring tags. A plain `resnet18` is timm's too."""
     library = found.library if spelling == wanted.name else wanted.library
     found, wanted = (replace(one, name=one.name.partition(".")[0]) for one in (found, wanted))
     return found == replace(wanted, library=library)

@@ -21,7 +21,7 @@ _WRONG_INPUT = (AssertionError, RuntimeError, ValueError)
 def _try_on_an_image(
     backbone: nn.Module, channels: int, size: int, layout: torch.memory_format
 ) -> Any:
-    """Leaves each layer's mode as it was."""
+    """Run the backbone on a blank image, and leave each layer's mode as it was."""
     like = next((p for p in backbone.parameters() if p.is_floating_point()), torch.zeros(()))
     image = torch.zeros(1, channels, size, size, dtype=like.dtype, device=like.device)
     with evaluating(backbone):

@@ -74,7 +74,7 @@ def stock_names() -> dict[str, list[str]]:
 
 
 def find_stock(name: str) -> tuple[str, str] | None:
-    """A name without a library is torchvision's if it has such a ResNet or ViT, else timm's."""
+    """Find a stock model. A plain name is torchvision's if it has that ResNet or ViT, or timm's."""
     wanted, _, model = PRESETS.get(name, (name,))[0].rpartition("/")
     if wanted == hugging_face.LIBRARY:  # which is slow to import, and is asked when it builds
         return wanted, model

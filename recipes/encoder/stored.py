@@ -110,7 +110,7 @@ class StoredEncoder:
 
 
 def is_an_export(config: Mapping[str, Any]) -> bool:
-    """transformers keeps our keys when it saves an export again, and adds its version."""
+    """Whether a config is our export's. transformers keeps our keys, and adds its version."""
     return "library" in config and SAVED_BY_TRANSFORMERS not in config
 
 
@@ -122,7 +122,7 @@ def _verified(file: Path, sha256: str | None) -> bytes:
 
 
 def _trained_on(folder: Path, config: dict[str, Any]) -> dict[str, TrainedOn]:
-    """An export's backbone's and its classifier's. Its owner may have removed their digests."""
+    """The images that an export has learnt. Its owner may have removed their digests."""
     about, file = config["trained_on"], folder / EXPORT_TRAINED_ON
     lists = safetensors.torch.load(_verified(file, about["sha256"])) if file.is_file() else {}
     found = {}

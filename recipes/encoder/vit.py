@@ -20,7 +20,7 @@ def require_vit(backbone: nn.Module, user: str) -> Any:
 
 
 def sincos_positions(grid: tuple[int, int], width: int, prefix_tokens: int) -> Tensor:
-    """1 x tokens x width, with zeros for the class and register tokens."""
+    """A position table of 1 x tokens x width, with zeros for the class and register tokens."""
     table = build_sincos2d_pos_embed(list(grid), dim=width)
     return torch.cat([table.new_zeros(prefix_tokens, width), table])[None]
 

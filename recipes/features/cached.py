@@ -14,7 +14,7 @@ from recipes.features.extractor import Extractor, bytes_of
 
 
 class CachedFeatures:
-    """A row is an image's features, or `row_of` them, which uses the weights `depends_on`."""
+    """Images' cached features, or `row_of` them, which uses the weights `depends_on`."""
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ from toolkit.support.devices import moved_to, upload
 
 @dataclass
 class Extractor:
-    """Reads images with `inputs`, and leaves out those that cannot be read."""
+    """Computes an encoder's features, and leaves out the images that cannot be read."""
 
     encoder: Encoder
     inputs: Inputs
@@ -84,7 +84,7 @@ class Extractor:
 
     @cached_property
     def fingerprint(self) -> int:
-        """Changes with anything that the features depend on, other than the image."""
+        """A key that changes with anything that the features depend on, other than the image."""
         encoder = self.encoder
         settings = encoder.image_size, encoder.eval_crop, self.inputs, self.keeps_depth
         model = repr(encoder.architecture), self._code(), *encoder.model.state_dict()

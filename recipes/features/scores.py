@@ -13,7 +13,7 @@ _Z = 1.959964  # for 95%
 
 
 def interval(accuracy: float, groups: Indices) -> list[float]:
-    """Wilson's (1927), which holds for few images and near 100% too. `groups` has each image's.
+    """The 95% interval of Wilson (1927), which holds for few images. `groups` has each image's.
 
     The count is Kish's (1965) effective one, as if a group's images were right or wrong together.
     """
@@ -25,7 +25,7 @@ def interval(accuracy: float, groups: Indices) -> list[float]:
 
 
 def majority(labels: Tensor) -> float:
-    """The accuracy of always naming their commonest class."""
+    """The accuracy of always naming the commonest class."""
     return int(labels.bincount().max()) / len(labels)
 
 

@@ -71,7 +71,7 @@ class LeJEPA(Method):
         self.sigreg_weight, self._directions_shape = sigreg_weight, (directions, output_dim)
 
     def directions(self) -> Tensor:
-        """New at each step, and the same on every rank."""
+        """Draw the directions to test, which are new at each step and the same on every rank."""
         generator = torch.Generator().manual_seed(self.global_step)
         drawn = torch.randn(self._directions_shape, generator=generator, dtype=torch.float32)
         return upload(normalize(drawn), self.device)

@@ -16,12 +16,12 @@ from toolkit.migrate import Checkpoint, Migrations
 
 
 def _add_batch_seed(checkpoint: Checkpoint) -> None:
-    """Format 1 took it from `seed_everything`, or else 0."""
+    """Add the batches' seed, which format 1 took from `seed_everything`, or else 0."""
     checkpoint.setdefault("ImageData", {"seed": 0, "seed_everything": None})
 
 
 def _add_working_dir(checkpoint: Checkpoint) -> None:
-    """The run's folder lay below it, in `default_root_dir`."""
+    """Add the working directory. The run's folder lay below it, in `default_root_dir`."""
     if run := checkpoint.get("callbacks", {}).get("RunFolder"):
         runs = Path(run["earlier"][-1][0]).parent
         root = Path(parse_config(run["config"], "its config")["trainer"]["default_root_dir"] or ".")
@@ -49,14 +49,14 @@ def _complete_encoder(checkpoint: Checkpoint) -> None:
 
 
 def _data_states(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """The data module's, which is under the name of its class."""
+    """Find the data module's state, which is under the name of its class."""
     return [
         one for one in checkpoint.values() if isinstance(one, dict) and "seed_everything" in one
     ]
 
 
 def _add_trained_on(checkpoint: Checkpoint) -> None:
-    """Format 2 did not list the images whose labels a model had learnt."""
+    """Mark the images whose labels a model had learnt as unknown: format 2 had no list."""
     record = checkpoint["encoder"]
     run = checkpoint.get("callbacks", {}).get("RunFolder")
     for state in _data_states(checkpoint):
@@ -71,7 +71,7 @@ def _add_trained_on(checkpoint: Checkpoint) -> None:
 
 
 def _add_trained_on_to_export(config: dict[str, Any]) -> None:
-    """Format 2 does not say whether an export's backbone or classifier has learnt any label."""
+    """Mark an export's learnt images as unknown, as format 2 does not say if there are any."""
     part = {"images": 0, "unlisted_classes": ["any"]}
     config["trained_on"] = {"sha256": None, "backbone": part, "classifier": part}
 

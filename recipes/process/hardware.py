@@ -27,7 +27,7 @@ def cuda_problem(index: int = 0) -> str | None:
 
 
 def _serves(target: str, major: int, minor: int) -> bool:
-    """Binaries (sm_86) run within their generation; PTX (compute_86) on any later GPU too."""
+    """Whether a build runs on a GPU: sm_86 within its generation, compute_86 on later ones too."""
     kind, _, number = target.partition("_")
     built = divmod(int(number.rstrip("af")), 10)
     return built <= (major, minor) and (kind == "compute" or built[0] == major)

@@ -18,7 +18,7 @@ _TO_NOTICE, _TO_SAVE = 3, 45
 
 
 class RankWatcher(threading.Thread):
-    """A thread, since a rank that is blocked in a collective runs no signal handler.
+    """Watches the other ranks from a thread, as a blocked rank runs no signal handler.
 
     It takes over from Lightning's observer, which would kill rank 0 before it could save.
     """

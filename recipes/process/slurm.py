@@ -14,7 +14,7 @@ def is_active() -> bool:
 
 
 def is_first_task() -> bool:
-    """The ranks that torchrun starts within one task share its SLURM_PROCID."""
+    """Whether this is SLURM's first task. The ranks that torchrun starts share one task."""
     return os.environ.get("SLURM_PROCID", "0") == os.environ.get("RANK", "0") == "0"
 
 
@@ -23,7 +23,7 @@ def was_requeued() -> bool:
 
 
 def run_id(command: str) -> str:
-    """The same for this command after a requeue, and for no other command or job."""
+    """An id that is the same for this command after a requeue, and for no other."""
     digest = hashlib.sha256(command.encode()).hexdigest()[:6]
     return f"job{os.environ['SLURM_JOB_ID']}-{digest}"
 

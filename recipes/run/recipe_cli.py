@@ -109,14 +109,15 @@ class RecipeCLI(LightningCLI):
         self.folder, is_fixed = run_dir.choose(
             config.run_dir, config.trainer.default_root_dir, arguments.name, arguments.fingerprint
         )
-        if request.look_for_run(self.folder if is_fixed else None, config.ckpt_path):
+        self._has_run_dir = config.run_dir is not None
+        may_hold_a_run = is_fixed if arguments.is_for_fit else self._has_run_dir
+        if request.look_for_run(self.folder if may_hold_a_run else None, config.ckpt_path):
             config = self._parse(request.words())
         edits = request.view_edits(arguments_of(self._dump(config).get("data")).get("views"))
         if edits or arguments.flags:
             config = self._parse([*request.words(), *edits, *arguments.flags])
         if config.get("weights_only") is False:
             raise BadValue("weights_only cannot be false: a run's checkpoint is only ever data")
-        self._has_run_dir = config.run_dir is not None
         # Lightning would put the checkpoint's hyperparameters over the user's settings.
         config.ckpt_path = config.run_dir = None
         building.name_own_backbone(config.model.init_args)

@@ -11,7 +11,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def write_csv(file: BinaryIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Floats get six decimals."""
+    """Write a CSV, with six decimals for floats."""
     text = codecs.getwriter("utf-8")(file, "backslashreplace")
     csv.writer(text).writerow(header)
     # Quoted, so that a spreadsheet that splits at semicolons leaves the names whole too.

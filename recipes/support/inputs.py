@@ -117,7 +117,7 @@ class Inputs:
 
     @property
     def eval_crop_mode(self) -> str:
-        """The chosen one, or else that of the pretrained weights."""
+        """The crop mode that was chosen, or else that of the pretrained weights."""
         return self.crop_mode or ("squash" if self.resizing and self.resizing.squash else "center")
 
     def as_stored(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from toolkit.errors import OUT_OF_MEMORY
 
 
 def add_oom_hint(error: BaseException, work: str, advice: str) -> None:
-    """The error keeps its type, which Lightning's batch size finder and users' code look for.
+    """Add advice to an error for memory. It keeps its type, which other code looks for.
 
     The first note stands, as it comes from nearest the cause.
     """

@@ -78,7 +78,7 @@ class NewFile:
 
     @contextmanager
     def writing(self) -> Iterator[BinaryIO]:
-        """The file appears, whole, if the block ends well."""
+        """Open the file for writing. It appears, whole, if the block ends well."""
         with errors_naming(self.path):
             with fresh_file(partial_path(self.path)) as file:
                 yield file
@@ -127,7 +127,7 @@ class NewFolder:
                     file.write(content)
 
     def publish(self) -> None:
-        """A new folder appears in one step. In one that was there, the files come in order."""
+        """Publish a new folder in one step, or the files in order into one that exists."""
         with errors_naming(self.folder):
             if not self.folder.is_dir():
                 _check_absent(self.folder)
@@ -175,7 +175,7 @@ def _claim_folder(
 
 
 def _publish(unfinished: Path, path: Path) -> None:
-    """A hard link, unlike a rename, never replaces a file."""
+    """Publish a file by a hard link, which unlike a rename never replaces another."""
     try:
         os.link(unfinished, path)
     except OSError:  # it exists, or the disk has no hard links

@@ -84,7 +84,7 @@ def check_model_file(model: str | Path) -> None:
 
 
 def file_stamp(path: str | Path) -> str:
-    """Changes whenever the file does. A copy may keep its size and its modification time."""
+    """A text that changes whenever the file does, even for a copy that keeps size and mtime."""
     status = os.stat(path)  # noqa: PTH116  (a Path takes several times as long)
     absolute = os.path.abspath(path)  # noqa: PTH100
     return f"{absolute} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -8,7 +8,7 @@ def format_summary(rows: Mapping[str, str]) -> str:
 
 
 def printable(text: str) -> str:
-    """A name may hold control characters, or bytes that are not UTF-8."""
+    """Escape a name's control characters, and its bytes that are not UTF-8."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

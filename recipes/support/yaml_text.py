@@ -48,7 +48,7 @@ def parse(text: str, source: str) -> Any:
 
 
 def _check_nodes(root: yaml.Node | None, source: str) -> None:
-    """An alias counts each time that it is used."""
+    """Refuse too many values, counting each use of an alias, and any key that comes twice."""
     waiting, count = [root], 0
     while waiting:
         node, count = waiting.pop(), count + 1

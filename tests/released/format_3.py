@@ -22,7 +22,7 @@ from recipes.export import export
 from recipes.predict import predict
 from tests.images import names, run, write_parts
 from tests.modules import Regressor, SaveAt, dataset, loader, trainer
-from tests.recipes.test_resume import TerminateAt
+from tests.recipes.run.test_resume import TerminateAt
 from toolkit import Optimization, WarmupCosine, param_groups
 from toolkit.optim import LAMB, Muon
 

@@ -16,7 +16,7 @@ from recipes.export import export
 from recipes.methods import Supervised
 from recipes.predict import predict
 from tests.images import folder_of, names, run
-from tests.recipes.test_leaks import digest_of, lists_of
+from tests.recipes.run.test_leaks import digest_of, lists_of
 from tests.released import format_3
 from tests.released.format_3 import FINETUNE, IMAGES, STEPS, STOPPED_AT, write_images
 from tests.released.test_stored_runs import assert_reaches_the_stored_weights

@@ -8,7 +8,7 @@ import torch
 
 from tests.images import run
 from tests.modules import Regressor, loader, trainer
-from tests.recipes.test_resume import TerminateAt
+from tests.recipes.run.test_resume import TerminateAt
 from tests.released.runs import COMMANDS, STEPS, STOPPED_AT, Inputs, own_module
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/own_module"))

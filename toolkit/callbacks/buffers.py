@@ -15,7 +15,7 @@ Place = tuple[nn.Module, str]
 
 
 class BufferBackup:
-    """A large buffer, such as a mask, is copied again only if it has been seen to move."""
+    """Copies of a module's buffers. A large one is copied again only if it has changed."""
 
     def __init__(self, module: nn.Module) -> None:
         self._layers = list(module.modules())

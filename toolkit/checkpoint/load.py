@@ -44,7 +44,7 @@ def name_of(source: Source) -> str:
 
 
 def verify_checksums(source: Source) -> None:
-    """torch writes a CRC for each record of its zip archive, but does not check them."""
+    """Verify the CRC of each record in a checkpoint, which torch writes but never checks."""
     if isinstance(source, Path) and not source.is_file():
         raise MissingFile(f"there is no checkpoint {source}")
     try:

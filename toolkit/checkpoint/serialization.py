@@ -135,7 +135,7 @@ def from_plain(value: Any) -> Any:
 
 
 def _in_its_place(key: str, plain: Any) -> Any:
-    """A module's class serves a rule. Anywhere else it would be called."""
+    """Restore a value, but not a module's class outside a rule, where it would be called."""
     value = from_plain(plain)
     misplaced = _is_class(value, (nn.Module,)) and key not in _MATCHES
     return partial(_raise_unrestored, _path(value)) if misplaced else value

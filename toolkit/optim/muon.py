@@ -110,7 +110,7 @@ class Muon(MultiTensorOptimizer):
         return super().__getstate__() | {"_roles": self._roles, "process_group": None}
 
     def _expect_state(self, param: Tensor, keys: Collection[str]) -> None:
-        """A stored run keeps the step that each tensor had, whatever its role is found to be."""
+        """Give each tensor the step that it had in the stored run, whatever its role is now."""
         if "stack" in keys:
             self._roles[param] = "stack"
         elif "momentum_buffer" in keys and self._roles.get(param) != "transposed":

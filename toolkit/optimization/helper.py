@@ -14,7 +14,7 @@ from toolkit.support.lightning_internals import (
 
 
 class Helper(Callback):
-    """Serves one fit. It stays afterwards, for a checkpoint that is saved then."""
+    """A callback for one fit. It stays afterwards, for a checkpoint that is saved then."""
 
     finished = False
     outlasts_optimizers = False  # if they are configured anew within the fit

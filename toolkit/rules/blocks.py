@@ -19,7 +19,7 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
 
 
 def _is_block(member: nn.Module) -> bool:
-    """Several layers, but not several blocks."""
+    """Whether a module has several layers, but not several blocks."""
     if type(member) in (nn.Sequential, nn.ModuleList) or _layers(member) < 2:
         return False
     if is_sequence(member):  # a class of its own: a block, or a convolution with its norm

@@ -60,7 +60,7 @@ class Settings:
 
 
 def gather(settings: Mapping[nn.Parameter, Settings], names: Names) -> list[Group]:
-    """Groups and their members come in the order of `settings`."""
+    """Gather parameters into groups. Groups and members come in the order of `settings`."""
     members: dict[tuple[Any, ...], list[nn.Parameter]] = {}
     for param, chosen in settings.items():
         members.setdefault(chosen.key, []).append(param)

@@ -15,7 +15,7 @@ _NAME_THE_HEAD = ("get_output_embeddings", "get_classifier")  # in transformers,
 
 
 def roles(model: nn.Module) -> dict[nn.Parameter, Role]:
-    """A head that is tied to an embedding table counts as that."""
+    """The role of each embedding table and head. A head that is tied to a table is a table."""
     modules = list(model.modules())
     tables = _weights([m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)])
     kernels = set(_weights([m for m in modules if hasattr(m, "kernel_size")]))

@@ -64,7 +64,7 @@ def _is_a_model(module: nn.Module) -> bool:
 
 
 def _chain(parts: Sequence[Stack]) -> Stack:
-    """A layer between two blocks, such as a downsampling, goes with the later one."""
+    """Chain stacks in order. A layer between two blocks goes with the later one."""
     total = above = sum(part.blocks for part in parts)
     powers: dict[Tensor, int] = {}
     for part in parts:
@@ -103,7 +103,7 @@ def _stage(name: str) -> int:
 
 
 def _join(module: nn.Module, stacks: dict[str, Stack]) -> list[Stack]:
-    """Numbered stages follow one another. Whole models, such as CLIP's, stand side by side."""
+    """Join stacks: numbered stages in sequence, and whole models such as CLIP's side by side."""
     each = list(stacks.values())
     shapes = {tuple(param.shape for param in stack.powers) for stack in each}
     models = len(shapes) == 1 or all(_is_a_model(getattr(module, name)) for name in stacks)

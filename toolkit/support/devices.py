@@ -21,7 +21,7 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def moved_to(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Afterwards the model is back where it was."""
+    """Move a model to a device for a while, and then back."""
     home = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
     try:
         model.to(device)

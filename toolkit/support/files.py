@@ -9,13 +9,13 @@ from typing import BinaryIO
 
 
 def partial_path(path: Path) -> Path:
-    """Always the same, so that the next write replaces what a kill left behind."""
+    """The path of a file being written. It is fixed, so that a write replaces a kill's remains."""
     return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def errors_naming(path: Path) -> Iterator[None]:
-    """A failed write names the file that the user knows, and not a hidden one beside it."""
+    """Make a failed write name the file that the user knows, and not a hidden one beside it."""
     try:
         yield
     except OSError as error:

@@ -34,7 +34,7 @@ class CommandLine(NamedTuple):
 
 
 def running_cli(trainer: Trainer) -> CommandLine | None:
-    """The one whose constructor is running this Trainer, which keeps no reference to it."""
+    """The command line of the LightningCLI whose constructor is running this Trainer."""
     for frame, _ in traceback.walk_stack(None):
         cli = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
         is_its_own = frame.f_globals.get("__name__", "").endswith(("pytorch.cli", "lightning.cli"))

@@ -70,7 +70,8 @@ def validation_loaders(trainer: Trainer) -> Any:
 
 def given_loader(trainer: Trainer, stage: str) -> Any:
     """The loader for "fit", "validate" or "test" before Lightning has asked for it, or None."""
-    loop: Any = getattr(trainer, f"{stage}_loop")
+    loops = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
+    loop: Any = loops[stage]
     if stage == "validate" and trainer.state.fn == "fit":
         loop = trainer.fit_loop.epoch_loop.val_loop
     return loop._data_source.dataloader() if loop._data_source.is_defined() else None
@@ -147,7 +148,7 @@ def tuned_value(module: LightningModule, name: str) -> Any:
 
 
 def swept_lr(trainer: Trainer) -> float | None:
-    """The lr finder's, while it runs."""
+    """The lr that the lr finder has set, or None if it is not running."""
     for config in trainer.lr_scheduler_configs:
         if is_lightnings(config.scheduler, "_ExponentialLR", "_LinearLR"):
             return float(vars(config.scheduler)["_lr"][0])
@@ -184,7 +185,7 @@ def as_the_module_sees(trainer: Trainer, module: LightningModule, batch: Any) ->
 
 
 def loaded_checkpoint(trainer: Trainer) -> Checkpoint:
-    """The one that is being restored, from the moment of its reading until training starts."""
+    """The checkpoint that is being restored, from its reading until training starts."""
     return trainer._checkpoint_connector._loaded_checkpoint
 
 
@@ -217,7 +218,7 @@ def checkpoint_without_barrier(trainer: Trainer, weights_only: bool = False) -> 
 
 
 def spawns_all_ranks(launcher: Launcher) -> bool:
-    """ddp_spawn and ddp_fork, where the launching process is not one of the ranks."""
+    """Whether the launching process is not one of the ranks, as under ddp_spawn and ddp_fork."""
     return launcher is not None and not hasattr(launcher, "num_processes")
 
 

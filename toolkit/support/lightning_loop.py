@@ -41,7 +41,7 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 
 def was_cut_short(trainer: Trainer) -> bool:
-    """Asked in `on_train_epoch_end`, which also runs when a limit stops the run in mid-epoch."""
+    """Whether a limit has stopped the run in mid-epoch, when `on_train_epoch_end` runs too."""
     stops = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
     return stops and not trainer.is_last_batch
 

@@ -42,7 +42,7 @@ def with_indices(loader: DataLoader, indices: Sequence[int], batch_size: int) ->
 
 
 def stop_workers(loader: DataLoader) -> None:
-    """The next pass starts new ones. Left to the garbage collector, each takes 5 s to stop."""
+    """Stop a loader's workers now. Left to the garbage collector, each takes 5 s to stop."""
     iterator: Any = loader._iterator
     if iterator is not None:
         loader._iterator = None

@@ -8,7 +8,7 @@ from torch import nn
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is in the mode that it had, so frozen ones stay frozen."""
+    """Use eval mode for a while. Each layer then gets its mode back, so frozen ones stay so."""
     modes = {layer: layer.training for layer in module.modules()}
     try:
         module.eval()

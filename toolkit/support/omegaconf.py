@@ -8,7 +8,7 @@ Class = TypeVar("Class", bound=type)
 
 
 def open_to_omegaconf(kind: Class) -> Class:
-    """OmegaConf takes apart any dataclass in a list, and rejects types such as unions of classes.
+    """Make a dataclass acceptable to OmegaConf, which rejects types such as unions of classes.
 
     It reads the class's annotations. Other tools read the constructor's, which stay.
     """

@@ -15,7 +15,7 @@ _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Gener
 
 
 class Generators:
-    """The global ones of torch, Python and NumPy, and more.
+    """The global random generators of torch, Python and NumPy, and any others given.
 
     Args:
         holders: Objects whose attributes may be generators of their own.
@@ -52,7 +52,7 @@ class Generators:
 
 
 def as_text(value: Any) -> str:
-    """JSON, as torch's safe loader takes neither NumPy's arrays nor its 128-bit numbers."""
+    """The states as JSON: torch's safe loader takes neither NumPy's arrays nor its numbers."""
     return json.dumps(value, default=lambda array: array.tolist(), separators=(",", ":"))
 
 

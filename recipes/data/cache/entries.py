@@ -21,7 +21,7 @@ _PLACE = np.dtype([("key", "u8"), ("start", "i8"), ("size", "i8"), ("pack", "i4"
 
 
 def key_of(parts: Iterable[Any]) -> int:
-    """64 bits for some bytes, arrays or texts."""
+    """A 64-bit hash of some bytes, arrays or texts."""
     digest = hashlib.blake2b(digest_size=8)
     for part in parts:
         digest.update(ascii(part).encode() if isinstance(part, str) else part)
@@ -29,7 +29,7 @@ def key_of(parts: Iterable[Any]) -> int:
 
 
 class Entries:
-    """A row for each key. With `settings`, a key must cover all that its value depends on."""
+    """Cached values by row. With `settings`, a row's key must cover all that it depends on."""
 
     def __init__(self, cache: Cache, settings: Iterable[Any], keys: Keys) -> None:
         self.cache, self.kind, self.keys = cache, f"{key_of(settings):016x}", keys
@@ -53,7 +53,7 @@ class Entries:
         return np.zeros(0, _PLACE)
 
     def _look_up(self, keys: Keys) -> NDArray[Any]:
-        """The newest record for each, or a size of 0."""
+        """The place of each key's newest record, with a size of 0 if it has none."""
         places = self._index[self._index["key"].searchsorted(keys, side="right") - 1]
         places["size"][(places["key"] != keys) | (keys == NO_KEY)] = 0
         return places

@@ -32,7 +32,7 @@ def decode_photo(stream: BinaryIO, min_side: int | None) -> Picture:
 
 @contextmanager
 def opened_image(stream: BinaryIO, min_side: int | None) -> Iterator[Any]:
-    """Our limit takes the place of Pillow's, which phone cameras have passed."""
+    """Open an image under our limit of pixels, as phone cameras have passed Pillow's."""
     pillows, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         image = Image.open(stream)

@@ -20,7 +20,7 @@ _TURNS |= {6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
 
 
 class TooLarge(BadValue):
-    """Found from the header, before anything is decoded."""
+    """The error for an image that its header shows to be too large to decode."""
 
 
 def check_pixels(count: int, limit: int) -> None:
@@ -66,7 +66,7 @@ class Picture:
         return channels in (self.bands, self.values.shape[2]) or (is_picture and channels in (1, 3))
 
     def declared_range(self) -> Range | None:
-        """Floats are taken to run from 0 to 1, and have no known range if they do not."""
+        """The range of the values' type. Floats have 0 to 1, or none if they exceed that."""
         kind = self.values.dtype
         if self.declared:
             return self.declared

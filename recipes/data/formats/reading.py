@@ -22,7 +22,7 @@ class ImageTooLarge(UnreadableImage, BadValue):
 
 
 def read_image(path: str | os.PathLike[str], *, min_side: int | None = None) -> Tensor:
-    """uint8 3 x H x W: upright, scaled from the depth that the file declares, and on white.
+    """Read a file as uint8 3 x H x W: upright, scaled from its declared depth, and on white.
 
     With `min_side`, a JPEG may be decoded at a fraction of its size, but no smaller than that.
     """

@@ -47,7 +47,7 @@ def decode_tiff(stream: BinaryIO) -> Picture:
 
 @contextmanager
 def _watching_for_lost_pages() -> Iterator[None]:
-    """tifffile logs these and goes on with zeros. The rest of its log is about metadata."""
+    """Raise an error for lost pages, which tifffile only logs and fills with zeros."""
     said: list[str] = []
 
     def keep(record: logging.LogRecord) -> bool:
@@ -165,7 +165,7 @@ def _interpreted(values: NDArray, page: Any) -> Picture:
 
 
 def _with_transparency(picture: Picture, premultiplied: bool) -> Picture:
-    """Aerial images often tag infrared as alpha. A true one is mostly clear or wholly opaque."""
+    """Take a band as alpha if it is mostly clear or opaque. Aerial infrared is tagged so too."""
     values, top = picture.values, picture.top()
     opaque, clear = (np.mean(values[..., -1] == level) for level in (top, 0))
     if clear < 1 and not (opaque and opaque + clear >= 0.5):

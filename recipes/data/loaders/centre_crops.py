@@ -21,7 +21,7 @@ def blank(images: Images, count: int, height: int, width: int) -> Tensor:
 
 @dataclass
 class CentreCropReader(BatchReader):
-    """Bad files are left out."""
+    """Reads batches of central squares, and leaves bad files out."""
 
     images: Images
     size: int

@@ -24,7 +24,7 @@ Shape = tuple[int, int]
 
 
 def stored_shape(images: Images, image_size: int) -> Shape:
-    """The images' own, with a shorter side of at most twice the views': more gains little."""
+    """The shape in memory: the images' own, but at most twice the views', as more gains little."""
     shapes, most = [], 2 * image_size
     for index in evenly(np.arange(len(images)), 15):
         with suppress(UnreadableImage):

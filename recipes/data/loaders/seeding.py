@@ -26,7 +26,7 @@ class BatchSeed:
         self._stored, self._has_begun = {}, True
 
     def for_training(self) -> int:
-        """Ask after the checkpoint has been read."""
+        """The seed of the batches. Ask for it after the checkpoint has been read."""
         if self._random_state is None:
             self._random_state = torch.get_rng_state()
         if self._stored:

@@ -52,7 +52,7 @@ def _cores_of_this_rank(trainer: Trainer | None) -> int:
 
 
 def _can_start_workers() -> bool:
-    """A worker that is not forked imports the main script, which may train again as it does."""
+    """Whether workers are safe. One that is not forked imports the script, which may train."""
     if multiprocessing.current_process().daemon:
         return False
     method = multiprocessing.get_start_method(allow_none=True)

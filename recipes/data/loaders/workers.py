@@ -114,7 +114,7 @@ def _for_delivery(batch: Any) -> Any:
 
 
 def _shared(tensor: Tensor) -> Any:
-    """torch would do this in a thread, where a failure loses the batch and hangs the run."""
+    """Move a batch to shared memory. torch does so in a thread, where a failure hangs the run."""
     global _shared_memory_is_full
     if not _shared_memory_is_full:
         with suppress(RuntimeError):
@@ -129,7 +129,7 @@ def _shared(tensor: Tensor) -> Any:
 
 
 class _ThroughThePipe:
-    """Arrives as the tensor."""
+    """A tensor that is pickled by value, and arrives as a plain tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.values = tensor.numpy()
@@ -139,7 +139,7 @@ class _ThroughThePipe:
 
 
 def _obey_only_the_parent(_: int) -> None:
-    """Schedulers signal every process of a job; a dead worker would abort the last checkpoint."""
+    """Make a worker ignore a scheduler's signals, as its death would abort the last save."""
     if os.name != "posix":
         return
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)

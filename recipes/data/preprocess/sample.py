@@ -28,7 +28,7 @@ class Sample:
 
     @classmethod
     def of(cls, images: Images, min_side: int) -> Self:
-        """The same in every run and in every process."""
+        """Draw a sample, which is the same in every run and in every process."""
         random = np.random.default_rng(0)
         sample, values = cls([], []), 0
         for index in random.choice(len(images), min(len(images), _MANY), replace=False):
@@ -151,7 +151,7 @@ def _visible(pictures: Sequence[Picture], channels: int) -> list[NDArray]:
 
 
 def _markers(pooled: NDArray) -> list[float]:
-    """A marker such as -9999 is the lowest or highest value, and lies far from all the others."""
+    """Find markers for missing data, such as -9999: extreme values far from all the others."""
     lowest, highest = (pooled.min(), pooled.max()) if pooled.size else (0, 0)
     between = pooled[(pooled > lowest) & (pooled < highest)]
     if len(np.unique(between[:: len(between) // 50_000 + 1])) < _MANY_LEVELS:

@@ -34,7 +34,7 @@ _IN_A_ZIP = re.compile(r"zip://(.+?)::(.+)")
 
 @dataclass(frozen=True)
 class Cells(Source):
-    """A cell holds a file's bytes, its path from `folder`, or an array."""
+    """Images in a table's cells, each a file's bytes, its path from `folder`, or an array."""
 
     noun = "row"
     folder: Path
@@ -44,7 +44,7 @@ class Cells(Source):
         return False
 
     def content(self, number: int) -> NDArray | str | None:
-        """A file's bytes come as an array with one axis."""
+        """The content of a cell. A file's bytes come as an array with one axis."""
         raise NotImplementedError
 
     def read(self, number: int, min_side: int | None, seed: int) -> Picture:

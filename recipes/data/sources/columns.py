@@ -127,7 +127,7 @@ def may_hold_splits(name: object, some_values: Sequence[Any], options: DataOptio
 
 
 def usual_image_column(columns: Sequence[Any]) -> Any:
-    """The one whose name comes first among the usual ones for images."""
+    """The column whose name comes first among the usual ones for images."""
     names = list(map(plain_name, columns))
     return next((columns[names.index(name)] for name in IMAGE_NAMES if name in names), None)
 
@@ -135,7 +135,7 @@ def usual_image_column(columns: Sequence[Any]) -> Any:
 def image_column(
     columns: Sequence[Any], options: DataOptions, where: object, typed: Sequence[Any] = ()
 ) -> Any:
-    """The one that the user has named, or the one `typed` as images, or one with a usual name."""
+    """The images' column: the user's, or one `typed` as images, or one with a usual name."""
     if options.image_column is not None:
         return named_column(columns, options.image_column, "image_column", where)
     if len(typed) == 1:
@@ -163,7 +163,7 @@ def unclear_images(columns: Sequence[Any], where: object) -> BadValue:
 
 
 def label_column(columns: Sequence[Any], options: DataOptions, where: object) -> Any:
-    """The one that the user has named, or the one with a usual name. None if there is neither."""
+    """The labels' column: the user's, or one with a usual name. None if there is neither."""
     if options.labelled is False:
         return None
     if options.label_column is not None:
@@ -185,7 +185,7 @@ def _unclear_labels(columns: Sequence[Any], where: object, why: str = "") -> Bad
 
 
 def _few(values: Iterable[Any]) -> set[Any]:
-    """The different ones that are not blank, unless they are many."""
+    """The distinct values that are not blank, unless they are many."""
     try:
         distinct = set(values)
     except TypeError:
@@ -244,7 +244,7 @@ def _names_splits(name: object, values: Sequence[Any]) -> bool:
 
 
 def _split_column(values: Mapping[Any, Sequence[Any]], where: object) -> Any:
-    """The one whose cells name splits. One that only may is an error."""
+    """The column whose cells name splits. One that only may do so is an error."""
     clear = [name for name, cells in values.items() if _names_splits(name, cells)]
     if len(clear) == 1:
         return clear[0]

@@ -80,7 +80,7 @@ def _lines(path: Path, separator: str) -> Iterator[Line]:
 
 
 def _layout(path: Path, finder: Finder) -> tuple[str, list[Line], Find]:
-    """The separator is the one with which a column names the most images."""
+    """Find the layout. The separator is the one with which a column names the most images."""
     for length in HEADS:
         heads = {mark: list(islice(_lines(path, mark), length)) for mark in _SEPARATORS}
         for find in (finder.exactly, finder.loosely):
@@ -105,7 +105,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _first_with_an_image(head: list[Line], find: Find, known: set[str]) -> int:
-    """A column's name is no id, even where there is an image.png."""
+    """Find the first row that names an image. A header does not, even beside an image.png."""
     for place, (_, cells) in enumerate(head):
         if any(plain_name(cell) not in known and names_an_image(find, cell) for cell in cells):
             return place
@@ -130,5 +130,5 @@ def _header(above: list[Line], data: list[Line], known: set[str]) -> Line:
 
 
 def _first_row(head: list[Line], first: int) -> int:
-    """The line of a table without a header: a title has fewer cells than a row."""
+    """The first line of a table without a header: a title has fewer cells than a row."""
     return next(line for line, cells in head if _filled(cells) >= _filled(head[first][1]))

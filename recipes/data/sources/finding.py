@@ -133,7 +133,7 @@ def names_an_image(find: Find, cell: str) -> bool:
 
 
 def _as_uploaded(name: str) -> str:
-    """Label Studio writes spaces as underscores, and drops other signs."""
+    """A name as Label Studio stores it: with underscores for spaces, and no other signs."""
     return _folded(re.sub(r"[^-\w.]", "", unicodedata.normalize("NFC", name).replace(" ", "_")))
 
 

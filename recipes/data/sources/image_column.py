@@ -45,7 +45,7 @@ def find_image_column(
 
 
 def _likeliest(heads: dict[str, set[str]], counts: dict[str, int], path: Path) -> str:
-    """Row numbers and labels can look like ids, so bare numbers count only as a last resort."""
+    """The likeliest column of images. Bare numbers come last, as labels can look like ids."""
     likely = [name for name, count in counts.items() if count > max(counts.values()) / 2]
     named = [n for n in likely if plain_name(n) not in LABEL_NAMES and not n.startswith("Unnamed")]
     likely = named or likely

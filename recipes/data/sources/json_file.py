@@ -35,7 +35,7 @@ def _parsed(text: str, path: Path, first_line: int) -> Any:
 
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    """A task of Label Studio's full export becomes its data, and a column for each question."""
+    """Flatten a task of Label Studio's full export: its data, and a column for each question."""
     if not (isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list)):
         return row
     answers: dict[str, list[str]] = {}

@@ -38,7 +38,7 @@ def class_name(text: object) -> str:
 
 
 def in_order(classes: Iterable[str]) -> list[str]:
-    """Whole numbers by their value, and then the rest."""
+    """Sort names: whole numbers by their value, and then the rest."""
     return sorted(classes, key=lambda c: (int(c) if _INTEGER.fullmatch(c) else math.inf, c))
 
 

@@ -18,7 +18,7 @@ _CLOTHES += ["Bag", "Ankle boot"]
 
 
 def named_parts(name: str, folder: Path) -> dict[str, Part]:
-    """torchvision downloads a set into `folder` unless it is there already."""
+    """The parts of a named set, which torchvision downloads into `folder` unless it is there."""
     try:
         return _open(name, folder)
     except (OSError, RuntimeError) as error:

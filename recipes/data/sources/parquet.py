@@ -30,7 +30,7 @@ from toolkit.errors import BadValue
 
 @dataclass(frozen=True)
 class ParquetRows(Cells):
-    """Rows come only in whole groups, so for shuffled reading they are copied into the cache."""
+    """Images in parquet. Rows come only in groups, so shuffled reading uses a cached copy."""
 
     file: ShardFile
     column: str

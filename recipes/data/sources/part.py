@@ -40,7 +40,7 @@ class Part:
         return bool((self.images.labels != UNLABELLED).any())
 
     def by_split(self, splits: Sequence[str | None] | None) -> dict[str, Self]:
-        """Given each image's. One without any trains."""
+        """Divide the part by each image's split. An image without one trains."""
         if splits is None:
             return {TRAIN: self}
         rows = defaultdict(list)
@@ -94,7 +94,7 @@ def _below_its_folder(key: str, folder: str) -> str:
 
 
 def validation_split(parts: Mapping[str, Part]) -> str | None:
-    """The given one, or else the first with labels, or else the first."""
+    """The name of the split that validates: the given one, or the first labelled, or the first."""
     named = [name for name in VALIDATION if name in parts]
     labelled = [name for name in named if parts[name].has_labels]
     return GIVEN if GIVEN in parts else next(iter(labelled + named), None)

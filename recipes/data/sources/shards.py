@@ -75,7 +75,7 @@ def _unclear_split(files: Sequence[Path]) -> BadValue:
 def joined_parts(
     shards: Sequence[Shard], splits: Sequence[str], options: DataOptions, where: str
 ) -> dict[str, Part]:
-    """A row that no column puts elsewhere is in its shard's split."""
+    """Join shards into parts. A row that no column puts elsewhere is in its shard's split."""
     by_row = np.repeat(np.array(splits, object), [shard.columns.count for shard in shards]).tolist()
     if not (shards := [shard for shard in shards if shard.columns.count]):
         raise BadValue(f"found 0 images in {where}")
@@ -94,7 +94,7 @@ def joined_parts(
 
 
 def _joined_columns(shards: Sequence[Shard], options: DataOptions, where: str) -> Columns:
-    """A column that a shard lacks is blank there."""
+    """Join the shards' columns. One that a shard lacks is blank there."""
     names = list(dict.fromkeys(name for shard in shards for name in shard.columns.values))
     joined = Columns({}, sum(shard.columns.count for shard in shards))
     for name in names:

@@ -50,7 +50,7 @@ class _Remarks:
 
 
 def own_table(folder: Path) -> Path | None:
-    """The one that an export keeps beside its images."""
+    """The table that a labelling tool's export keeps beside its images, if any."""
     for path in (folder / name for name in _OWN_TABLES):
         if path.is_file():
             with path.open("rb") as file:
@@ -60,7 +60,7 @@ def own_table(folder: Path) -> Path | None:
 
 
 def own_table_parts(table: Path, options: DataOptions) -> dict[str, Part]:
-    """Hugging Face's may hold only captions."""
+    """The parts from a folder's own table. Hugging Face's may hold only captions."""
     return table_parts(table, [table.parent], options, is_for_labels=table.name == "_classes.csv")
 
 

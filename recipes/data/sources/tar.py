@@ -94,7 +94,7 @@ def _list(file: Path, options: DataOptions) -> tuple[list[str], list[Any], dict[
 
 
 def _values(field: str, content: bytes) -> dict[str, Any]:
-    """The fields of a JSON member are columns too, as json.label."""
+    """The columns of a member. The fields of a JSON member are columns too, as json.label."""
     text = content.decode("utf-8-sig", errors="replace")
     value = json.loads(text) if field.lower().endswith("json") else text.strip()
     return _flattened(field, value)

@@ -25,7 +25,7 @@ class Splits:
     ignored: int = 0
     note: str = ""
     test: Part | None = None  # its classes are matched only when it is used
-    val_is_test: bool = False  # so it may be scored, and may choose nothing
+    val_is_test: bool = False  # so it is scored, but never used to select a model
     whole_val: Images | None = None  # `val` lacks the labels of those that may not be scored
     remarks: str = ""  # the source's, which name files
     unsplit: Part | None = None  # if the source gives no validation images, so that we choose them
@@ -62,7 +62,7 @@ class Splits:
         return replace(self, note=f"{self.note}; {note}")
 
     def validated_on(self, val: Images, leaks: Mask, seen: Mask) -> Self:
-        """An image that training gives away loses its label, and so counts in no score."""
+        """A copy that validates on `val`, without the labels of images that training gives away."""
         splits = self
         for left_out, why in (
             (leaks, "with a copy or a group among the training images"),
@@ -126,7 +126,7 @@ def given_splits(
 
 
 def _numbered_if_known_so(parts: Mapping[str, Part], known: Sequence[str]) -> Mapping[str, Part]:
-    """A stored model may have met a Subset's classes only as the numbers in their list."""
+    """Number a Subset's classes, if a stored model has met them only as those numbers."""
     first = next(iter(parts.values()))
     numbers = [str(place) for place in range(len(first.classes))]
     is_wrapped = type(getattr(first.images.source, "dataset", None)) in (Subset, ConcatDataset)

@@ -12,7 +12,7 @@ from recipes.support.outputs import NewFolder
 
 
 def stage(output: NewFolder, encoder: Encoder, more: dict[str, bytes]) -> str | None:
-    """How to open it; or None, if no stock model of timm gives the same with these weights.
+    """Stage a timm export and say how to open it, or return None if timm cannot match it.
 
     One does for torchvision's ResNets too.
     """

@@ -21,7 +21,7 @@ from toolkit.support.files import errors_naming
 
 
 def stage(output: NewFolder, encoder: Encoder, more: dict[str, bytes]) -> str:
-    """Returns how to open it."""
+    """Stage a transformers export, and return a line on how to open it."""
     stored, processor = _at_its_size(encoder), _processor(encoder)
     transform = hugging_face.processor_as_transform(processor)
     has_processor = prepares_alike(encoder, transform, rounds_down=True)
@@ -44,7 +44,7 @@ def stage(output: NewFolder, encoder: Encoder, more: dict[str, bytes]) -> str:
 
 
 def _at_its_size(encoder: Encoder) -> StoredEncoder:
-    """Most ViTs run at another size only if each call asks. So their positions are resized here."""
+    """Resize a ViT's positions, as most run at another size only if each call asks."""
     stored, size = encoder.as_stored("the export"), encoder.image_size
     try:
         encoder.model.forward(noise_for(encoder))  # without our hook, which asks
@@ -75,7 +75,7 @@ def _as_published(stored: StoredEncoder) -> Any:
 
 
 def _processor(encoder: Encoder) -> Any:
-    """DINOv2's class, which can resize, crop and normalise as any other model needs."""
+    """An image processor of DINOv2's class, which can prepare images for any other model."""
     inputs, size = encoder.inputs, encoder.image_size
     side, resizing = resized_side(size, encoder.eval_crop), inputs.eval_resizing
     return hugging_face.library().BitImageProcessor(

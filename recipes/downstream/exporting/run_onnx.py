@@ -45,7 +45,7 @@ def prepare(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
 
 
 def read(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
-    """Upright and on white. Height x width x channels: uint8, or floats from 0 to 1."""
+    """Read a file upright and on white, as height x width x channels of uint8 or floats."""
     with Image.open(path) as image:
         has_high_depth = image.mode.startswith(("I", "F"))
         if settings["channels"] not in (1, 3) or is_misread(image, settings["deep"]):

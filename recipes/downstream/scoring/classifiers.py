@@ -51,7 +51,7 @@ class Features(NamedTuple):
 
 @dataclass(frozen=True)
 class Answers:
-    """A classifier's, for the images of some sets, one set after another."""
+    """A classifier's answers for the images of some sets, one set after another."""
 
     sets: Sequence[Images]
     guesses: Guesses

@@ -34,7 +34,7 @@ def usual_preprocessing(architecture: Architecture, model: nn.Module) -> Preproc
 
 
 def checked_preprocessing(architecture: Architecture, model: Any, name: str) -> Preprocessing:
-    """The usual one, once it has given the same as timm's or torchvision's own transform."""
+    """The usual preprocessing, checked against timm's or torchvision's own transform."""
     ours = usual_preprocessing(architecture, model)
     if architecture.library == "torchvision":
         preset = torchvisions_weights(architecture.name).transforms()

@@ -13,7 +13,7 @@ _WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
 class Compiler:
-    """No module is wrapped or renamed, so checkpoints and exports do not depend on it."""
+    """Compiles a loss. It wraps no module, so checkpoints and exports do not depend on it."""
 
     def __init__(self, setting: Literal[True] | Mode, micro_batches: bool) -> None:
         self.mode = "default" if setting is True else setting
@@ -32,7 +32,7 @@ class Compiler:
         return vars(self) | {"_compiled": None}  # a copy of the method compiles its own
 
     def set_up(self, micro_batched_modules: Iterable[nn.Module]) -> None:
-        """No graph can span micro-batches, so what runs on each is compiled by itself."""
+        """Compile each module that runs on micro-batches, as no graph can span those."""
         if self.micro_batches:
             for module in micro_batched_modules:
                 module.compile(mode=self.mode)
@@ -51,7 +51,7 @@ class Compiler:
 
 
 def _copy_gradients(module: nn.Module) -> None:
-    """The first batch of a step leaves them in the CUDA graph's memory, which a replay reuses."""
+    """Copy the gradients out of the CUDA graph's memory, which the next replay reuses."""
     for param in module.parameters():
         if param.grad is not None:
             param.grad = param.grad.clone()

@@ -91,7 +91,8 @@ class EncoderModule(OptimizerMixin, LightningModule):
         return data
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_own_data": None}  # as Lightning drops the Trainer
+        # A copy of the model must not hold the images, as it does not hold the Trainer.
+        return super().__getstate__() | {"_own_data": None, "plan": None}
 
     def data_needs(self, stage: str) -> DataNeeds:
         weights: Literal["random", "pretrained", "trained", "resumed"] = "random"

@@ -13,7 +13,7 @@ BLOCK = 1 << 25  # similarities held at a time
 def info_nce(
     queries: Tensor, keys: Tensor, temperature: float, targets: Tensor, own: Tensor | None = None
 ) -> Tensor:
-    """How badly query i picks out key `targets[i]` among all the keys, but for key `own[i]`."""
+    """The loss of query i picking out key `targets[i]` among all the keys, but for key `own[i]`."""
     if len(queries) * len(keys) > BLOCK:
         tracked = torch.is_grad_enabled()
         return _InBlocks.apply(queries / temperature, keys, targets, own, tracked)

@@ -14,7 +14,7 @@ Group = dict[str, Any]
 
 
 class LinearProbe(nn.Sequential):
-    """MAE's: BatchNorm without affine terms, then a linear layer.
+    """MAE's probe: BatchNorm without affine terms, then a linear layer.
 
     It starts at zero and draws no random number, so adding it changes nothing else in a run.
     """
@@ -37,7 +37,7 @@ class LinearProbe(nn.Sequential):
 
     @contextmanager
     def gradients_hidden(self) -> Iterator[None]:
-        """Clipping takes the norm of the whole optimizer, to which the probe must not add."""
+        """Hide the probe's gradients, which must not add to the norm that clipping takes."""
         hidden = {param: param.grad for param in self.parameters()}
         self.zero_grad()
         yield

@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 
 
 class MixedPrecisionOnGPUs(Callback):
-    """bf16-mixed if every rank's GPU computes in bfloat16 natively, and 16-mixed otherwise.
+    """Chooses bf16-mixed if every rank's GPU has bfloat16 natively, and else 16-mixed.
 
     It asks once the ranks have started, since CUDA does not survive the fork that starts them in
     a notebook.

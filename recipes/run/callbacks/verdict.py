@@ -62,7 +62,7 @@ def harm(
     baselines: Mapping[str, float],
     configs: Sequence[str],
 ) -> list[str]:
-    """A sentence if it ends below its start: by its classifier if that began solved, or by kNN."""
+    """A sentence if a run ends below its start: by a classifier that began solved, or by kNN."""
     key, start = selection_metric(method), baselines.get(selection_metric(method))
     if start is None:
         key, start = KNN, baselines.get(AT_THE_START, baselines.get(UNTRAINED))

@@ -28,7 +28,7 @@ def count_step(states: list[State]) -> list[int]:
 
 
 class MultiTensorOptimizer(Optimizer):
-    """Checks, state, backends and sharding. A subclass needs only `_foreach`.
+    """The base of our optimizers, with state and backends. A subclass needs only `_foreach`.
 
     An update that needs per-tensor sums (norms, say) is a generator. It yields them once, and reads
     them afterwards: in between, the sums of sharded tensors are added up across processes.
@@ -79,7 +79,7 @@ class MultiTensorOptimizer(Optimizer):
         """Update together the batches that `_foreach` has marked as deferred."""
 
     def _expect_state(self, param: Tensor, keys: Collection[str]) -> None:
-        """Called before a state with these keys is loaded, which `_layout` may then follow."""
+        """Prepare to load a state with these keys, which `_layout` may then follow."""
 
     def _kernel(self, group: Group) -> str | None:
         """The module, in each package under kernels/, that fuses the rule."""

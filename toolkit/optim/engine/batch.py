@@ -26,7 +26,7 @@ class StateLayout(NamedTuple):
 
 
 def state_dtype(weight_dtype: torch.dtype) -> torch.dtype:
-    """State and arithmetic are never narrower than float32."""
+    """The dtype of the state and the arithmetic, which is never narrower than float32."""
     return torch.float64 if weight_dtype is torch.float64 else torch.float32
 
 
@@ -131,7 +131,7 @@ class Batch:
         return fitting
 
     def _conform(self, tensors: list[Tensor], dtype: torch.dtype, what: str) -> list[Tensor]:
-        """The same list if all of it fits the weights, else one with copies of what does not."""
+        """The tensors in the weights' layout, with copies of any that have another."""
         # Whole lists at a time: after a sweep the caches are cold, and each call is dear.
         if (
             all(map(Tensor.is_same_size, tensors, self.weights))

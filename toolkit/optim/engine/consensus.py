@@ -12,7 +12,7 @@ _answers: WeakKeyDictionary[object, dict[str, bool]] = WeakKeyDictionary()
 
 
 def true_on_all_ranks(question: str, answer: bool) -> bool:
-    """Every rank that asks gets the same result. One that does not ask in time counts as false."""
+    """Whether a value is true on all ranks. One that does not answer in time counts as false."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return answer
     world = dist.group.WORLD

@@ -38,7 +38,7 @@ def master_weights(batch: Batch) -> Iterator[list[Tensor]]:
 
 
 def sum_dtype(device: torch.device) -> torch.dtype:
-    """float32 sums drift on large tensors, and squares of 1e-21 underflow. MPS has no float64."""
+    """The dtype for sums: float64 but on MPS, as float32 drifts and squares of 1e-21 underflow."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -80,7 +80,7 @@ def add_decay_(batch: Batch, steps: list[Tensor], weights: list[Tensor]) -> None
 
 
 def adapted(params: list[Tensor], group: Group, exclude_bias_n_norm: bool) -> list[bool]:
-    """A group's own `adapt` key replaces the shortcut of judging by dimensions."""
+    """Whether each tensor is adapted: by the group's `adapt` key, or else by its dimensions."""
     if "adapt" in group or not exclude_bias_n_norm:
         return [bool(group.get("adapt", True))] * len(params)
     return [param.ndim > 1 for param in params]
@@ -127,7 +127,7 @@ def _is_adapted(batch: Batch, norms: Tensor) -> Tensor:
 
 
 def _adapts_nothing(batch: Batch) -> bool:
-    """Such a batch needs no norms. This notes its ratios, which are all 1."""
+    """Whether a batch needs no norms. If so, its ratios are noted as all 1."""
     if any(column(batch, "adapt")):
         return False
     batch.ratios = torch.ones(len(batch.params), dtype=sum_dtype(batch.device), device=batch.device)

@@ -29,7 +29,7 @@ class Operands(NamedTuple):
 
 
 class FusedUpdate:
-    """Built for one step's batches. It serves later steps too, until a tensor changes.
+    """A kernel launch for one step's batches. It serves later steps until a tensor changes.
 
     It holds no gradient and no state tensor, so that whoever frees those gets the memory back.
     """
@@ -58,7 +58,7 @@ class FusedUpdate:
         self._launcher = module.Launcher(kernel, tuple(map(Tensor.numel, weights)), len(buffers))
 
     def operands(self, states: list[State]) -> Operands | None:
-        """A later step's. None unless every tensor is as it was, though gradients may move."""
+        """The operands for a later step, or None if any tensor but a gradient has moved."""
         grads: list[Any] = list(map(_grad, self.params))
         if not set(map(type, grads)).issubset(PLAIN):
             return None

@@ -26,7 +26,7 @@ _MIN_BANDED = 10**8  # multiplications for each thread
 
 
 class Iteration(NamedTuple):
-    """A group's settings for it."""
+    """A group's settings for the Newton-Schulz iteration."""
 
     momentum_weight: float  # of m in the mix of g and m that is orthogonalised
     steps: int
@@ -46,13 +46,13 @@ class Matrix(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """The multiplications that it takes."""
+        """The number of multiplications that the matrix's iteration takes."""
         (short, long), (_, steps, dtype) = sorted(self.shape), self.iteration
         grams = math.ceil(steps / _steps_per_gram(short, long, dtype))
         return short**2 * (2 * grams * long + (4 * steps - 3 * grams) * short)
 
     def view(self, elements: Tensor) -> Tensor:
-        """Contiguous elements in its shape and, for a convolution, in its order.
+        """View contiguous elements in the matrix's shape and, for a convolution, its order.
 
         The order of the columns does not matter, so channels-last weights need no rearranging.
         """
@@ -78,7 +78,7 @@ def cpu_multiplies_bfloat16() -> bool:
 
 
 def stacks(matrices: Sequence[Matrix]) -> Iterator[list[int]]:
-    """The places of those that go through the iteration together."""
+    """The places of the matrices that go through the iteration together."""
     alike: dict[tuple[object, ...], list[int]] = {}
     for place, matrix in enumerate(matrices):
         kind = (matrix.shape, matrix.iteration, matrix.momentum.dtype, matrix.momentum.device)

@@ -14,7 +14,7 @@ from toolkit.optim.engine.orthogonal import Matrix, orthogonalised, stacks
 
 
 def assign(costs: Sequence[int], ranks: int) -> list[int]:
-    """An owner for each: the costliest first, to the rank with the least work so far."""
+    """Assign matrices to ranks: the costliest first, to the rank with the least work so far."""
     loads, owners = [(0, rank) for rank in range(ranks)], [0] * len(costs)
     for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
         load, owners[place] = loads[0]

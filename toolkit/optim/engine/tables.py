@@ -36,7 +36,7 @@ def addresses_of(tensors: list[Tensor]) -> NDArray[np.int64]:
 
 
 def _check_allocated(tensors: list[Tensor]) -> None:
-    """Offloading frees the storage under a tensor, whose address is then just its offset."""
+    """Refuse a tensor whose storage offloading has freed, as its address is then invalid."""
     for tensor in tensors:
         if tensor.untyped_storage().nbytes() < tensor.nbytes:
             raise RuntimeError(f"the memory of a tensor of shape {tuple(tensor.shape)} was freed")

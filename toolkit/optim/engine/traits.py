@@ -24,7 +24,7 @@ class Original:
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """An optimizer's `traits`.
+    """The properties that an optimizer declares as its `traits`.
 
     Args:
         adapts: It scales each tensor's step, where the group's `adapt` key is true.

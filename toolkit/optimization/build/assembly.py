@@ -120,7 +120,7 @@ class Assembly:
         return part
 
     def _with_one_group(self, factory: Any, groups: list[Group]) -> Optimizer | None:
-        """LBFGS takes no more. It has no decay either, so there is nothing to exclude."""
+        """Build an optimizer such as LBFGS, which takes one group and has no decay to exclude."""
         if self.optimization.rules or len(groups) == 1:
             return None
         with suppress(ValueError):

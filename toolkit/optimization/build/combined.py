@@ -96,7 +96,7 @@ class Combined(Optimizer):
             part.load_state_dict({"state": own, "param_groups": groups})
 
     def _show_momentum(self) -> None:
-        """LearningRateMonitor reads one key in all groups of an optimizer."""
+        """Give all groups the key for momentum that LearningRateMonitor reads in each."""
         if "momentum" not in self.defaults:
             return
         for part in self.parts:

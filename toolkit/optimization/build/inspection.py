@@ -34,7 +34,7 @@ def algorithm(part: Optimizer) -> str:
 
 
 def defaults(part: Optimizer) -> dict[str, Any]:
-    """ZeRO's own hold only what it was given."""
+    """An optimizer's defaults, with the inner one's, as ZeRO's hold only what it was given."""
     return {
         k: v
         for inner in wrapper_chain(part)[::-1]

@@ -135,7 +135,7 @@ class AddedGroups(Helper):
         return [param for group in self._added_groups() for param in group["params"]]
 
     def _unfreeze_again(self) -> None:
-        """The new process has frozen them, as at the start of the run."""
+        """Unfreeze a group's parameters, which the new process froze as at the run's start."""
         unfrozen = {param for param in self._added_params() if not param.requires_grad}
         if (names := internals.loaded_checkpoint(self.trainer).get(_UNFROZEN)) is not None:
             unfrozen = {param for param in unfrozen if self.assembly.names[param][0] in names}

@@ -34,7 +34,7 @@ class FoundLr(Helper):
     on_train_batch_start = on_train_start  # type: ignore[assignment]
 
     def _keep_ratios(self, *_: Any) -> None:
-        """The sweep gives all groups one lr, which is not the run that follows it."""
+        """Keep the ratios between the groups' lrs, to which the sweep would give one value."""
         lr, sweep = self.scheduler.assembly.lr, internals.swept_lr(self.scheduler.clock.trainer)
         if lr and sweep:
             for group in self.scheduler.optimizer.param_groups:

@@ -23,7 +23,7 @@ class Changes:
         now: Mapping[str, Any],
         fixed: Container[str],
     ) -> list[str]:
-        """Returns the keys that differ."""
+        """Note the settings that differ, and return their keys."""
         changed = [key for key in {**then, **now} if then.get(key) != now.get(key)]
         for key in changed:
             if key in fixed:

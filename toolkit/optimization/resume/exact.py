@@ -37,7 +37,7 @@ class _Mark:
 
 
 class ExactResume(Helper):
-    """A checkpoint holds the last mark, so one from within an accumulation repeats its batches."""
+    """Resumes at the last optimizer step, so a stop within an accumulation repeats its batches."""
 
     outlasts_optimizers = True
 

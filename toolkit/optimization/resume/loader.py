@@ -136,7 +136,7 @@ class ResumableLoader:
         self._copy, batches = own, iter(own)
         for _ in range(empty_batches):
             self._order.checksums.popleft()
-            with suppress(Exception):  # a data set may take offence at no indices
+            with suppress(Exception):  # some data sets raise on an empty index list
                 next(batches)
         return self._counted(batches)
 

@@ -31,7 +31,7 @@ def announce_state(assembly: Assembly, path: Path, weights_only: bool | None) ->
 
 
 def _by_name(state: Mapping[int | str, Collection[str]], module: nn.Module) -> StateKeys:
-    """Lightning numbers them there in the module's order, and not in the optimizer's."""
+    """Match saved state by name, as Lightning numbers it in the module's order there."""
     names = [name for name, _ in module.named_parameters()]
     return {names[key] if isinstance(key, int) else key: keys for key, keys in state.items()}
 

@@ -22,6 +22,14 @@ def value_at(schedule: Schedule, state: State) -> float:
     return schedule(state.get("last_epoch", 0), total, epoch)
 
 
+def position_of(trainer: Trainer) -> State:
+    """The position of a run whose optimizer has no scheduler of ours, as the Trainer counts it."""
+    total, batches = trainer.estimated_stepping_batches, trainer.num_training_batches
+    epoch = math.ceil(batches / trainer.accumulate_grad_batches) if batches < math.inf else None
+    lengths = {"total_steps": total if 0 < total < math.inf else None, "steps_per_epoch": epoch}
+    return {"last_epoch": trainer.global_step, **lengths}
+
+
 class Clock:
     """A run's position under automatic optimization, where Lightning counts the steps."""
 

@@ -54,7 +54,7 @@ def _gives_numbers(function: Callable[..., Any]) -> bool:
 
 
 class FunctionSchedule(Schedule):
-    """f(step), f(step, total_steps) or f(step, total_steps, steps_per_epoch)."""
+    """A schedule from f(step), f(step, total_steps) or f(step, total_steps, steps_per_epoch)."""
 
     def __init__(self, function: Callable[..., float], epoch: Epoch) -> None:
         self._function, self._arguments, self._epoch = function, _required(function), epoch
@@ -124,7 +124,7 @@ class TorchSchedule(Schedule):
         return self.factor
 
     def move_momentum(self, group: dict[str, Any]) -> None:
-        """OneCycleLR and CyclicLR move it too."""
+        """Set the group's momentum, which OneCycleLR and CyclicLR schedule too."""
         if "max_momentum" in self._group and "betas" in self._group:
             group["betas"] = (self._group["betas"][0], *group["betas"][1:])
         elif "max_momentum" in self._group:

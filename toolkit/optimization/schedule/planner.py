@@ -38,7 +38,7 @@ def active_schedulers(module: Any) -> list[GroupScheduler]:
 
 
 class Planner(Helper):
-    """Plans when training starts.
+    """Sets the schedule's length and the lr's scale when training starts.
 
     `configure_optimizers` is too early: asking for the loader there would set it up before the
     checkpoint is read, and a stateful one would lose its place.
@@ -173,6 +173,6 @@ class Planner(Helper):
 
 
 def replicas(trainer: Trainer) -> int:
-    """Processes with different data: tensor-parallel ones share theirs."""
+    """The number of processes with different data. Tensor-parallel ones share theirs."""
     sampling = trainer.distributed_sampler_kwargs or {}
     return sampling.get("num_replicas", trainer.world_size)

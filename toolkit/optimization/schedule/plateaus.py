@@ -10,7 +10,7 @@ from toolkit.optimization.schedule.curves import Plateau
 
 
 class Plateaus:
-    """An epoch's metric is read as the next one begins: only then have all hooks logged theirs.
+    """Steps ReduceLROnPlateau as the next epoch begins, when all hooks have logged their metrics.
 
     A checkpoint holds the value so far, since Lightning saves none.
     """

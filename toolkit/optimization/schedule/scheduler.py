@@ -58,7 +58,7 @@ class GroupScheduler(LRScheduler):
 
     @property
     def drives_the_lr(self) -> bool:
-        """Weight averaging and the lr finder put their own scheduler in its place."""
+        """Whether this scheduler is in use. Weight averaging and the lr finder replace it."""
         configs = self.clock.trainer.lr_scheduler_configs
         return self.is_planned and any(config.scheduler is self for config in configs)
 
@@ -106,7 +106,7 @@ class GroupScheduler(LRScheduler):
             self.override, self._multiplier = {}, scale  # as on a resume with another lr
 
     def set_peaks(self, reset: bool = False) -> None:
-        """An lr that someone else has set stays, unless its peak has changed or `reset`."""
+        """Set the peak lrs. One that others have set stays, unless its peak changed or `reset`."""
         if not self.drives_the_lr:
             return
         for group in self.optimizer.param_groups:
@@ -160,7 +160,7 @@ class GroupScheduler(LRScheduler):
 
 
 def set_lr(group: Group, lr: float) -> None:
-    """A compiled or captured step reads its lr from one tensor, which must stay."""
+    """Set a group's lr, in place if it is a tensor that a compiled step reads."""
     if isinstance(group["lr"], Tensor):
         group["lr"].fill_(lr)
     else:

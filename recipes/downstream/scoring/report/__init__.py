@@ -34,7 +34,7 @@ _ROW_TYPES |= {"mistakes": Mistake, "doubted": Mistake}
 
 @dataclass(frozen=True)
 class _Section:
-    """About one classifier. Each list is a CSV of its name."""
+    """The report's section on one classifier. Each list is also a CSV of its name."""
 
     model: str
     kind: str
@@ -62,7 +62,7 @@ class Report:
     _sections: list[_Section] = field(default_factory=list)
 
     def add(self, scored: Scored, kind: str) -> None:
-        """A section about that classifier's answers, or the other's if it has none."""
+        """Add a section on that classifier's answers, or on another's if it has none."""
         self._results.append(result := scored.result)
         kind = kind if kind in scored.answers else next(reversed(scored.answers))
         answers = every_label = scored.answers[kind]

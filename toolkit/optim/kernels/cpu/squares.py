@@ -40,7 +40,7 @@ def _plus_square(context: Any, addend: Any, value: Any) -> Any:
 
 @helper
 def _add(sums: Any, row: int, lane: int, value: Any) -> None:
-    """The next row collects what rounding took from this one."""
+    """Add to a row of sums. The next row collects what rounding took from this one."""
     before = sums[row, lane]
     sums[row, lane] = after = _plus_square(before, value)
     sums[row + 1, lane] += _plus_square(before - after, value)

@@ -31,7 +31,7 @@ def _wide_power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sum_of_squares(values: tl.tensor) -> tl.tensor:
-    """A block's, as float64. Consumer GPUs are slow at that type, so only the result has it.
+    """A block's sum of squares. Only the result is float64, at which consumer GPUs are slow.
 
     The block is scaled to about 1 first, lest its squares leave float32's range.
     """

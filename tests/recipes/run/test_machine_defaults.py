@@ -23,7 +23,7 @@ from recipes.run.callbacks.record import RunRecord
 from tests.images import folder_of, run, runner_for, tiny
 from tests.modules import SaveAt
 from tests.processes import ROOT
-from tests.recipes.test_gpus import ReachedTheGPU, mocked_gpus  # noqa: F401
+from tests.recipes.run.test_gpus import ReachedTheGPU, mocked_gpus  # noqa: F401
 
 MODEL = ROOT / "tests/released/0.1.0/encoder"
 GPUS = {"H100": 9, "V100": 7}

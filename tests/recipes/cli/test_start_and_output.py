@@ -65,7 +65,7 @@ def test_a_run_prints_nothing_from_a_library(images):
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads glibc's statistics")
 def test_importing_us_and_fit_leave_torch_lightning_and_the_allocator_alone(images):
-    lines = python(ROOT / "tests/recipes/in_a_fresh_process.py", images).splitlines()
+    lines = python(ROOT / "tests/recipes/cli/in_a_fresh_process.py", images).splitlines()
     assert [line for line in lines if line.startswith("Changed")] == ["Changed: []"] * 2
 
 

@@ -12,10 +12,10 @@ from recipes.export import export
 from recipes.methods.base import info_nce as contrast
 from tests.images import run, runner_for, tiny
 from tests.modules import SaveAt
-from tests.recipes.graphs import Losses, traced_graphs
 from tests.recipes.method_cases import METHODS, build
-from tests.recipes.test_distillation import TEACHER, distil
-from tests.recipes.test_methods import fit
+from tests.recipes.methods.graphs import Losses, traced_graphs
+from tests.recipes.methods.test_distillation import TEACHER, distil
+from tests.recipes.methods.test_methods import fit
 
 pytestmark = pytest.mark.slow
 ONE_BLOCK = {"backbone_args": {"depth": 1}}

@@ -1,5 +1,6 @@
 """A method and ImageData under a Trainer of the user's own."""
 
+import pickle
 import shutil
 from functools import partial
 from pathlib import Path
@@ -162,3 +163,8 @@ def test_what_is_missing_is_named(images):
         trainer().test(build("SimCLR", Quadrants(), probe=False), data(images))
     with pytest.warns(UserWarning, match="has not been trained"):
         trainer().validate(untrained(), data(images), verbose=False)
+
+
+def test_a_pickled_method_holds_no_images_or_names(images):
+    trainer(max_steps=1).fit(model := build("SimCLR"), ImageData(images, None, 16, batch_size=8))
+    assert b".png" not in pickle.dumps(model)

@@ -13,7 +13,7 @@ from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
 from recipes.features.logistic import folds
 from tests.images import blocks, write_classes, write_clothes, write_parts
-from tests.recipes.test_evaluate import RELEASED, features_and_classes, sklearns
+from tests.recipes.downstream.test_evaluate import RELEASED, features_and_classes, sklearns
 from toolkit.errors import BadValue
 
 
@@ -113,7 +113,7 @@ def test_a_split_of_only_look_alikes_keeps_its_score():
 
 
 def test_a_models_own_classifier_comes_first_and_each_row_says_what_was_fitted(capsys):
-    current = Path(__file__).parents[1] / "released/format-3/encoder"
+    current = Path(__file__).parents[2] / "released/format-3/encoder"
     evaluate(current, write_clothes("d", 100), save="saved")
     write_clothes("new", 80, first=100)
     capsys.readouterr()

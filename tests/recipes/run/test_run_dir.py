@@ -25,7 +25,7 @@ from tests.images import (
     write_splits,
 )
 from tests.modules import Record
-from tests.recipes.test_resume import TerminateAt, assert_ends_alike
+from tests.recipes.run.test_resume import TerminateAt, assert_ends_alike
 from toolkit.errors import BadValue
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -1,4 +1,4 @@
-"""No score counts an image that training gave away, and test images choose nothing."""
+"""No score counts an image that training gave away, and test images select no model."""
 
 import csv
 import shutil

@@ -20,8 +20,8 @@ from recipes.run.callbacks import record as run_module
 from tests.images import run, tiny
 from tests.modules import SaveAt, trainer
 from tests.processes import ROOT
-from tests.recipes.graphs import Losses, traced_graphs
 from tests.recipes.method_cases import METHODS, PUBLISHED, SMALL, build
+from tests.recipes.methods.graphs import Losses, traced_graphs
 
 IMAGES, RANK = sys.argv[1], int(os.environ["RANK"])
 run_module.write_report = lambda *_, **__: None

@@ -13,7 +13,7 @@ from tests.images import folder_of, run, runner_for, tiny
 from tests.modules import Record
 from tests.processes import ROOT
 from tests.recipes.method_cases import build
-from tests.recipes.test_methods import fit
+from tests.recipes.methods.test_methods import fit
 
 SOLO_LEARN = [
     f"cifar10/{m}_resnet18" for m in ("simclr", "byol", "mocov3", "barlow", "vicreg", "dino")
