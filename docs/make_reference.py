@@ -18,6 +18,7 @@ from recipes.support.catalogue import summaries
 PAGE = Path(__file__).with_name("reference.md")
 # Each module's public names. None stands for its `__all__`.
 MODULES: dict[str, list[str] | None] = {
+    "recipes.cli": ["RecipeCLI"],
     "recipes.fit": ["fit", "Run"],
     "recipes.evaluate": ["evaluate"],
     "recipes.predict": ["predict"],

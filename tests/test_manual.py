@@ -31,7 +31,7 @@ def fit_commands():
 
 WITH_PYTHON = ["optimizers", "migrating", "rules-and-schedules", "several-optimizers", "models"]
 WITH_PYTHON += ["compatibility", "callbacks", "data", "images", "python", "errors", "scaling"]
-WITH_PYTHON += ["large-batches", "language-models"]
+WITH_PYTHON += ["large-batches", "language-models", "own-data"]
 
 
 @pytest.mark.parametrize("page", versions(*(f"docs/{name}.md" for name in WITH_PYTHON)))
@@ -100,13 +100,16 @@ def test_the_mixin_in_the_readme(page):
 
 @pytest.mark.parametrize("page", versions("docs/recipes.md"))
 def test_a_method_of_ones_own(page, monkeypatch):
-    (code,) = [code for code in examples(page) if "SimSiam" in code]
+    code = "".join(code for code in examples(page) if "from recipes.methods import" in code)
     Path("my_file.py").write_text(code)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "my_file", raising=False)
     cli = run(tiny(write_splits("d"), "--model=my_file.SimSiam", "--model.output_dim=16"))
     assert type(cli.model).__name__ == "SimSiam"
     assert -1 <= cli.trainer.callback_metrics["train/loss"] <= 1
+    if "MeanTeacher" in code:
+        model = run(tiny("d", "--model=my_file.MeanTeacher")).model
+        assert not torch.equal(model.teacher[0].conv1.weight, model.backbone.conv1.weight)
 
 
 @pytest.mark.parametrize(

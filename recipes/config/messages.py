@@ -61,7 +61,9 @@ def _unknown_option(name: str, section: str, options: list[str]) -> BadValue:
     matches = [f"--{option}" for option, ending in endings.items() if [ending] == best]
     near = sorted(matches, key=lambda one: (not one.startswith(("--model.", "--data.")), len(one)))
     hint = f"Did you mean {' or '.join(near[:2])}?" if near else "See `layerwise fit --help`"
-    if section.startswith("model") and not any(one.startswith("--model.") for one in near):
+    is_of_another_class = f"--{section}.{name}" in matches
+    is_unlike_any = section.startswith("model") and not any("--model." in one for one in near)
+    if is_of_another_class or is_unlike_any:
         hint = "Its class_path decides which settings it has"
     return BadValue(f"there is no setting {name}{section and f' in {section}'}. {hint}")
 

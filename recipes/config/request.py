@@ -33,7 +33,8 @@ class Request:
             self.look_for_run(None if folder is None else local_path(folder, "run_dir"), named)
         named = (dict(leaves(self._inherited)) | arguments.given()).get("data.class_path")
         has_object = "data" in arguments.objects
-        self.names_data_class = has_object or named is not None
+        asks_about_one = any(flag.startswith("--data.help") for flag in arguments.flags)
+        self.names_data_class = has_object or named is not None or asks_about_one
         kind = spelling.find_class(str(named)) if named else data_class
         self.has_image_data = (
             isinstance(kind, type) and issubclass(kind, ImageData) and not has_object

@@ -167,6 +167,8 @@ class OwnData:
             found = "no kNN or probe, which need labels in training and in validation"
         elif self.bank is None or not has_indices(self.val):
             found += "; no kNN, which needs a map-style `bank_dataloader` and validation data"
+        elif self.bank is self.train:
+            found += "; kNN votes by augmented views, as there is no `bank_dataloader`"
         return {
             "Images": f"{self.name}: {found}",
             "Input": f"{plan.image_size} pixels, {plan.inputs}",

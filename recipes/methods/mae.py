@@ -96,7 +96,8 @@ class MAE(Method):
         side = self.patch_size * math.isqrt(self.decoder_positions.shape[1])
         if sizes[0] != side:
             raise BadValue(
-                f"this MAE paints {side}-pixel images, but its view has {sizes[0]} pixels"
+                f"this MAE paints {side}-pixel images, but its view has {sizes[0]} pixels: "
+                "give image_size the view's size"
             )
 
     def micro_batched_modules(self) -> list[nn.Module]:

@@ -34,6 +34,10 @@ def _is_of_use(record: logging.LogRecord) -> bool:
     return record.levelno > logging.INFO or not _CHATTER.search(record.pathname)
 
 
+def ignore_needless_warnings() -> None:
+    warnings.filterwarnings("ignore", "|".join(_NEEDLESS_WARNINGS))
+
+
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Leave out what the user cannot act on."""
@@ -41,7 +45,7 @@ def quiet_lightning() -> Iterator[None]:
         logging.getLogger(name).addFilter(_is_of_use)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "|".join(_NEEDLESS_WARNINGS))
+            ignore_needless_warnings()
             yield
     finally:
         for name in _LOGGERS:

@@ -1,5 +1,7 @@
 """The LightningCLI behind `layerwise fit`, `validate` and `test`, and Python's `fit`."""
 
+import json
+import os
 import secrets
 import warnings
 from argparse import SUPPRESS, ArgumentError
@@ -7,7 +9,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import yaml
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -29,8 +30,7 @@ from recipes.run import building, run_dir
 from recipes.run.callbacks.record import RunRecord
 from recipes.run.fitting import Fitting
 from recipes.run.trainer import requeue_signal, saves_checkpoints, trainer_settings
-from recipes.support.secrets import without_secrets
-from recipes.support.yaml_text import HEADER, parse_config
+from recipes.support.yaml_text import HEADER
 from toolkit.callbacks import KNNMonitor, NonFiniteGuard, SafeCheckpoint, TrustRatioMonitor
 from toolkit.checkpoint.io import DirectCheckpointIO
 from toolkit.errors import BadValue, MissingFile
@@ -73,9 +73,17 @@ class RecipeCLI(LightningCLI):
             running.enter_context(quiet_lightning())
             self._starting.enter_context(supervised())  # until the Trainer's ranks are known
             self.arguments = Arguments.of(args, self.subcommands())
+            self._has_subcommands = options.get("run", True)
             self.request = Request(self.arguments, datamodule_class)
             named = None if self.request.names_data_class else datamodule_class
             super().__init__(model_class, named, subclass_mode_model=True, **options)
+
+    def setup_parser(self, add_subcommands: bool, main: Settings, others: Settings) -> None:
+        # Each subcommand's parser takes time. Only Lightning's own sources can name the others.
+        name, has_sections = self.arguments.subcommand, "default_config_files" in main
+        if name in self.subcommands() and not (has_sections or "PL_CONFIG" in os.environ):
+            vars(self)["subcommands"] = {name: self.subcommands()[name]}.copy
+        super().setup_parser(add_subcommands, main, others)
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         return super().init_parser(dump_header=[HEADER.strip("# \n")], **kwargs)
@@ -83,7 +91,7 @@ class RecipeCLI(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_core_arguments_to_parser(parser)
         add, add_class = parser.add_argument, parser.add_class_arguments
-        if self.arguments.subcommand is None:  # or else it comes with the Trainer's method
+        if not self._has_subcommands:  # or else it comes with the Trainer's method
             add("--ckpt_path", type=str | None, help="Resume from this; the settings given win.")
         add("--run_dir", type=str | None, help="The run's folder. The same command continues it.")
         add("--tensorboard", type=bool, default=False, help="Log to TensorBoard as well.")
@@ -103,6 +111,8 @@ class RecipeCLI(LightningCLI):
         arguments, request = self.arguments, self.request
         if arguments.wants_help:
             self._print_help()
+        if self._has_subcommands and arguments.subcommand is None:
+            raise BadValue(f"give a subcommand: one of {', '.join(self.subcommands())}")
         if request.depends_on_backbone:
             request.has_transformer = self._has_transformer()
         config = self._parse(request.words())
@@ -113,7 +123,7 @@ class RecipeCLI(LightningCLI):
         may_hold_a_run = is_fixed if arguments.is_for_fit else self._has_run_dir
         if request.look_for_run(self.folder if may_hold_a_run else None, config.ckpt_path):
             config = self._parse(request.words())
-        edits = request.view_edits(arguments_of(self._dump(config).get("data")).get("views"))
+        edits = request.view_edits(arguments_of(config.as_dict().get("data")).get("views"))
         if edits or arguments.flags:
             config = self._parse([*request.words(), *edits, *arguments.flags])
         if config.get("weights_only") is False:
@@ -136,8 +146,8 @@ class RecipeCLI(LightningCLI):
     def _dump(self, config: Namespace) -> Settings:
         """The settings as `config.yaml` has them, without those of a single subcommand."""
         whole = Namespace({name: config}) if (name := self.arguments.subcommand) else config
-        text = self.parser.dump(whole, skip_unset=False, skip_validation=True)
-        return without(self._section(parse_config(text, "the run's config")), _OF_A_SUBCOMMAND)
+        text = self.parser.dump(whole, "json", skip_unset=False, skip_validation=True)
+        return without(self._section(json.loads(text)), _OF_A_SUBCOMMAND)
 
     def _typical_settings(self) -> Settings:
         """The settings of a run with this method, from which an error suggests one."""
@@ -204,13 +214,9 @@ class RecipeCLI(LightningCLI):
         if self._has_run_dir and not saves_checkpoints(parts.trainer):
             raise BadValue("run_dir needs checkpoints, which the trainer's settings turn off")
         arguments, stored = self.arguments, self.request.stored
-        private, shared = (
-            HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-            for settings in (self.settings, without_secrets(self.settings))
-        )
         run_id = stored.state.id if stored else secrets.token_hex(8)
-        state = RunState(shared, arguments.packaged_configs, list(arguments.objects), run_id)
-        return RunRecord(self.folder, state, private, stored, parts.pixel_baseline)
+        state = RunState("", arguments.packaged_configs, list(arguments.objects), run_id)
+        return RunRecord(self.folder, state, self.settings, stored, parts.pixel_baseline)
 
     # The subcommands. Lightning gives them the model and the data, which they have already.
 

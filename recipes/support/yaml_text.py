@@ -32,6 +32,11 @@ def read_config(path: Path) -> dict[str, Any]:
     return parse_config(read_text(path), str(path))
 
 
+def config_text(settings: dict[str, Any]) -> str:
+    """A run's settings as `config.yaml` holds them."""
+    return HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
 def parse_config(text: str, source: str) -> dict[str, Any]:
     config = parse(text, source)
     if not isinstance(config, dict):

@@ -230,5 +230,5 @@ class _UnseenInputs(Inputs):
 
 
 def use_the_gpu(patches):
-    for module in ("evaluate", "downstream.inference"):
+    for module in ("downstream.scoring.each_model", "downstream.inference"):
         patches.enter_context(mock.patch(f"recipes.{module}.best_device", lambda: GPU))

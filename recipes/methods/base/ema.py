@@ -91,8 +91,9 @@ class TeacherMethod(Method):
         if all(average.itemsize > 2 for average in averages):
             torch._foreach_lerp_(averages, values, 1 - momentum)
             return
-        errors = self._rounding_errors.get(name) or [torch.zeros(())] * len(averages)
-        exact = [a.float() + e.to(a.device) for a, e in zip(averages, errors, strict=True)]
+        exact = [average.to(torch.float32, copy=True) for average in averages]
+        if errors := self._rounding_errors.get(name):
+            torch._foreach_add_(exact, [error.to(exact[0].device) for error in errors])
         torch._foreach_lerp_(exact, [value.float() for value in values], 1 - momentum)
         torch._foreach_copy_(averages, exact)
         self._rounding_errors[name] = list(torch._foreach_sub(exact, averages))

@@ -13,6 +13,7 @@ from recipes.data import ImageData
 from recipes.data.splits.sides import Splits
 from recipes.features.scores import describe_counts
 from recipes.process.hardware import describe_machine
+from recipes.process.state import ignore_needless_warnings
 from recipes.run import run_dir
 from recipes.run.callbacks.best import BestCheckpoint
 from recipes.run.callbacks.monitors import RecipeKNN
@@ -28,11 +29,11 @@ from recipes.run.report import read_metrics, write_report
 from recipes.support.paths import CHECKPOINT, CONFIG
 from recipes.support.secrets import without_secrets
 from recipes.support.summary import format_summary, printable
-from recipes.support.yaml_text import parse_config
+from recipes.support.yaml_text import config_text
 from toolkit.callbacks import NoiseScaleMonitor
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_atomically
-from toolkit.support.lightning_internals import callbacks_of
+from toolkit.support.lightning_internals import callbacks_of, spawns_all_ranks
 
 
 class RunRecord(Callback):
@@ -46,13 +47,14 @@ class RunRecord(Callback):
         self,
         folder: Path,
         state: RunState,
-        config: str,
+        settings: dict[str, Any],
         stored: StoredRun | None,
         pixel_baseline: bool,
     ) -> None:
+        self.settings, self._config = without_secrets(settings), config_text(settings)
+        shared = self._config if self.settings == settings else config_text(self.settings)
+        state = replace(state, config=shared)
         self.folder, self.state, self.stored = folder, state, stored
-        self._config = config  # with the secrets that `state.config` lacks
-        self.settings = parse_config(state.config, "the run's config")
         self.pixel_baseline = pixel_baseline
         self.is_in_place = stored is not None and stored.path == folder / CHECKPOINT
         self.baselines = dict(stored.state.baselines) if stored else {}
@@ -73,6 +75,8 @@ class RunRecord(Callback):
         return changes
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if spawns_all_ranks(trainer.strategy.launcher):  # a new process, which has no filters
+            ignore_needless_warnings()
         self.folder, resumes = trainer.strategy.broadcast((self.folder, self.stored is not None))
         if resumes != (self.stored is not None):
             raise MissingFile(f"{self.folder} must be on a disk that all machines share")
