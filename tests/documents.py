@@ -16,7 +16,8 @@ def versions(*pages):
     found = list(pages)
     for page in pages:
         old = f"{RELEASED}/{Path(page).name}"
-        if any(examples(old, kind) != examples(page, kind) for kind in ("python", "yaml", "sh")):
+        kinds = ("python", "yaml", "sh") if (ROOT / old).exists() else ()
+        if any(examples(old, kind) != examples(page, kind) for kind in kinds):
             found.append(old)
     return found
 

@@ -53,7 +53,9 @@ class Request:
             )
         if self.stored:
             self.has_transformer = self.stored.has_transformer
-        self._inherited = inherited_settings(arguments, self.stored, folder)
+        self._inherited = inherited_settings(
+            arguments, self.stored, folder, self._default_data_class
+        )
         self._place, self.stamp = (folder, path), stamp
         return bool(self.stored or self._inherited)
 

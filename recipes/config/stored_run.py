@@ -1,6 +1,7 @@
 """What a checkpoint says about the run that wrote it, and the settings that continue that run."""
 
 import warnings
+from copy import deepcopy
 from dataclasses import dataclass, field
 from inspect import signature
 from pathlib import Path
@@ -33,7 +34,7 @@ from recipes.migrate.configs import is_a_runs_config, read_migrated_config
 from recipes.support.paths import CONFIG, shard_files
 from recipes.support.secrets import WITHHELD, without_secrets
 from recipes.support.yaml_text import parse_config
-from toolkit.checkpoint.allowlist import Allowed, check_allowed
+from toolkit.checkpoint.allowlist import Allowed, check_allowed, takes_text
 from toolkit.checkpoint.load import CheckedCheckpoint, load_checkpoint
 from toolkit.checkpoint.serialization import ALLOWLIST
 from toolkit.errors import BadValue
@@ -114,7 +115,7 @@ class StoredRun:
 
 
 def inherited_settings(
-    arguments: Arguments, stored: StoredRun | None, folder: Path | None
+    arguments: Arguments, stored: StoredRun | None, folder: Path | None, data_class: type
 ) -> Settings:
     """The first config of a run that goes on: what it had, but for what the user gives now.
 
@@ -146,7 +147,7 @@ def inherited_settings(
         if stored:
             _anchor_paths(settings, Path(stored.state.working_dir).resolve())
         _check_none_withheld(settings, "trainer.logger" in arguments.objects, name)
-        _check_is_data(settings, dict(given), name, stored is not None)
+        _check_is_data(settings, dict(given), name, stored is not None, data_class)
     return settings
 
 
@@ -210,25 +211,28 @@ def _anchor_paths(settings: Settings, started_in: Path) -> None:
                 section[key] = str(path) if path.exists() or shard_files(path) else section[key]
 
 
-def _check_is_data(settings: Settings, given: Settings, name: str, resumes: bool) -> None:
+def _check_is_data(
+    settings: Settings, given: Settings, name: str, resumes: bool, data_class: type
+) -> None:
     """Refuse stored settings that would bring in code, but for classes that the user names now.
 
-    The only paths that they may name are those of the images, their labels and their cache, a
-    teacher and its cache, and the folder for new runs.
+    The only paths that they may name are those of the data and its cache, a teacher and its cache,
+    and the folder for new runs.
     """
     named = {key: find_class(path) for key, path in given.items() if key.endswith(".class_path")}
-    allowlist, data = _ALLOWLIST, arguments_of(settings.get("data"))
-    if isinstance(kind := named.get("data.class_path"), type):
-        allowlist = allowlist | {"data": Allowed((kind, ImageData))}
-        for key, parameter in signature(kind).parameters.items():  # a default may be any path
-            if key in data and data[key] == parameter.default:
-                del data[key]
-    model = arguments_of(settings["model"])
-    paths = [f"data.{key}" for key in _DATA_PATHS + _COLUMNS] + ["trainer.default_root_dir"]
-    stored = dict(leaves(settings))
-    exempt = [key for key in paths if isinstance(stored.get(key), str)]
-    exempt += [f"model.{key}" for key in (*BACKBONE_SETTINGS, *teacher_paths(model))]
-    check_allowed(without(settings, exempt), allowlist, name, _ADVICE)
+    kind = named.get("data.class_path") or data_class
+    allowlist = _ALLOWLIST | {"data": Allowed((kind, ImageData))}
+    if "data.class_path" not in named and (path := (settings.get("data") or {}).get("class_path")):
+        allowlist, kind = _ALLOWLIST, next(iter(_ALLOWLIST["data"].classes(path)), None)
+    rest, model = deepcopy(settings), arguments_of(settings["model"])
+    exempt = {"data": _harmless(arguments_of(rest.get("data")), kind)}
+    exempt["model"] = [*BACKBONE_SETTINGS, *teacher_paths(model)]  # the former are checked below
+    if isinstance((rest.get("trainer") or {}).get("default_root_dir"), str):
+        exempt["trainer"] = ["default_root_dir"]
+    for section, keys in exempt.items():
+        for key in keys:
+            arguments_of(rest.get(section)).pop(key, None)
+    check_allowed(rest, allowlist, name, _ADVICE)
     if hidden := set(BACKBONE_SETTINGS) & set(settings["model"].get("dict_kwargs", {})):
         raise BadValue(f"{name} has {min(hidden)} among its dict_kwargs: {_ADVICE}")
     if model.get("pretrained") and not resumes:
@@ -237,3 +241,17 @@ def _check_is_data(settings: Settings, given: Settings, name: str, resumes: bool
     if not isinstance(trusted.get("backbone"), dict):
         safe = backbone_settings(model, name, trusted)
         model |= {key: safe[key] for key in safe.keys() - {"pretrained"}}
+
+
+def _harmless(arguments: Settings, kind: Any) -> list[str]:
+    """The arguments of a DataModule that may be paths: its defaults, and text that stays text."""
+    if not (isinstance(kind, type) and issubclass(kind, LightningDataModule)):
+        return []
+    defaults = {key: one.default for key, one in signature(kind).parameters.items()}
+    texts = (*_DATA_PATHS, *_COLUMNS) if issubclass(kind, ImageData) else ()
+    return [
+        key
+        for key, value in arguments.items()
+        if isinstance(value, str)
+        and (key in texts or takes_text(kind, key) or value == defaults.get(key))
+    ]

@@ -66,7 +66,10 @@ class RecipeCLI(LightningCLI):
         options = {"seed_everything_default": 0, "save_config_callback": None} | options
         options["trainer_defaults"] = _TRAINER_DEFAULTS | (options.get("trainer_defaults") or {})
         options["parser_kwargs"] = _PARSER | (options.get("parser_kwargs") or {})
-        options |= {"auto_configure_optimizers": False, "load_from_checkpoint_support": False}
+        if options.get("auto_configure_optimizers") or options.get("subclass_mode_model") is False:
+            raise BadValue("RecipeCLI's config names the method, which configures its optimizer")
+        options |= {"auto_configure_optimizers": False, "subclass_mode_model": True}
+        options["load_from_checkpoint_support"] = False  # `build_method` stores the arguments
         with ExitStack() as running, ExitStack() as self._starting:
             if args is None:
                 running.enter_context(errors_in_one_line())
@@ -76,7 +79,7 @@ class RecipeCLI(LightningCLI):
             self._has_subcommands = options.get("run", True)
             self.request = Request(self.arguments, datamodule_class)
             named = None if self.request.names_data_class else datamodule_class
-            super().__init__(model_class, named, subclass_mode_model=True, **options)
+            super().__init__(model_class, named, **options)
 
     def setup_parser(self, add_subcommands: bool, main: Settings, others: Settings) -> None:
         # Each subcommand's parser takes time. Only Lightning's own sources can name the others.
@@ -186,10 +189,8 @@ class RecipeCLI(LightningCLI):
         self._data = building.data_arguments(arguments.objects.get("data", parts.get("data")))
         self.datamodule = data = self._data.get("datamodule")
         checkpoint = self.request.take_checkpoint()
-        if isinstance(data, ImageData) and (
-            state := (checkpoint or {}).get(type(data).__qualname__)
-        ):
-            data.keep_split(state)  # before anything is set up for another
+        if isinstance(data, ImageData) and checkpoint and type(data).__qualname__ in checkpoint:
+            data.keep_split(checkpoint[type(data).__qualname__])  # before anything is set up
         for key, value in arguments.objects_in("trainer").items():
             parts.trainer[key] = value
         self._record = self._new_record(parts) if arguments.is_for_fit else None
@@ -223,9 +224,8 @@ class RecipeCLI(LightningCLI):
     def fit(self, **_: Any) -> None:
         """Start the run, continue it, or say that it has finished."""
         assert self._record is not None
-        self.fitting = Fitting(
-            self.trainer, self.model, self._data, self._record, self.request.stamp
-        )
+        data = self._data if self.datamodule is None else {"datamodule": self.datamodule}
+        self.fitting = Fitting(self.trainer, self.model, data, self._record, self.request.stamp)
         with supervised(self.trainer.strategy.launcher, self._requeue_signal):
             self.fitting.run()
 

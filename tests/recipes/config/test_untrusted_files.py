@@ -19,6 +19,7 @@ from recipes.methods import SimCLR
 from tests.images import runner_for, tiny
 from tests.modules import trainer
 from tests.optimizer_cases import assert_same
+from tests.pipelines import Pipeline  # noqa: F401  (imported, so that a file may name it)
 from tests.processes import ROOT
 from toolkit import Refusal
 
@@ -130,6 +131,10 @@ def assert_refused_beside_a_checkpoint(settings, cause):
         {"config": ["more"]},
         {"trainer.callbacks": NOT_IMPORTED},
         {"model": NOT_IMPORTED},
+        {"model.backbone": NOT_IMPORTED},
+        {"model.init_args.backbone_args": {"x": TOUCH}},
+        {"data": NOT_IMPORTED},
+        {"data": {"class_path": "tests.pipelines.Pipeline", "data_dir": json.dumps(TOUCH)}},
         {"knn": "more"},
         {"data": {"views": [TOUCH]}},
         {"trainer": {"callbacks": [NOT_IMPORTED]}},

@@ -18,6 +18,7 @@ from recipes.methods import Method, Supervised
 from recipes.support.catalogue import find_config, packaged
 from tests.images import runner_for, tiny, write_parts
 from tests.optimizer_cases import assert_same
+from tests.pipelines import Pipeline
 from toolkit import Refusal
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -235,3 +236,12 @@ def test_an_address_never_becomes_a_local_folder(option, images):
 def test_a_finished_run_returns_the_same_metrics(images):
     first, again = (fit(tiny(images, "--run_dir=run")).metrics for _ in range(2))
     assert first == again and "train/loss" in first
+
+
+def test_a_main_with_its_own_data_module_continues_its_run():
+    words = ["fit", "--config=quickstart", "--run_dir=run", "--data.batch_size=4", *QUIET]
+    for steps in (1, 2):
+        cli = RecipeCLI(Method, Pipeline, args=[*words, f"--trainer.max_steps={steps}"])
+        assert (cli.trainer.global_step, cli.datamodule.batch_size) == (steps, 4)
+    with pytest.raises(Refusal, match="give a subcommand"):
+        RecipeCLI(args=["--config=quickstart"])
