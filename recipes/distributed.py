@@ -1,4 +1,4 @@
-"""What the methods need across processes."""
+"""The collectives that the methods and the data need across processes."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

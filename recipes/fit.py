@@ -24,7 +24,7 @@ class Run:
 
     Args:
         folder: The folder with its config, metrics, checkpoint and report.
-        checkpoint: Its `last.ckpt`, or None if the Trainer's settings turn checkpoints off.
+        checkpoint: The run's `last.ckpt`, or None if the Trainer's settings turn checkpoints off.
         metrics: The last value of each metric, such as "train/loss" and "val/knn_top1".
     """
 

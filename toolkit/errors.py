@@ -1,4 +1,4 @@
-"""What this package raises on purpose. Each is also the built-in error that it stands for."""
+"""The errors that we raise on purpose. Each is also the built-in error that it stands for."""
 
 # Marks the note that says what to do about torch's own error.
 OUT_OF_MEMORY = "ran out of memory"

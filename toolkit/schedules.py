@@ -114,7 +114,7 @@ class WarmupStableDecay(WarmupLinear):
     Until that part begins, the run can be made longer with no change to the steps before.
 
     Args:
-        decay_share: That part, as a fraction of all steps.
+        decay_share: The length of the decay, as a fraction of all steps.
     """
 
     decay_share: float = 0.2
@@ -163,7 +163,7 @@ class Delayed(Schedule):
     """Stay at 0, and then fit `schedule` into the rest of the run.
 
     Args:
-        schedule: What follows the delay, from its own step 0.
+        schedule: The schedule that follows the delay, from its own step 0.
         steps: The delay.
         epochs: The same in epochs. Give exactly one of the two.
     """

@@ -105,7 +105,9 @@ class Arguments:
         if config.keys() & set(subcommands):
             self.subcommand = self.subcommand or config.get("subcommand")
             if others := config.keys() - {"subcommand", *subcommands}:
-                raise BadValue(f"a config with a section for each subcommand has {min(others)} too")
+                raise BadValue(
+                    f"a config with sections for subcommands cannot have {min(others)} beside them"
+                )
             config = config.get(self.subcommand or "") or {}
         if not isinstance(section := config.get(IF_TRANSFORMER, {}), Mapping):
             raise BadValue(f"{IF_TRANSFORMER} must hold settings, got {section!r:.80}")

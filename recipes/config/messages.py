@@ -45,7 +45,7 @@ def explained(error: Exception, known_settings: Callable[[], dict[str, Any]]) ->
         by_lower = {name.lower(): name for name in SHORT_NAMES}
         near = [by_lower[name] for name in difflib.get_close_matches(found[1].lower(), by_lower, 1)]
         if near == [found[1]]:
-            return BadValue(f"{found[1]} is not of the kind that its setting takes")
+            return BadValue(f"{found[1]} is not a class of the kind that its setting takes")
         hint = f"Did you mean {near[0]}?" if near else "Give one of your own as module.Class"
         return BadValue(f"there is no class {found[1]}. {hint}")
     message = ": ".join(filter(None, [".".join(keys), _KEY.sub("", message)]))

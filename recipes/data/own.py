@@ -1,6 +1,6 @@
 """The user's own DataModule or loaders, as far as a method must know them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -55,7 +55,9 @@ class OwnData:
         with isolate_rng(include_cuda=False):
             self.train = internals.given_loader(trainer, "fit") if stage == "fit" else None
             val = internals.given_loader(trainer, "validate" if stage == "fit" else stage)
-        self.val = val[0] if isinstance(val, list | tuple) and len(val) == 1 else val
+        self.val, *more = val if isinstance(val, list | tuple) else [val]
+        if more:
+            raise BadValue(f"a method is scored on one loader, and {self.name} gives several")
         self._counted_validation_only = False
 
     @property
@@ -102,11 +104,14 @@ class OwnData:
 
     def _classes(self, needs: DataNeeds) -> list[str]:
         """The classes that the data names, or else a number for each label up to the highest."""
-        for holder in (self.datamodule, *map(_dataset_of, (self.train, self.val))):
-            if (names := getattr(holder, "classes", None)) is not None:
-                return list(map(str, names)) if len(names) > 1 else []
-            if type(count := getattr(holder, "num_classes", None)) is int:
-                return list(map(str, range(count)))
+        in_sets = [_named_classes(_dataset_of(loader)) for loader in (self.train, self.val)]
+        if all(in_sets) and in_sets[0] != in_sets[1]:
+            raise BadValue(
+                "the training and the validation Dataset list different `classes`, so their "
+                "labels would not mean the same"
+            )
+        if named := _named_classes(self.datamodule) or in_sets[0] or in_sets[1]:
+            return named if len(named) > 1 else []
         if self.stage != "fit" and needs.classes:
             return list(needs.classes)
         loaders = [] if self.val is None else [self.val]
@@ -184,6 +189,13 @@ def has_indices(loader: Any) -> bool:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
     return loader.batch_sampler is not None
+
+
+def _named_classes(holder: Any) -> list[str]:
+    classes = getattr(holder, "classes", None)
+    classes = getattr(holder, "num_classes", None) if classes is None else classes
+    classes = range(classes) if isinstance(classes, int) else classes
+    return list(map(str, classes)) if isinstance(classes, Iterable) else []
 
 
 def _dataset_of(loader: Any) -> Any:

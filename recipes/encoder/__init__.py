@@ -37,9 +37,9 @@ class Encoder:
         architecture: How to build the backbone again.
         image_size: The side of its input.
         eval_crop: The central fraction of an image's shorter side that it looks at.
-        model: From a batch of normalised images to a row of features for each.
+        model: The module from a batch of normalised images to a row of features for each.
         inputs: How a file's values become that input.
-        classifier: From those features to logits, if the model came with one.
+        classifier: The layer from those features to logits, if the model came with one.
         trained_on: The images whose labels the backbone has learnt.
     """
 
@@ -64,7 +64,7 @@ class Encoder:
             path: A checkpoint, an export, a weights file, a timm name or a Hugging Face model.
             backbone: For a weights file, the backbone's name. For one of your own, a module to put
                 the weights in, or its class path.
-            image_size: In place of the model's own. A ViT's position table is resized to it.
+            image_size: Another input size than the model's. A ViT's position table is resized.
         """
         return cls.from_stored(read_with_backbone(path, backbone), backbone, image_size)
 

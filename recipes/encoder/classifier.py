@@ -17,9 +17,9 @@ class Classifier:
     """Call it on features to get a logit for each of `classes`.
 
     Args:
-        classes: Their names.
+        classes: The names of the classes.
         weight: Classes x features.
-        bias: One for each class.
+        bias: The bias of each class.
         is_probe: Whether it only watched a run that trained without labels.
         trained_on: The images whose labels it has learnt.
         multi_label: Whether each class is present or not, whatever the others are.

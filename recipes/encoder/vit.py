@@ -1,4 +1,4 @@
-"""What is changed in a ViT: for some methods, and for another resolution."""
+"""Changes to a ViT, for some methods and for another resolution."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""How good some predictions are."""
+"""Accuracies, with their intervals and by class."""
 
 import math
 from collections.abc import Mapping, Sequence

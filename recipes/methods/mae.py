@@ -35,8 +35,8 @@ class MAE(Method):
     Args:
         mask_ratio: The fraction of patches to hide.
         decoder_dim: The decoder's width.
-        decoder_depth: Its number of blocks.
-        decoder_heads: Its number of attention heads.
+        decoder_depth: The number of the decoder's blocks.
+        decoder_heads: The number of the decoder's attention heads.
         normalise_pixels: Standardise each target patch.
         xavier: Start the decoder, and a ViT that is not pretrained, from uniform Xavier weights, as
             the authors do.

@@ -13,7 +13,7 @@ class Supervised(Method):
     """Train the backbone and a linear classifier together. Logs `val/top1`.
 
     Args:
-        label_smoothing: As in torch's cross-entropy.
+        label_smoothing: The label smoothing, as in torch's cross-entropy.
     """
 
     view_count = 1

@@ -31,7 +31,7 @@ class VICReg(Method):
     Args:
         hidden_dim: The width of the expander's two hidden layers.
         output_dim: The embeddings' width.
-        weights: Those of invariance, variance and covariance.
+        weights: The weights of the invariance, variance and covariance terms.
     """
 
     def __init__(

@@ -67,7 +67,9 @@ class RecipeCLI(LightningCLI):
         options["trainer_defaults"] = _TRAINER_DEFAULTS | (options.get("trainer_defaults") or {})
         options["parser_kwargs"] = _PARSER | (options.get("parser_kwargs") or {})
         if options.get("auto_configure_optimizers") or options.get("subclass_mode_model") is False:
-            raise BadValue("RecipeCLI's config names the method, which configures its optimizer")
+            raise BadValue(
+                "RecipeCLI needs subclass_mode_model=True and auto_configure_optimizers=False"
+            )
         options |= {"auto_configure_optimizers": False, "subclass_mode_model": True}
         options["load_from_checkpoint_support"] = False  # `build_method` stores the arguments
         with ExitStack() as running, ExitStack() as self._starting:

@@ -1,1 +1,1 @@
-"""What all of the recipes use. Importing this package loads no torch."""
+"""Small helpers for all of the recipes. Importing this package loads no torch."""

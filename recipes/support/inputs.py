@@ -34,12 +34,12 @@ class Inputs:
     """An encoder's input settings, which are stored with it.
 
     Args:
-        channels: How many the network takes.
+        channels: The number of input channels.
         intensity: For each channel, the values that become 0 and 1. Those beyond are clipped.
             Without it, files are read at the depth that they declare and rounded to 8 bits.
-        mean: Subtracted from each channel after that. It is empty, as is `std`, for an encoder
+        mean: The mean to subtract from each channel. It is empty, as is `std`, for an encoder
             that trained on your own loader and was not told its normalisation.
-        std: Then divides each channel.
+        std: The standard deviation that then divides each channel.
         deep: Whether `intensity` is for files of more than 8 bits. Files of the other kind are
             read at the depth that they declare, so that the two kinds can be mixed.
         declared_depth: Never measure a range for this encoder: it has only seen files scaled by

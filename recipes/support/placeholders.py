@@ -1,4 +1,4 @@
-"""What stands in a config for an object that was given in Python."""
+"""The placeholder in a config for an object that was given in Python."""
 
 
 def placeholder(given: object) -> str:

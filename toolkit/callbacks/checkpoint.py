@@ -30,7 +30,7 @@ class SafeCheckpoint(SharedFlags, Checkpoint):
     optimizer step or validation batch finish, saves, and ends the run.
 
     Args:
-        folder: By default the Trainer's `log_dir`. It may not hold another run's `last.ckpt`.
+        folder: The folder, by default the Trainer's `log_dir`. It may not hold another run's file.
         every_n_steps: Also save at this interval of optimizer steps.
         every_n_minutes: Also save when the last checkpoint is this old.
     """

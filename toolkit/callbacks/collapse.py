@@ -31,11 +31,11 @@ class CollapseMonitor(FeatureMonitor):
     Args:
         data: Images, with or without labels: a data set, a loader, or a function that makes a
             loader. By default the Trainer's validation data, or else its training data.
-        max_images: How many of them to use, evenly spaced.
+        max_images: The number of images to use, evenly spaced.
         min_std: Warn below this spread.
         min_rank: Warn below this effective rank.
         features: A function from images to features, or the name of one on the module.
-        batch_size: For data that comes without a loader.
+        batch_size: The batch size for data that comes without a loader.
         unpack: A function from a batch to (images, labels), for a batch of another form.
     """
 

@@ -32,7 +32,7 @@ class KNNMonitor(FeatureMonitor):
         k: The number of neighbours, or the whole bank if that is smaller.
         temperature: A vote weighs exp(cosine similarity / temperature).
         features: A function from images to features, or the name of one on the module.
-        batch_size: For data that comes without a loader.
+        batch_size: The batch size for data that comes without a loader.
         unpack: A function from a batch to (images, labels), for a batch of another form.
     """
 

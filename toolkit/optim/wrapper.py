@@ -40,7 +40,7 @@ class LARSWrapper(MultiTensorOptimizer):
         eps: ε.
         exclude_bias_n_norm: In groups with no `adapt` key, neither decay nor adapt tensors of at
             most one dimension.
-        backend: That of the scaling.
+        backend: The backend that scales the gradients.
     """
 
     _writes_gradients = True

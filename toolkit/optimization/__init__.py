@@ -49,8 +49,8 @@ class Optimization:
         reference_batch_size: The global batch that the optimizer's lr is meant for.
         batch_size: One process's batch size, where the loader does not tell it.
         total_steps: The schedule's length in optimizer steps, if it is not the Trainer's.
-        parameters: Those that it trains, matched as by a rule or by several. By default all.
-        interval: What a torch scheduler or a plain function counts.
+        parameters: The parameters to train, matched as by a rule or by several. By default all.
+        interval: The unit that a torch scheduler or a plain function counts.
         monitor: The logged metric that ReduceLROnPlateau follows.
         saved_order: For a checkpoint of a plain `configure_optimizers`: names or patterns, in the
             order in which its optimizer was given the parameters; or a function from the module to

@@ -34,9 +34,9 @@ class Rule:
         adapt: Whether a layer-wise optimizer applies its trust ratio, and Muon its own step.
         lr_scale: Multiplies the lr, and earlier rules' scales.
         options: Any other settings of the optimizer, such as {"betas": (0.9, 0.95)}.
-        schedule: In place of the Optimization's.
+        schedule: The schedule for these parameters, in place of the Optimization's.
         optimizer: Makes another optimizer for these parameters, as `partial(AdamW, lr=1e-3)` does.
-        name: Of their group, in the table and in the logs.
+        name: The name of their group, in the table and in the logs.
     """
 
     match: Match

@@ -19,7 +19,7 @@ def layer_decay(module: nn.Module, decay: float, *, prefix: str = "") -> list[Ru
     Args:
         module: A model of timm, torchvision or Hugging Face, another stack of blocks, or a module
             that holds some.
-        decay: In (0, 1].
+        decay: The factor for each block, in (0, 1].
         prefix: The name of `module` within the model that the rules are for, if it is only a part.
     """
     if not 0 < decay <= 1:

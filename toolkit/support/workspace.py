@@ -18,8 +18,8 @@ class Workspace:
     copies fill whole rows of one matrix, which a column of factors scales in a single launch.
 
     Args:
-        sources: What to copy.
-        dtype: That of the copies.
+        sources: The tensors to copy.
+        dtype: The dtype of the copies.
         times: A number to multiply each by, if the sources have that dtype already.
     """
 

@@ -27,9 +27,9 @@ class Cache:
     """A folder of pack files. It removes only its own, and the least recently used first.
 
     Args:
-        folder: It need not exist.
-        max_bytes: For all packs together. Without it, they may fill the disk.
-        prefix: Of their names.
+        folder: The cache's folder, which need not exist.
+        max_bytes: The limit for all packs together. Without it, they may fill the disk.
+        prefix: The prefix of the packs' names.
     """
 
     def __init__(self, folder: Path, max_bytes: int | None = None, prefix: str = "") -> None:

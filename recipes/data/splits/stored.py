@@ -116,7 +116,9 @@ def read_split(stored: Mapping[str, Any]) -> EarlierSplit:
         tensors = {name: stored[name].cpu() for name in ("digests", "validates", "copies")}
         return StoredSplit(**{**stored, **tensors})
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise BadValue("the checkpoint is damaged: its list of images is not one") from error
+        raise BadValue(
+            "the checkpoint is damaged: its list of images has the wrong form"
+        ) from error
 
 
 def changes_since(earlier: EarlierSplit, splits: Splits, now: StoredSplit) -> str | None:

@@ -113,7 +113,7 @@ class Comparison:
         is_seen = have_digests(self._trained_on.digests, self.train)
         if models > 1 and self.splits.val_is_test and is_seen.any():
             raise BadValue(
-                "test images may not choose the model to save, and the training images would "
+                "the test set never selects the model to save, and the training images would "
                 f"favour one that was trained on them: give one model, or {option('val_root')}"
             )
 
@@ -195,7 +195,7 @@ class Comparison:
             return scored.result[key]
         if not scored.training_folds:
             raise BadValue(
-                "test images may not choose the model to save, and the training images are too few "
+                "the test set never selects the model to save, and the training images are too few "
                 "to cross-validate: give one model"
             )
         return self.classifiers.scores("linear", Answers.joined(scored.training_folds))[key]

@@ -1,4 +1,4 @@
-"""What it takes to open any library's model."""
+"""Helpers for opening any library's pretrained model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

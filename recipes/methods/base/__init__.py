@@ -1,4 +1,4 @@
-"""What the methods share."""
+"""The base classes of the methods, and their parts."""
 
 from recipes.methods.base.method import Method
 

@@ -1,4 +1,4 @@
-"""What a method's stored settings may build."""
+"""Limit what a method's stored settings may build."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,1 +1,1 @@
-"""What a recipe adds to its Trainer."""
+"""The callbacks that a recipe adds to its Trainer."""

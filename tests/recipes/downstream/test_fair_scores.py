@@ -208,7 +208,7 @@ def test_test_labels_choose_neither_the_best_checkpoint_nor_the_saved_model(data
         swap_labels("d/test")
     torch.testing.assert_close(*kept, atol=0, rtol=0)
     torch.testing.assert_close(kept[0][0], Encoder.load(done.checkpoint).model.state_dict())
-    with pytest.raises(BadValue, match="test images may not choose"):
+    with pytest.raises(BadValue, match="the test set never selects"):
         evaluate([done.checkpoint, ENCODER], "d", save="unfair")
 
 

@@ -217,3 +217,10 @@ def test_a_run_on_an_object_asks_for_it_again():
 def test_mistakes_are_named(model, data, cause):
     with pytest.raises(Refusal, match=cause):
         fit("quickstart", model=model, data=data, trainer=SHORT)
+
+
+def test_datasets_that_number_their_classes_differently_are_an_error():
+    train, val = Colours(8, 2), Colours(8)
+    train.classes, val.classes = ["a", "b", "c"], ["a", "c", "d"]
+    with pytest.raises(Refusal, match="list different `classes`"):
+        trainer().fit(build("SimCLR"), DataLoader(train, 4), DataLoader(val, 4))

@@ -29,7 +29,7 @@ def directions(
 
     Args:
         matrices: On every one of `ranks` the same.
-        ranks: Those that share the work.
+        ranks: The ranks that share the work.
     """
     shared = _shared(matrices, ranks) if ranks and ranks.size() > 1 and matrices else None
     for places in stacks(matrices):
@@ -69,10 +69,10 @@ def on_owners(
     """The whole tensors that this rank owns, by place. What it writes to them reaches the shards.
 
     Args:
-        shards: This rank's, of tensors that are split as `params` are.
+        shards: This rank's shards of tensors that are split as `params` are.
         params: DTensors, each split along one dimension over `ranks`.
-        costs: Of the work on each.
-        ranks: Their process group.
+        costs: The cost of the work on each tensor.
+        ranks: The process group that the tensors are split over.
     """
     owners, count = assign(costs, ranks.size()), ranks.size()
     held: list[list[Tensor]] = [[] for _ in range(count)]  # by the owner that each goes to

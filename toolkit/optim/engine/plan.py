@@ -15,7 +15,7 @@ class Plan:
     Args:
         updates: Together they cover every parameter that has a gradient.
         optimizer: Whose step it was.
-        settings: Those that chose the kernels.
+        settings: The settings that chose the kernels.
     """
 
     def __init__(self, updates: list[FusedUpdate], optimizer: Optimizer, settings: Any) -> None:

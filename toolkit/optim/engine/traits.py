@@ -27,11 +27,11 @@ class Traits:
     """The properties that an optimizer declares as its `traits`.
 
     Args:
-        adapts: It scales each tensor's step, where the group's `adapt` key is true.
-        whole_tensors: It needs sums over whole tensors, which FSDP1 and DeepSpeed cannot give.
+        adapts: The optimizer scales each tensor's step, where the group's `adapt` key is true.
+        whole_tensors: The step needs sums over whole tensors, which FSDP1 and DeepSpeed lack.
         fixed: Settings that decide what the state holds, so that a resume may not change them.
         group_options: Settings that a group may have, and the constructor has not.
-        settings: Those that it keeps outside the groups. A resume reports changes to them.
+        settings: The settings kept outside the groups. A resume reports changes to them.
         exclusion: Whether the user has told it to exclude biases and norms by itself, or not to.
         originals: The first whose marks a plain checkpoint has is taken to have written it.
     """
