@@ -152,7 +152,6 @@ class ImageData(LightningDataModule):
         self._needs, self._stage, self._seed = DataNeeds(), "fit", BatchSeed()
         self._earlier_split: EarlierSplit | None = None
         self._loaded: dict[object, Splits] = {}
-        self._training_batches: TrainingBatches | None = None
 
     @property
     def batch_size(self) -> int:
@@ -248,9 +247,8 @@ class ImageData(LightningDataModule):
                 "ImageData makes its training batches for a Trainer: give it to `fit` as "
                 "datamodule=..., in place of its loader"
             )
-        self._close_training_batches()  # under reload_dataloaders_every_n_epochs
         images, views = self.training_images, self.images.plan.views
-        self._training_batches = TrainingBatches(
+        return TrainingBatches(
             images,
             views,
             self.batch_size,
@@ -260,7 +258,6 @@ class ImageData(LightningDataModule):
             trainer=self.trainer,
             targets_of=self._needs.targets_of,
         )
-        return self._training_batches
 
     @property
     def training_workers(self) -> int | None:
@@ -290,13 +287,9 @@ class ImageData(LightningDataModule):
         """A loader of up to `bank_size` labelled training images, unaugmented, for `KNNMonitor`."""
         return self.plain_loaders.bank()
 
-    def _close_training_batches(self) -> None:
-        if self._training_batches:
-            self._training_batches.close()
-        self._training_batches = None
-
     def teardown(self, stage: str) -> None:
-        self._close_training_batches()
+        if self.trainer and isinstance(self.trainer.train_dataloader, TrainingBatches):
+            self.trainer.train_dataloader.close()
         self._seed.end()
 
     def on_exception(self, exception: BaseException) -> None:
