@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
 
 from recipes.data.images import UNLABELLED
 from recipes.data.plan import DataNeeds, Plan
@@ -29,6 +30,19 @@ def views_and_labels(batch: Any) -> tuple[list[Tensor], Tensor]:
     if labels is None:
         return views, views[0].new_full([len(views[0])], UNLABELLED, dtype=torch.long)
     return views, labels.clamp(min=UNLABELLED)
+
+
+def without_repeats(labels: Tensor, loaders: Any, batch_idx: int) -> Tensor:
+    """Unlabel the image that a DistributedSampler repeats to make the ranks' shares equal."""
+    loader = loaders[0] if isinstance(loaders, list | tuple) else loaders
+    batched: Any = getattr(loader, "batch_sampler", None)
+    sampler: Any = batched.sampler if type(batched) is BatchSampler else None
+    if type(sampler) not in (DistributedSampler, DistributedSamplerWrapper):
+        return labels
+    share = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+    if share == len(sampler) or batch_idx * batched.batch_size + len(labels) != share + 1:
+        return labels
+    return torch.cat([labels[:-1], labels.new_full([1], UNLABELLED)])
 
 
 def _checked(batch: Any) -> tuple[list[Tensor], Tensor | None]:

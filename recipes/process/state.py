@@ -22,7 +22,7 @@ _LOGGERS += [
 _NEEDLESS_WARNINGS = (
     ".*does not have many workers",  # images in memory need none
     ".*in eval mode at",  # as a frozen backbone is meant to be
-    "Using DistributedSampler",  # our validation data is padded
+    "Using DistributedSampler",  # no image that it repeats is scored
     "The AccumulateGrad node's stream",  # as Lightning wraps a model for DDP on a side stream
     "You defined a `validation_step` but have no",  # your own data need not have any
     ".*is smaller than the logging interval",

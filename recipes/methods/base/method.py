@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 import toolkit
 from recipes.data import ImageData
-from recipes.data.own import OwnData, views_and_labels
+from recipes.data.own import OwnData, views_and_labels, without_repeats
 from recipes.data.plan import ImagePlan
 from recipes.distributed import among
 from recipes.encoder.starting import starting_backbone
@@ -230,15 +230,17 @@ class Method(EncoderModule):
             "time, and the loss still sees the whole batch",
         )
 
-    def validation_step(self, batch: Any) -> None:
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
         if self.classifier is not None and self.data.can_evaluate:
             views, labels = views_and_labels(batch)
+            labels = without_repeats(labels, self.trainer.val_dataloaders, batch_idx)
             classifier.score_batch(self, self.accuracy_name, views[0], labels)
 
-    def test_step(self, batch: Any) -> None:
+    def test_step(self, batch: Any, batch_idx: int) -> None:
         if not self.plan.classes:
             raise BadValue(f"a test needs labels, and {self.data.name} has none")
         views, labels = views_and_labels(batch)
+        labels = without_repeats(labels, self.trainer.test_dataloaders, batch_idx)
         classifier.score_batch(self, self.accuracy_name.replace("val/", "test/"), views[0], labels)
 
     def predict_step(self, batch: Any) -> Tensor:

@@ -21,7 +21,7 @@ from tests.optimizer_cases import assert_same
 from tests.pipelines import MEAN, NORMALISE, STD, Colours, Pipeline
 from tests.processes import last_json, on_two_ranks
 from tests.recipes.method_cases import build
-from tests.recipes.methods import own_data_runs
+from tests.recipes.methods import own_data_runs, own_data_shares
 from tests.reference.knn import knn_accuracy
 from toolkit import Refusal
 from toolkit.callbacks import KNNMonitor
@@ -52,6 +52,12 @@ def test_so_it_does_on_two_ranks():
     assert results.keys() == own_data_runs.CASES.keys()
     for name, result in results.items():
         assert_scored(name, *result)
+
+
+@pytest.mark.slow
+def test_an_image_that_the_sampler_repeats_counts_once():
+    validated, tested, expected = np.transpose(last_json(on_two_ranks(own_data_shares.__file__)))
+    assert validated == pytest.approx(expected) and tested == pytest.approx(expected)
 
 
 FORMS = {
