@@ -40,9 +40,11 @@ def without_repeats(labels: Tensor, loaders: Any, batch_idx: int) -> Tensor:
     if type(sampler) not in (DistributedSampler, DistributedSamplerWrapper):
         return labels
     share = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
-    if share == len(sampler) or batch_idx * batched.batch_size + len(labels) != share + 1:
-        return labels
-    return torch.cat([labels[:-1], labels.new_full([1], UNLABELLED)])
+    is_padded = len(sampler) > share  # by one image, at the end
+    is_last_batch = batch_idx * batched.batch_size + len(labels) == len(sampler)
+    if is_padded and is_last_batch:
+        return torch.cat([labels[:-1], labels.new_full([1], UNLABELLED)])
+    return labels
 
 
 def _checked(batch: Any) -> tuple[list[Tensor], Tensor | None]:

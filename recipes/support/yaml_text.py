@@ -33,10 +33,8 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def config_text(settings: dict[str, Any]) -> str:
-    """A run's settings as `config.yaml` holds them. It refuses those that a resume would."""
-    text = HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    parse(text, "the run's config")
-    return text
+    """A run's settings as `config.yaml` holds them."""
+    return HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def parse_config(text: str, source: str) -> dict[str, Any]:

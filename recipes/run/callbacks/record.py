@@ -29,7 +29,7 @@ from recipes.run.report import read_metrics, write_report
 from recipes.support.paths import CHECKPOINT, CONFIG
 from recipes.support.secrets import without_secrets
 from recipes.support.summary import format_summary, printable
-from recipes.support.yaml_text import config_text
+from recipes.support.yaml_text import config_text, parse_config
 from toolkit.callbacks import NoiseScaleMonitor
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_atomically
@@ -52,6 +52,7 @@ class RunRecord(Callback):
         pixel_baseline: bool,
     ) -> None:
         self.settings, self._config = without_secrets(settings), config_text(settings)
+        parse_config(self._config, "the run's config")  # refuse now what a resume could not read
         shared = self._config if self.settings == settings else config_text(self.settings)
         state = replace(state, config=shared)
         self.folder, self.state, self.stored = folder, state, stored
