@@ -24,7 +24,11 @@ class MismatchedWeights(BadValue, RuntimeError):
     """Stored weights that are another model's."""
 
 
-class NonFiniteStep(Refusal, FloatingPointError):
+class GuardStop(Refusal):
+    """A guard's stop of a fit, on all ranks together and before the weights have changed."""
+
+
+class NonFiniteStep(GuardStop, FloatingPointError):
     """NaN or infinity in a loss or a gradient."""
 
 

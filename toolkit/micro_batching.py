@@ -1,5 +1,7 @@
 """Run a large batch through a module at the memory of a small one."""
 
+import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,11 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from toolkit.errors import BadType, BadValue
+from toolkit.support.find_generators import KINDS
 from toolkit.support.random_state import Generators
 
 Buffers = dict[tuple[nn.Module, str], Tensor]
 
-_TOLERANCE = 0.01  # between the passes, whose kernels need not be deterministic
+_TOLERANCE = 0.01  # between the passes, beyond which the cause is sought
 _GPU_CHECKS = 8  # micro-batches of each module that are compared there, as each costs a sync
 _checks: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
@@ -38,6 +41,7 @@ def micro_batched(
             tensor, or tuples, lists and dicts of them, each with the batch as its first dimension.
         inputs: A tensor, or a tuple of the module's arguments.
         size: The most rows in a micro-batch. With None, or no more rows, it is a plain call.
+            With a size of 2, BatchNorm and an odd number of rows, the last has 3.
     """
     owner = _owner(module)
     arguments = inputs if isinstance(inputs, tuple) else (inputs,)
@@ -74,8 +78,8 @@ def _micro_batch_sizes(owner: nn.Module, rows: int, size: int) -> list[int]:
     norms = (
         layer for layer in owner.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)
     )
-    if sizes[-1] == 1 and size > 2 and any(layer.training for layer in norms):
-        sizes[-2:] = size - 1, 2  # BatchNorm cannot normalise one row
+    if sizes[-1] == 1 and size > 1 and any(layer.training for layer in norms):
+        sizes[-2:] = (size - 1, 2) if size > 2 else (3,)  # BatchNorm cannot normalise one row
     return sizes
 
 
@@ -83,7 +87,7 @@ def _micro_batch_sizes(owner: nn.Module, rows: int, size: int) -> list[int]:
 def _in_micro_batches(
     module: Callable[..., Any], owner: nn.Module, arguments: tuple[Tensor, ...], sizes: list[int]
 ) -> Any:
-    outputs, generators = [], Generators(owner.modules())
+    outputs, generators = [], Generators(_own_generators(owner))
     for micro_batch in zip(*(part.split(sizes) for part in arguments), strict=True):
         if torch.is_grad_enabled():
             repeatable = _Repeatable(module, owner, generators)
@@ -128,6 +132,7 @@ class _Repeatable:
         self.module, self.owner, self.generators = module, owner, generators
         self.random_state = generators.state()
         self.samples: list[Tensor] = []  # of the first output
+        self.modes: list[bool] = []
         self.overwritten: Buffers | None = None
 
     def __call__(self, *micro_batch: Tensor) -> Any:
@@ -141,7 +146,7 @@ class _Repeatable:
                     self.generators.rewound(self.random_state),
                 ):
                     output = self.module(*micro_batch)
-                self._check_repeat(output)
+                self._check_repeat(output, micro_batch)
                 return output
             before, versions = _copies(live), _versions(live)
             output = self.module(*micro_batch)
@@ -149,19 +154,72 @@ class _Repeatable:
         self.overwritten = {place: before[place] for place, _ in moved}
         if micro_batch[0].is_cpu or _checks.get(self.owner, 0) < _GPU_CHECKS:
             _checks[self.owner] = _checks.get(self.owner, 0) + 1
-            self.samples = _samples(output)
+            self.samples, self.modes = _samples(output), _modes(self.owner)
         return output
 
-    def _check_repeat(self, output: Any) -> None:
-        repeated = _samples(output) if self.samples else []
-        for first, second in zip(self.samples, repeated, strict=True):
-            if first.shape != second.shape or (first - second).norm() > _TOLERANCE * first.norm():
-                raise BadValue(
-                    f"{type(self.owner).__name__} gave another result in micro_batched's second "
-                    "pass, so its gradient would be wrong. Draw random numbers from a global "
-                    "generator or from one that is a module's attribute, and keep other state "
-                    "in buffers"
-                )
+    def _check_repeat(self, output: Any, micro_batch: tuple[Tensor, ...]) -> None:
+        if not self.samples or _are_close(self.samples, _samples(output)):
+            return
+        if not self._may_be_rounding(micro_batch):
+            raise BadValue(
+                f"{type(self.owner).__name__} gave another result in micro_batched's second "
+                "pass, so its gradient would be wrong. Draw random numbers from a global "
+                "generator or from one that is a module's attribute, and keep other state "
+                "in buffers"
+            )
+
+    def _may_be_rounding(self, micro_batch: tuple[Tensor, ...]) -> bool:
+        """Whether the module repeats itself, given the same kernels.
+
+        The second pass may have had others, and a deep network magnifies a 16-bit rounding beyond
+        any tolerance. Two more passes, in one thread, tell that from an unrepeated draw.
+        """
+        device = micro_batch[0].device
+        tensors = (*micro_batch, *self.owner.parameters())
+        has_16_bits = any(t.is_floating_point() and t.itemsize < 4 for t in tensors)
+        is_precise = device.type == "cpu" and not (has_16_bits or torch.is_autocast_enabled("cpu"))
+        if is_precise or self.modes != _modes(self.owner):
+            return False
+        live, generators = _buffers(self.owner), Generators(_own_generators(self.owner), device)
+        passes = []
+        for _ in range(2):
+            with (
+                _standing_in(_copies(live | (self.overwritten or {})), live),
+                generators.rewound({}),
+                _deterministic(),
+                torch.no_grad(),
+            ):
+                passes.append(_samples(self.module(*micro_batch)))
+        return _are_close(*passes)
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=warned_only or not was_on)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=warned_only)
+
+
+def _are_close(firsts: list[Tensor], seconds: list[Tensor]) -> bool:
+    return not any(
+        first.shape != second.shape or (first - second).norm() > _TOLERANCE * first.norm()
+        for first, second in zip(firsts, seconds, strict=True)
+    )
+
+
+def _modes(owner: nn.Module) -> list[bool]:
+    return [layer.training for layer in owner.modules()]
+
+
+def _own_generators(owner: nn.Module) -> dict[str, Any]:
+    values = (value for layer in owner.modules() for value in vars(layer).values())
+    found = (value for value in values if isinstance(value, KINDS))
+    return {str(id(one)): one for one in found if not isinstance(one, random.SystemRandom)}
 
 
 def _samples(output: Any) -> list[Tensor]:

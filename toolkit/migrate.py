@@ -4,6 +4,8 @@ A step changes the plain dict in place. It spells its keys out, as they were in 
 """
 
 import json
+import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -55,9 +57,37 @@ def _move_random_state(checkpoint: Checkpoint) -> None:
         checkpoint["layerwise_resume"] = {"ranks": [json.dumps(rank)]}
 
 
+def _keep_marked_parameters_decayed(checkpoint: Checkpoint) -> None:
+    """Keep the groups of a run that read neither `_no_weight_decay` nor Swin's keywords."""
+    if any("run" in state for state in checkpoint.get("lr_schedulers", ())):
+        checkpoint["layerwise_excludes_marked"] = False
+
+
+def _rename_generators(checkpoint: Checkpoint) -> None:
+    """Name generators by their count among their like, and note each loader's global batch."""
+    entry = checkpoint.get("layerwise_resume", {})
+    ranks = [json.loads(text, object_hook=_counted_by_kind) for text in entry.get("ranks", ())]
+    if ranks:
+        entry["ranks"] = list(map(json.dumps, ranks))
+        entry["global_batches"] = [loader["samples"] for loader in ranks[0].get("loaders", ())]
+
+
+def _counted_by_kind(states: dict[str, Any]) -> dict[str, Any]:
+    """Rename "3 rng Generator" to "rng Generator 0". One that was reached twice counts once."""
+    renamed, by_kind = {}, defaultdict(list)
+    for name, state in states.items():
+        if not (found := re.fullmatch(r"\d+ (\w+ \w+)", name)):
+            renamed[name] = state
+        elif state not in (alike := by_kind[found[1]]):
+            renamed[f"{found[1]} {len(alike)}"] = state
+            alike.append(state)
+    return renamed
+
+
 MIGRATIONS: Migrations = {
     2: [_mark_added_groups, _allow_inner_optimizers],
     3: [_complete_schedulers, _move_random_state],
+    4: [_keep_marked_parameters_decayed, _rename_generators],
 }
 
 

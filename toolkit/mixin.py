@@ -55,6 +55,9 @@ class OptimizerMixin:
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
 
+    def on_fit_start(self) -> None:
+        super().on_fit_start()  # type: ignore[misc]
+
     def configure_callbacks(self) -> Any:
         return super().configure_callbacks()  # type: ignore[misc]
 

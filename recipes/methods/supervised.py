@@ -29,10 +29,6 @@ class Supervised(Method):
     def make_classifier(self, classes: int) -> nn.Module:
         return nn.Linear(self.width, classes)
 
-    def get_classifier(self) -> nn.Module | None:
-        """Names the output head as timm's models do, so that Muon gives it AdamW's step."""
-        return self.classifier
-
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, None]:
         assert self.classifier is not None
         logits = self.classifier(self(views[0]))

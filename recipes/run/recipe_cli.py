@@ -7,10 +7,12 @@ import warnings
 from argparse import SUPPRESS, ArgumentError
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from inspect import signature
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import TorchCheckpointIO
 
@@ -39,6 +41,7 @@ from toolkit.support.trial import mark_as_trial
 _TRAINER_DEFAULTS = {"default_root_dir": "runs", "sync_batchnorm": True, "log_every_n_steps": 10}
 _TRAINER_DEFAULTS |= {"num_sanity_val_steps": 0, "enable_model_summary": False}
 _PARSER = {"default_env": True, "exit_on_error": False, "allow_abbrev": False}
+_NO_CHECKPOINT_OPTIONS: set[Any] = {"folder", *signature(ModelCheckpoint).parameters}
 _OF_A_SUBCOMMAND = ("weights_only", "verbose", "return_predictions")
 
 
@@ -106,7 +109,7 @@ class RecipeCLI(LightningCLI):
         add_class(KNNMonitor, "knn", skip=unused, instantiate=False)
         add_class(TrustRatioMonitor, "trust_ratios")
         add_class(NonFiniteGuard, "guard")
-        add_class(SafeCheckpoint, "checkpoint", skip={"folder"})
+        add_class(SafeCheckpoint, "checkpoint", skip=_NO_CHECKPOINT_OPTIONS, instantiate=False)
         if self.request.has_image_data:
             source = "data.init_args" if self.subclass_mode_data else "data"
             parser.link_arguments(f"{source}.image_size", "model.init_args.image_size")
@@ -197,7 +200,7 @@ class RecipeCLI(LightningCLI):
             parts.trainer[key] = value
         self._record = self._new_record(parts) if arguments.is_for_fit else None
         self._requeue_signal = requeue_signal(parts.trainer)
-        settings = trainer_settings(parts, stored, self._record, isinstance(data, ImageData))
+        settings = trainer_settings(parts, stored, self._record)
         with as_bad_setting(Trainer):
             self.trainer = self.instantiate_trainer(**settings)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:

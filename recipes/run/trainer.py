@@ -27,16 +27,16 @@ from recipes.run.callbacks.monitors import (
 from recipes.run.callbacks.precision import MixedPrecisionOnGPUs
 from recipes.run.callbacks.record import RunRecord
 from recipes.run.callbacks.rescue import Rescue
-from toolkit.callbacks import NoiseScaleMonitor
+from toolkit.callbacks import NoiseScaleMonitor, SafeCheckpoint
 from toolkit.errors import BadValue
 
 
 def trainer_settings(
-    parts: Namespace, stored: StoredRun | None, record: RunRecord | None, can_rescue: bool
+    parts: Namespace, stored: StoredRun | None, record: RunRecord | None
 ) -> dict[str, Any]:
     """The settings that a recipe adds to `parts.trainer`. Only a fit has a `record`."""
     settings, plugins = parts.trainer, as_list(parts.trainer.plugins)
-    callbacks, precision = _callbacks(parts, record, can_rescue), settings.precision
+    callbacks, precision = _callbacks(parts, record), settings.precision
     if precision is None and not any(isinstance(plugin, Precision) for plugin in plugins):
         if stored:
             precision = stored.state.precision
@@ -66,7 +66,7 @@ def requeue_signal(settings: Namespace) -> signal.Signals | None:
     return signal.SIGUSR1
 
 
-def _callbacks(parts: Namespace, record: RunRecord | None, can_rescue: bool) -> list[Callback]:
+def _callbacks(parts: Namespace, record: RunRecord | None) -> list[Callback]:
     settings = parts.trainer
     callbacks: list[Callback] = as_list(settings.callbacks)
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
@@ -81,10 +81,8 @@ def _callbacks(parts: Namespace, record: RunRecord | None, can_rescue: bool) -> 
     if settings.limit_val_batches != 0:
         callbacks += [*monitors, FinalValidation()]
     if saves_checkpoints(settings):
-        parts.checkpoint.folder = record.folder
-        if can_rescue:
-            callbacks.append(Rescue(parts.checkpoint))
-        callbacks.append(parts.checkpoint)
+        checkpoint = SafeCheckpoint(record.folder, **vars(parts.checkpoint))
+        callbacks += [Rescue(checkpoint), checkpoint]
         callbacks.append(BestCheckpoint(record.folder, record.state.id, record.stored))
     callbacks.append(record)
     if settings.logger is not False:

@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.trainer.connectors import data_connector
@@ -37,7 +37,7 @@ def test_no_other_module_reaches_inside():
     )
     sources = [path for name in ("toolkit", "recipes") for path in (ROOT / name).rglob("*.py")]
     found = [path.name for path in sources if inside.search(path.read_text(encoding="utf-8"))]
-    assert sorted(found) == ["lightning_internals.py", "lightning_loop.py"]
+    assert sorted(found) == ["lightning_internals.py", "lightning_loop.py", "lightning_names.py"]
 
 
 def test_lightnings_classes_are_known_by_name_and_only_they():
@@ -104,18 +104,14 @@ def test_the_trainers_callbacks_data_and_validation_loaders():
 
 
 def test_our_sigterm_handler_takes_the_place_of_lightnings():
-    class TakeOver(Callback):
-        def setup(self, trainer, *_, **__):
-            assert callable(trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor)
-            internals.take_over_sigterm(trainer, lambda *_: calls.append(trainer.global_step))
-
-        def on_train_batch_start(self, *_):
-            signal.raise_signal(signal.SIGTERM)
-
-    calls = []
-    (runner := trainer(max_steps=2, callbacks=[TakeOver()])).fit(regressor(), loader())
+    calls, hooks = (
+        [],
+        LambdaCallback(on_train_batch_start=lambda *_: signal.raise_signal(signal.SIGTERM)),
+    )
+    runner = trainer(max_steps=2, callbacks=[hooks])
+    with internals.sigterm_taken_over(runner, lambda *_: calls.append(runner.global_step)):
+        runner.fit(regressor(), loader())
     assert calls == [0, 1] and not runner.received_sigterm
-    internals.give_back_sigterm(runner)
     assert runner._signal_connector._sigterm_notifier_fn.__self__ is runner._signal_connector
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from tests.optimizer_cases import assert_same
 from toolkit import Rule, layer_decay, param_groups
 from toolkit.optim import LAMB, LARS, LaProp
+from toolkit.support.group_roles import roles_in
 
 
 def build(name, **arguments):
@@ -211,7 +212,9 @@ def test_a_scale_is_in_the_groups_lr_and_needs_one():
 
 def test_parameters_get_no_attribute():
     model = nn.Embedding(3, 2)
-    assert param_groups(model)[0]["roles"] == {"weight": "embedding"} and vars(model.weight) == {}
+    assert [*roles_in(param_groups(model)[0]).values()] == ["embedding"] and vars(
+        model.weight
+    ) == {}
 
 
 @pytest.mark.slow

@@ -1,38 +1,46 @@
-"""A last checkpoint that is always whole, and that SIGTERM brings up to date."""
+"""A ModelCheckpoint whose last file is always whole, and which a stop brings up to date."""
 
 import math
-import os
-import shutil
-import signal
+import secrets
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from weakref import proxy
 
+import fsspec
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from toolkit.callbacks.polling import SharedFlags, poll
-from toolkit.checkpoint.io import DirectCheckpointIO
-from toolkit.errors import BadValue, ExistingFile
+from toolkit.callbacks.signals import StopSignals, ending
+from toolkit.checkpoint.last_file import RUN_ID, LastFile
+from toolkit.checkpoint.staging import PREVIOUS
+from toolkit.errors import BadValue, ExistingFile, GuardStop
+from toolkit.loop.order import Place, Placed
+from toolkit.loop.step_end import StepEnd
 from toolkit.support import lightning_internals as internals
 from toolkit.support.devices import upload
-from toolkit.support.files import errors_naming, partial_path
+from toolkit.support.lightning_names import LAST_FILE
 
 
-class SafeCheckpoint(SharedFlags, Checkpoint):
-    """Keeps `last.ckpt`: after each epoch, at intervals, when the run ends, and on SIGTERM.
+class SafeCheckpoint(SharedFlags, Placed, ModelCheckpoint):
+    """A ModelCheckpoint that keeps `last.ckpt`: after each epoch, at intervals, and at any stop.
 
-    It is written beside the old one and then renamed over it. SIGTERM to any rank lets the present
-    optimizer step or validation batch finish, saves, and ends the run.
+    A kill leaves that file whole. SIGTERM or Ctrl-C to any rank lets the present optimizer step or
+    validation batch finish, saves, and ends the run. A guard's stop saves the last whole step.
 
     Args:
-        folder: The folder, by default the Trainer's `log_dir`. It may not hold another run's file.
+        folder: A folder or an address, by default the Trainer's `log_dir`. It may not hold another
+            run's `last.ckpt`.
         every_n_steps: Also save at this interval of optimizer steps.
         every_n_minutes: Also save when the last checkpoint is this old.
+        handle_signals: False leaves SIGTERM and Ctrl-C to Lightning.
+        options: Any arguments of ModelCheckpoint. With a `monitor`, a `filename` or `save_top_k`,
+            it keeps those files too.
     """
 
     def __init__(
@@ -40,78 +48,134 @@ class SafeCheckpoint(SharedFlags, Checkpoint):
         folder: str | Path | None = None,
         every_n_steps: int | None = None,
         every_n_minutes: float | None = 30,
+        *,
+        handle_signals: bool = True,
+        **options: Any,
     ) -> None:
         for name, value in (("every_n_steps", every_n_steps), ("every_n_minutes", every_n_minutes)):
             if value is not None and not value > 0:
                 raise BadValue(f"{name} must be positive or None, got {value}")
-        internals.also_for_pytorch_lightning(SafeCheckpoint, "Checkpoint")
-        self.folder = folder
+        internals.also_for_pytorch_lightning(SafeCheckpoint, "ModelCheckpoint")
+        super().__init__(**_arguments_of_base(folder, options))
         self.every_n_steps, self.every_n_minutes = every_n_steps, every_n_minutes
-        self._written = False
+        self.handle_signals = handle_signals
+        self.place = Place.AS_LISTED if self.save_top_k else Place.LAST_FILE
+        self.run_id = secrets.token_hex(16)
+        self._default_folder: str | None = None
+        self._fit = ExitStack()
         self._reset()
 
     def _reset(self) -> None:
-        self._terminated = self._save_is_due = self._accumulating = False
-        self._step: int | None = None  # None until training starts
+        self._signals, self._polled = StopSignals(), None
+        self._step = self.saved_step = -1  # until training starts
         self._saved_time = time.monotonic()
+        self._save_is_due = self._is_stepping = self._polls_each_batch = False
         self._before_validation: internals.LoopPosition | None = None
         self._position: internals.LoopPosition | None = None  # to store in place of the present one
-        self._polled = None
+        self._file: LastFile | None = None  # in a fit that saves
+
+    @property
+    def path(self) -> str:
+        return self.format_checkpoint_name({}, self.CHECKPOINT_NAME_LAST)
+
+    # ModelCheckpoint's state and files
+
+    @property
+    def state_key(self) -> str:
+        return super().state_key if self.save_top_k else f"SafeCheckpoint[{self.dirpath}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() if self.save_top_k else {}
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint.setdefault(RUN_ID, self.run_id)
+        if self._position is not None:
+            internals.set_loop_position(checkpoint, self._position)
+            self._position = None
+        internals.close_ended_epoch(checkpoint)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._file is not None:
+            self.run_id = str(checkpoint.get(RUN_ID) or self.run_id)
+            if self._file.is_at(trainer.ckpt_path):
+                self._note_path()
+
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        self._choose_folder(trainer)
+        files, path = fsspec.core.url_to_fs(self.path)
+        return {self.path if files.exists(path) else f"{self.dirpath}/{PREVIOUS}"}
+
+    def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: Any) -> None:
+        self._save_is_due |= self.saved_step != trainer.global_step or trainer.validating
+
+    def _choose_folder(self, trainer: Trainer) -> None:
+        if self.dirpath in (None, self._default_folder):
+            folder = trainer.log_dir or trainer.default_root_dir
+            self.dirpath = self._default_folder = _resolved(folder)
+
+    # The hooks of a fit
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        LAST_FILE.check(ModelCheckpoint)
+        self._choose_folder(trainer)
+        ModelCheckpoint.setup(self, trainer, pl_module, stage)
+        Placed.setup(self, trainer, pl_module, stage)
         self._reset()
-        if stage != "fit":
+        if stage != "fit" or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        if internals.is_lightnings_class(type(trainer.strategy.checkpoint_io), "TorchCheckpointIO"):
-            trainer.strategy.checkpoint_io = DirectCheckpointIO()
-        # Lightning's handler starts a collective wherever it interrupts a rank, which deadlocks.
-        internals.take_over_sigterm(trainer, self._note_sigterm)
+        self.run_id = trainer.strategy.broadcast(_all_of(trainer)[0].run_id)
+        self._file, self._step_end = LastFile(trainer, self.path), StepEnd.of(trainer)
+        self._step_end.keeps_buffers = self._step_end.watches_weights = True
+        if self.handle_signals:
+            self._fit.enter_context(self._signals.handled(trainer))
 
-    def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        internals.give_back_sigterm(trainer)
-
-    on_exception = teardown
-
-    def _note_sigterm(self, *_: Any) -> None:
-        self._terminated = True
-
-    def flags(self) -> list[bool]:
-        minutes = (time.monotonic() - self._saved_time) / 60
-        return [self._terminated, minutes >= (self.every_n_minutes or math.inf)]
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._fit.close()
+        self._file = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder = trainer.strategy.broadcast(self.folder) or trainer.log_dir
-        self.path = Path(folder or trainer.default_root_dir).expanduser() / "last.ckpt"
-        source = trainer.ckpt_path and Path(trainer.ckpt_path).expanduser().resolve()
-        ours = self._written or source == self.path.resolve()
-        if trainer.strategy.broadcast(self.path.exists() and not ours):
+        super().on_train_start(trainer, pl_module)
+        if (file := self._file) is None:
+            return
+        is_known = self.last_model_path == self.path or not trainer.is_global_zero
+        if trainer.strategy.broadcast(
+            not is_known and file.exists() and not file.belongs_to(self.run_id)
+        ):
             raise ExistingFile(
                 f"{self.path} is another run's: resume from it with ckpt_path, or save elsewhere"
             )
         self._step = self.saved_step = trainer.global_step
-        self._saved_time = time.monotonic()
-        self._polled = None
+        self._saved_time, self._polled = time.monotonic(), None
+        self._signals.is_training = True
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._accumulating = trainer.global_step == self._step
-        if self._accumulating:  # accumulated gradients cannot be saved
+    def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._is_stepping = True
+
+    def on_train_batch_end(self, trainer: Trainer, *given: Any, **named: Any) -> None:
+        super().on_train_batch_end(trainer, *given, **named)
+        self._is_stepping = False
+        if self._file is None or self._step_end.is_in_step:  # gradients cannot be saved
             return
         # With several optimizers, a batch takes more than one step.
-        before, step, interval = self._step or 0, trainer.global_step, self.every_n_steps
+        before, step, interval = self._step, trainer.global_step, self.every_n_steps
         self._step = step
-        terminated, stale = self.agreed_flags(trainer)
+        terminated, interrupted, stale = self.agreed_flags(trainer)
         stopping = trainer.should_stop or 0 <= trainer.max_steps <= step
         counted = interval is not None and step // interval > before // interval
-        self._save_is_due = terminated or stale or stopping or counted
-        # Resumed from right after its last batch, a stateful loader would yield an empty epoch.
+        self._save_is_due |= terminated or interrupted or stale or stopping or counted
+        # Lightning would resume a stateful loader right after its last batch as an empty epoch.
         # The next hook saves instead.
         if self._save_is_due and not trainer.is_last_batch:
             self._save(trainer)
-            if terminated:
-                self._exit(trainer)
+            if terminated or interrupted:
+                self._stop(trainer, terminated)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != TrainerFn.FITTING:
+        if self._file is None:
             return
         self._before_validation = internals.loop_position(trainer)
         counts = (
@@ -120,80 +184,151 @@ class SafeCheckpoint(SharedFlags, Checkpoint):
         batches = torch.tensor([sum(counts), -sum(counts)], dtype=torch.float32)
         most, minus_fewest = poll(trainer, upload(batches, trainer.strategy.root_device))
         # A poll after each batch needs all ranks to have as many.
-        self._in_step = trainer.world_size == 1 or most + minus_fewest == 0
+        self._polls_each_batch = trainer.world_size == 1 or most + minus_fewest == 0
         self.stop_if_terminated(trainer)
-        if self._save_is_due:
-            self._save(trainer)
+        self._save_if_due(trainer)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.state.fn == TrainerFn.FITTING and self._in_step:
+        if self._polls_each_batch:
             self.stop_if_terminated(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._before_validation = None
+        super().on_validation_end(trainer, pl_module)
+        self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        if self._file is None:
+            return
         # An epoch that was cut short would count as done in a checkpoint written here.
         if trainer.is_last_batch or self.saved_step != trainer.global_step:
             self._save(trainer)
-        if self.agreed_flags(trainer)[0]:
-            self._exit(trainer)
+        self.stop_if_terminated(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Save nothing: the last epoch's end has, and an average may be in the model by now."""
+        self._signals.is_training = False
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        try:
+            super().on_exception(trainer, pl_module, exception)
+            if self.save_on_exception or isinstance(exception, KeyboardInterrupt | GuardStop):
+                self.save_last_whole_step(trainer, together=isinstance(exception, GuardStop))
+        finally:
+            self.teardown()
+
+    # Saving and stopping
+
+    def flags(self) -> list[bool]:
+        minutes = (time.monotonic() - self._saved_time) / 60
+        is_stale = minutes >= (self.every_n_minutes or math.inf)
+        return [self._signals.terminated, self._signals.interrupted, is_stale]
 
     def stop_if_terminated(self, trainer: Trainer) -> None:
-        """Save and exit if SIGTERM came during long work. All ranks must call it together."""
-        terminated, _ = self.agreed_flags(trainer)
-        if terminated and not self._accumulating:
-            if self._step is not None and self._step != self.saved_step:
-                # A validation that is cut short is left out, not resumed with part of its batches.
-                self._position = self._before_validation
-                self._save(trainer)
-            self._exit(trainer)
+        """Save and exit if a signal came during long work. All ranks must call it together."""
+        if self._file is None:
+            return
+        terminated, interrupted, _ = self.agreed_flags(trainer)
+        can_stop = (terminated or interrupted) and not self._step_end.is_in_step
+        if can_stop and (self.saved_step in (-1, trainer.global_step) or self._has_own(trainer)):
+            self._stop(trainer, terminated)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self._position is not None:
-            internals.set_loop_position(checkpoint, self._position)
-            self._position = None
-        internals.close_ended_epoch(checkpoint)
+    def save_last_whole_step(self, trainer: Trainer, together: bool = False) -> None:
+        """Save in `on_exception`, unless the weights were being changed or swapped.
+
+        Args:
+            trainer: The Trainer whose fit has failed.
+            together: All ranks are known to call this. Otherwise rank 0 saves alone, if it has the
+                whole state.
+        """
+        if (file := self._file) is None or self.saved_step in (-1, trainer.global_step):
+            return
+        is_alone, step_end = trainer.world_size > 1 and not together, self._step_end
+        if self._is_stepping and step_end.is_in_step:
+            return
+        if is_alone and (not trainer.is_global_zero or internals.shards_state(trainer)):
+            return
+        try:
+            with step_end.finished() as has_own_weights:
+                if not has_own_weights:
+                    return
+                if step_end.is_in_step:
+                    step_end.buffers.restore()
+                self._position = self._before_validation
+                if is_alone:
+                    file.save_alone(internals.checkpoint_without_barrier(trainer))
+                else:
+                    self._save(trainer)
+            file.wait()
+            rank_zero_info(f"Saved step {trainer.global_step} to {self.path}")
+        except Exception as error:  # must not hide the first one
+            rank_zero_warn(f"could not save step {trainer.global_step}: {error}")
+
+    def _has_own(self, trainer: Trainer) -> bool:
+        """Whether the model's own weights can be saved now, on all ranks."""
+        with self._step_end.finished() as has_own_weights:
+            return trainer.strategy.reduce_boolean_decision(has_own_weights)
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        if self._file is not None and self._save_is_due and self._has_own(trainer):
+            self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        unfinished = partial_path(self.path)
-        if trainer.is_global_zero and unfinished.is_symlink():
-            unfinished.unlink()
-        try:
-            with errors_naming(self.path):
-                trainer.save_checkpoint(unfinished, weights_only=False)
-                if trainer.is_global_zero:
-                    _replace(unfinished, self.path)
-        finally:
-            if trainer.is_global_zero and unfinished.is_file():
-                unfinished.unlink()
-        trainer.strategy.barrier()
-        self._written, self._save_is_due = True, False
+        assert self._file is not None
+        self._note_path()  # which is part of the state
+        self._file.save(self.save_weights_only)
+        self._save_is_due = False
         self.saved_step, self._saved_time = trainer.global_step, time.monotonic()
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(proxy(self))
 
-    def _exit(self, trainer: Trainer) -> None:
-        saved = f"saved step {trainer.global_step} to {self.path}" if self._written else None
-        rank_zero_info(f"SIGTERM: {saved or 'stopped with nothing new to save'}")
-        # Launchers kill rank 0 when another rank fails, and it may still have files to write.
-        raise SIGTERMException(128 + signal.SIGTERM if trainer.is_global_zero else 0)
+    def _note_path(self) -> None:
+        self.last_model_path = self.path
+        if not self.save_top_k:
+            self.best_model_path = self.path
+
+    def _stop(self, trainer: Trainer, terminated: bool) -> None:
+        for saver in _all_of(trainer):
+            if saver.saved_step not in (-1, trainer.global_step):
+                # Lightning would resume a validation that is cut short with part of its batches.
+                saver._position = saver._before_validation
+                saver._save(trainer)
+            if saver._file is not None:
+                saver._file.wait()
+        trainer.strategy.barrier()
+        saved = f"saved step {trainer.global_step} to {self.path}"
+        outcome = saved if self.last_model_path else "stopped with nothing new to save"
+        rank_zero_info(f"{'SIGTERM' if terminated else 'Ctrl-C'}: {outcome}")
+        raise ending(trainer, terminated)
 
 
 def stop_if_terminated(trainer: Trainer) -> None:
-    """Let the Trainer's SafeCheckpoint, if it has one, save and end a fit that got SIGTERM."""
-    for callback in trainer.checkpoint_callbacks:
-        if isinstance(callback, SafeCheckpoint) and trainer.state.fn == TrainerFn.FITTING:
-            callback.stop_if_terminated(trainer)
+    """Let the Trainer's SafeCheckpoint, if it has one, save and end a fit that got a signal."""
+    for callback in _all_of(trainer):
+        callback.stop_if_terminated(trainer)
 
 
-def _replace(new: Path, path: Path) -> None:
-    if new.is_dir():  # a distributed checkpoint; folders cannot be swapped in one step
-        previous = path.with_name("previous.ckpt")
-        if path.exists():
-            shutil.rmtree(previous, ignore_errors=True)
-            path.rename(previous)
-    else:
-        with new.open("r+b") as file:
-            os.fsync(file.fileno())
-    new.replace(path)
+def _all_of(trainer: Trainer) -> list[SafeCheckpoint]:
+    return [one for one in trainer.checkpoint_callbacks if isinstance(one, SafeCheckpoint)]
+
+
+def _arguments_of_base(folder: str | Path | None, options: dict[str, Any]) -> dict[str, Any]:
+    if folder is not None and options.get("dirpath") is not None:
+        raise BadValue("give SafeCheckpoint a folder or a dirpath, not both")
+    if options.get("save_last") not in (None, True):
+        raise BadValue("SafeCheckpoint always writes last.ckpt, so save_last must be True")
+    folder = options.get("dirpath") if folder is None else folder
+    keeps_others = any(options.get(name) for name in ("monitor", "filename"))
+    own = {"dirpath": None if folder is None else _resolved(folder), "save_last": True}
+    return {"save_top_k": int(keeps_others)} | options | own
+
+
+def _resolved(folder: str | Path) -> str:
+    files, path = fsspec.core.url_to_fs(str(folder))
+    return (
+        str(Path(path).resolve()) if isinstance(files, LocalFileSystem) else str(folder).rstrip("/")
+    )

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from toolkit.callbacks.checkpoint import stop_if_terminated
 from toolkit.errors import BadValue
+from toolkit.loop.order import Place, Placed
 from toolkit.support import lightning_internals as internals
 from toolkit.support.batches import class_indices, views_and_labels
 from toolkit.support.loaders import indices_of, stop_workers, with_indices
@@ -25,15 +26,18 @@ UNLABELLED, PADDING = -1, -2
 _MAX_KEPT = 2  # a bank and its queries
 
 
-class FeatureMonitor(Callback):
-    """Measures the untrained model, and then at each validation.
+class FeatureMonitor(Placed):
+    """Measures the untrained model, and then its own weights as each validation starts.
 
     Without a validation loop it measures at the end of every `check_val_every_n_epoch`-th epoch.
     """
 
+    place = Place.MONITOR
+
     def __init__(self, features: Features, batch_size: int, unpack: Unpack | None = None) -> None:
         internals.also_for_pytorch_lightning(FeatureMonitor)
         self.features, self.batch_size, self.unpack = features, batch_size, unpack
+        self._measured: dict[str, float] = {}
         # Shards whose workers persist, by the loader that each is of. Only the latest are kept.
         self._kept: dict[tuple[DataLoader, int | None], tuple[DataLoader, int]] = {}
 
@@ -56,20 +60,18 @@ class FeatureMonitor(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=0)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._measured = {} if trainer.sanity_checking else self.measure(trainer, pl_module)
+
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.sanity_checking:
-            self._log(trainer, pl_module)
+        _log(pl_module, self._measured)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epochs = trainer.current_epoch + 1
         last = epochs == trainer.max_epochs or 0 <= trainer.max_steps <= trainer.global_step
         due = last or epochs % (trainer.check_val_every_n_epoch or 1) == 0
         if due and not trainer.enable_validation:
-            self._log(trainer, pl_module)
-
-    def _log(self, trainer: Trainer, module: LightningModule) -> None:
-        for name, value in self.measure(trainer, module).items():
-            module.log(name, value, prog_bar=name.endswith("top1"), sync_dist=True)
+            _log(pl_module, self.measure(trainer, pl_module))
 
     def _extract(
         self, trainer: Trainer, module: LightningModule, data: Data, limit: int | None = None
@@ -131,6 +133,11 @@ class FeatureMonitor(Callback):
                 stop_workers(self._kept.pop(next(iter(self._kept)))[0])
             self._kept[data, limit] = loader, len(shard)
         return loader, len(shard)
+
+
+def _log(module: LightningModule, metrics: dict[str, float]) -> None:
+    for name, value in metrics.items():
+        module.log(name, value, prog_bar=name.endswith("top1"), sync_dist=True)
 
 
 def gather_rows(trainer: Trainer, rows: Tensor) -> Tensor:

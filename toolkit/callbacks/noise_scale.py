@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from toolkit.errors import BadValue
+from toolkit.loop.order import Place, Placed
 from toolkit.optim.engine.foreach import sum_dtype
 from toolkit.support.lightning_internals import (
     also_for_pytorch_lightning,
@@ -26,7 +27,7 @@ from toolkit.support.lightning_internals import (
 _SHARDING = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
 
 
-class NoiseScaleMonitor(Callback):
+class NoiseScaleMonitor(Placed):
     """Logs `noise_scale`: the number of samples at which a gradient's noise equals its signal.
 
     Below it, a larger batch saves steps almost in proportion. Above it, it mostly adds work.
@@ -40,6 +41,8 @@ class NoiseScaleMonitor(Callback):
         smoothing: The decay of the EMAs that smooth both estimates.
         batch_size: The samples in each batch, where that is not the length of its first tensor.
     """
+
+    place = Place.MONITOR
 
     def __init__(
         self, every_n_steps: int = 5, smoothing: float = 0.99, batch_size: int | None = None

@@ -1,18 +1,20 @@
 """Keep NaN and infinity out of the weights."""
 
-from typing import Any, Literal
+from collections import defaultdict
+from functools import reduce
+from typing import Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from toolkit.callbacks.buffers import BufferBackup
 from toolkit.callbacks.polling import poll
 from toolkit.errors import BadValue, NonFiniteStep
+from toolkit.loop.step_end import StepEnd
 from toolkit.rules.names import parameter_names
-from toolkit.support.devices import local_shard
+from toolkit.support.devices import local_shard, upload
 from toolkit.support.lightning_internals import also_for_pytorch_lightning
 from toolkit.support.ranks import from_all_ranks
 
@@ -36,14 +38,11 @@ class NonFiniteGuard(Callback):
         self.action, self.max_skips = action, max_skips
         self._skips: dict[int, int] = {}  # in a row, for each optimizer
         self._losses: list[Tensor] = []
-        self._buffers = BufferBackup(nn.Module())
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._losses, self._buffers = [], BufferBackup(pl_module)
-
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        if not self._losses:  # the first batch of a step
-            self._buffers.save()
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._losses = []
+        if stage == "fit":
+            StepEnd.of(trainer).keeps_buffers = True
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         self._losses.append(loss.detach())
@@ -63,7 +62,7 @@ class NonFiniteGuard(Callback):
             self._skips[id(optimizer)] = 0
             return
 
-        self._buffers.restore()
+        StepEnd.of(trainer).buffers.restore()
         skips = self._skips[id(optimizer)] = self._skips.get(id(optimizer), 0) + 1
         causes = ["the loss"] if bad_loss else []
         if bad_grads:
@@ -81,12 +80,21 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _any_bad(tensors: list[Tensor], device: torch.device) -> Tensor:
+    """Whether any is not finite, as a flag on `device`. Offloaded gradients lie elsewhere."""
+    by_device = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel():
+            by_device[tensor.device].append(tensor)
+    flags = [upload(_has_bad_extreme(alike), device) for alike in by_device.values()]
+    return reduce(torch.logical_or, flags) if flags else torch.zeros((), device=device).bool()
+
+
+def _has_bad_extreme(tensors: list[Tensor]) -> Tensor:
     # The largest magnitude, unlike a sum, cannot overflow.
-    filled = [tensor for tensor in tensors if tensor.numel()] or [torch.zeros(1, device=device)]
-    if device.type != "cpu":
-        extremes = torch._foreach_norm(filled, torch.inf)
+    if tensors[0].device.type != "cpu":
+        extremes = torch._foreach_norm(tensors, torch.inf)
     else:
-        extremes = tuple(value for tensor in filled for value in tensor.aminmax())  # vectorised
+        extremes = tuple(value for tensor in tensors for value in tensor.aminmax())  # vectorised
     return ~torch.stack(extremes).isfinite().all()
 
 

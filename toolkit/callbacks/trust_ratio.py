@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from toolkit.errors import BadValue
+from toolkit.loop.order import Place, Placed
 from toolkit.optimization.build.inspection import all_optimizers, hook_steps, is_zero
 from toolkit.rules.names import parameter_names
 from toolkit.support.lightning_internals import also_for_pytorch_lightning
 
 
-class TrustRatioMonitor(Callback):
+class TrustRatioMonitor(Placed):
     """Logs `trust_ratio/NAME`, `weight_norm/NAME` and `update_norm/NAME` for each parameter.
 
     The ratio is the one that the step applied; other optimizers than LARS, LAMB and LARSWrapper
@@ -26,6 +27,8 @@ class TrustRatioMonitor(Callback):
     Args:
         every_n_steps: The interval in optimizer steps, starting with the first.
     """
+
+    place = Place.MONITOR
 
     def __init__(self, every_n_steps: int = 50) -> None:
         if every_n_steps < 1:
@@ -60,7 +63,8 @@ class TrustRatioMonitor(Callback):
 
         # A step that a GradScaler skips never reaches the hook, so nothing stale is logged.
         def stepped(*_: Any) -> None:
-            self._pending = log
+            if any(param.grad is not None for param in before):  # or else a guard has dropped it
+                self._pending = log
 
         self._hooks = hook_steps(optimizer, lambda *_: None, stepped)
 
@@ -105,4 +109,7 @@ def _norms(before: dict[Tensor, Tensor], names: dict[Any, str]) -> dict[str, Ten
 
 def _norm(tensor: Tensor) -> Tensor:
     total = tensor.square().sum()  # unlike norm(), sum() does not drift on large tensors
-    return (total.full_tensor() if isinstance(total, DTensor) else total).sqrt()
+    if isinstance(total, DTensor):  # which may have been offloaded from its mesh's device
+        on_mesh: Any = total.to(total.device_mesh.device_type)
+        total = on_mesh.full_tensor().to(tensor.device)
+    return total.sqrt()

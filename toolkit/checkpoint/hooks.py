@@ -7,9 +7,21 @@ from typing import Any
 
 from toolkit.checkpoint.load import CheckedCheckpoint, verify_checksums
 from toolkit.checkpoint.serialization import plain_forms
+from toolkit.errors import BadValue
 from toolkit.migrate import FORMAT, FORMAT_KEY, Checkpoint
-from toolkit.optimization.integrations.lightning_cli import reapply_cli_overrides
-from toolkit.optimization.schedule.planner import POSITIONS, active_schedulers, saved_positions
+from toolkit.optimization.helper import active_helpers, install
+from toolkit.optimization.integrations.lightning_cli import (
+    check_scheduler_option,
+    reapply_cli_overrides,
+)
+from toolkit.optimization.resume.exact import ExactResume
+from toolkit.optimization.schedule.planner import (
+    POSITIONS,
+    Planner,
+    active_schedulers,
+    saved_positions,
+)
+from toolkit.rules.matching import as_list
 from toolkit.support.lightning_arguments import first_hyperparameters
 from toolkit.support.lightning_internals import attached_trainer
 
@@ -35,11 +47,37 @@ def _check_and_migrate(module: Any, checkpoint: Checkpoint) -> None:
     vars(module)[POSITIONS] = dict(checkpoint.get(POSITIONS, without_the_mixin))
 
 
+def _begin_run(module: Any) -> None:
+    if not (trainer := attached_trainer(module)) or trainer.state.fn != "fit":
+        return
+    reapply_cli_overrides(module)
+    check_scheduler_option(module)
+    each = as_list(getattr(module, "optimization", None))
+    if each and all(getattr(one, "exact_resume", False) for one in each):
+        # Now, as `setup` may start the loaders by asking for the number of steps.
+        install(trainer, [ExactResume(trainer)])
+
+
+def _check_it_is_used(module: Any) -> None:
+    trainer = attached_trainer(module)
+    if not trainer or getattr(module, "optimization", None) is None:
+        return
+    if not active_helpers(trainer, Planner):
+        is_the_clis = "configure_optimizers" in vars(module)
+        cause = "LightningCLI's --optimizer" if is_the_clis else "its own configure_optimizers"
+        fix = "Set --model.optimization.optimizer instead" if is_the_clis else "Delete that method"
+        raise BadValue(
+            f"the optimization of {type(module).__name__} would have no effect, as {cause} takes "
+            f"its place, without its rules and schedule. {fix}, or set optimization to None"
+        )
+
+
 # What runs before each hook, and after it. `configure_callbacks` is the first hook of a fit.
 _ADDITIONS: dict[str, tuple[Any, Any]] = {
     "on_save_checkpoint": (None, _add_settings),
     "on_load_checkpoint": (_check_and_migrate, None),
-    "configure_callbacks": (reapply_cli_overrides, None),
+    "configure_callbacks": (_begin_run, None),
+    "on_fit_start": (_check_it_is_used, None),
 }
 
 

@@ -36,6 +36,9 @@ class Adamax(MultiTensorOptimizer):
         bias_correction: Without it, s = γ.
         kahan: For half-precision weights, carry what rounding loses over to the next step.
         backend: "fused" raises where no kernel applies; "auto" takes "foreach" there.
+        maximize: Climb the objective, by taking −g for g.
+        foreach: True is `backend="foreach"`. False saves memory where no kernel applies, by
+            updating one tensor at a time.
     """
 
     _buffers = ("exp_avg", "exp_inf")
@@ -52,10 +55,12 @@ class Adamax(MultiTensorOptimizer):
         *,
         kahan: bool = True,
         backend: Backend = "auto",
+        maximize: bool = False,
+        foreach: bool | None = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"bias_correction": bias_correction, "kahan": kahan}
-        super().__init__(params, defaults, backend)
+        super().__init__(params, defaults, backend, maximize, foreach)
 
     @property
     def supports_memory_efficient_fp16(self) -> bool:
@@ -75,7 +80,7 @@ class Adamax(MultiTensorOptimizer):
         self, group: checks.Group, params: list[Tensor], states: list[State]
     ) -> list[Scalars]:
         steps = count_step(states)
-        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+        lr, (beta1, beta2) = float(group["lr"]), checks.betas_of(group)
         scalars = {
             step: Scalars(
                 beta1=beta1,

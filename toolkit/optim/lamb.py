@@ -14,7 +14,11 @@ from toolkit.optim.engine.batch import Batch, State
 from toolkit.optim.engine.traits import Original, Traits
 from toolkit.support.workspace import Workspace
 
-_TIMMS = Original(("always_adapt", "betas"), when={"grad_averaging": True, "bias_correction": True})
+_TIMMS = Original(
+    ("always_adapt", "betas"),
+    when={"grad_averaging": True, "bias_correction": True, "trust_clip": False},
+    adapts_what_it_decays=True,
+)
 
 
 class Scalars(NamedTuple):
@@ -45,6 +49,9 @@ class LAMB(MultiTensorOptimizer):
             most one dimension.
         kahan: For half-precision weights, carry what rounding loses over to the next step.
         backend: "fused" raises where no kernel applies; "auto" takes "foreach" there.
+        maximize: Climb the objective, by taking −g for g.
+        foreach: True is `backend="foreach"`. False saves memory where no kernel applies, by
+            updating one tensor at a time.
     """
 
     _buffers = ("exp_avg", "exp_avg_sq")
@@ -61,10 +68,12 @@ class LAMB(MultiTensorOptimizer):
         exclude_bias_n_norm: bool = True,
         kahan: bool = True,
         backend: Backend = "auto",
+        maximize: bool = False,
+        foreach: bool | None = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"exclude_bias_n_norm": exclude_bias_n_norm, "kahan": kahan}
-        super().__init__(params, defaults, backend)
+        super().__init__(params, defaults, backend, maximize, foreach)
 
     @property
     def traits(self) -> Traits:
@@ -82,7 +91,7 @@ class LAMB(MultiTensorOptimizer):
     def _scalars(
         self, group: checks.Group, params: list[Tensor], states: list[State]
     ) -> list[Scalars]:
-        beta1, beta2 = group["betas"]
+        beta1, beta2 = checks.betas_of(group)
         adapted = foreach.adapted(params, group, group["exclude_bias_n_norm"])
         kinds = list(zip(count_step(states), adapted, strict=True))
         scalars = {

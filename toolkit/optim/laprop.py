@@ -45,6 +45,9 @@ class LaProp(MultiTensorOptimizer):
         caution: Step only where m and g agree in sign, rescaled by the fraction that agrees.
         kahan: For half-precision weights, carry what rounding loses over to the next step.
         backend: "fused" raises where no kernel applies; "auto" takes "foreach" there.
+        maximize: Climb the objective, by taking −g for g.
+        foreach: True is `backend="foreach"`. False saves memory where no kernel applies, by
+            updating one tensor at a time.
     """
 
     _buffers = ("exp_avg", "exp_avg_sq")
@@ -61,9 +64,12 @@ class LaProp(MultiTensorOptimizer):
         *,
         kahan: bool = True,
         backend: Backend = "auto",
+        maximize: bool = False,
+        foreach: bool | None = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"caution": caution, "kahan": kahan}, backend)
+        defaults |= {"caution": caution, "kahan": kahan}
+        super().__init__(params, defaults, backend, maximize, foreach)
 
     @property
     def traits(self) -> Traits:
@@ -79,7 +85,7 @@ class LaProp(MultiTensorOptimizer):
     def _scalars(
         self, group: checks.Group, params: list[Tensor], states: list[State]
     ) -> list[Scalars]:
-        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+        lr, (beta1, beta2) = float(group["lr"]), checks.betas_of(group)
         m_gain, v_gain = lr * (1 - beta1), 1 - beta2
         scalars, caution, previous = [], group["caution"], None
         for param, state in zip(params, states, strict=True):

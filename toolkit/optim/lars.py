@@ -19,20 +19,17 @@ Variant = Literal["moco", "simclr", "simclr_popular", "larc"]
 _VARIANTS = get_args(Variant)
 
 _LARC, _UNDAMPED = {"variant": "larc"}, {"dampening": 0}
+_TIMM_NAMES = {"trust_coeff": "trust_coefficient", "trust_clip": "clip"}
 _SIMCLR_NAMES = {"eta": "trust_coefficient", "use_nesterov": "nesterov"}
 _ORIGINALS = (
     Original(("mu",), {"variant": "moco"}),  # MoCo v3 and MAE
     Original(("use_nesterov",), {"variant": "simclr"}, _SIMCLR_NAMES, {"classic_momentum": True}),
     Original(("use_nesterov",), {"variant": "simclr_popular"}, _SIMCLR_NAMES),
-    # timm, solo-learn and lightly
-    Original(
-        ("trust_coeff",),
-        _LARC,
-        {"trust_coeff": "trust_coefficient", "trust_clip": "clip"},
-        _UNDAMPED,
-    ),
+    Original(("trust_coeff",), _LARC, _TIMM_NAMES, _UNDAMPED, adapts_what_it_decays=True),  # timm
+    # solo-learn
     Original(("clip_lr",), _LARC, {"eta": "trust_coefficient", "clip_lr": "clip"}, _UNDAMPED),
-    Original(("trust_coefficient", "dampening"), _LARC, when=_UNDAMPED),
+    # lightly
+    Original(("trust_coefficient", "dampening"), _LARC, {}, _UNDAMPED, adapts_what_it_decays=True),
 )
 
 
@@ -59,7 +56,7 @@ class LARS(MultiTensorOptimizer):
 
     Args:
         params: Parameters or groups. A group's `adapt` key switches the ratio on or off.
-        lr: γ.
+        lr: γ. It has no default, so give it here or in each group.
         weight_decay: λ.
         momentum: μ.
         trust_coefficient: η.
@@ -71,6 +68,9 @@ class LARS(MultiTensorOptimizer):
             most one dimension.
         kahan: For half-precision weights, carry what rounding loses over to the next step.
         backend: "fused" raises where no kernel applies; "auto" takes "foreach" there.
+        maximize: Climb the objective, by taking −g for g.
+        foreach: True is `backend="foreach"`. False saves memory where no kernel applies, by
+            updating one tensor at a time.
     """
 
     _buffers = ("momentum_buffer",)
@@ -78,7 +78,7 @@ class LARS(MultiTensorOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float,
+        lr: float | None = None,
         weight_decay: float = 0.0,
         momentum: float = 0.9,
         trust_coefficient: float = 0.001,
@@ -90,6 +90,8 @@ class LARS(MultiTensorOptimizer):
         exclude_bias_n_norm: bool = True,
         kahan: bool = True,
         backend: Backend = "auto",
+        maximize: bool = False,
+        foreach: bool | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -103,7 +105,7 @@ class LARS(MultiTensorOptimizer):
             "exclude_bias_n_norm": exclude_bias_n_norm,
             "kahan": kahan,
         }
-        super().__init__(params, defaults, backend)
+        super().__init__(params, defaults, backend, maximize, foreach)
 
     @property
     def traits(self) -> Traits:

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from toolkit.errors import BadType, BadValue
-from toolkit.optim.engine import checks, foreach, matrix_step
+from toolkit.optim.engine import checks, foreach, last_layer, matrix_step
 from toolkit.optim.engine.backends import Backend
 from toolkit.optim.engine.base import MultiTensorOptimizer, count_step
 from toolkit.optim.engine.batch import Batch, StateLayout, split_group
+from toolkit.optim.engine.loading import StateDict
 from toolkit.optim.engine.orthogonal import Iteration, Precision, iteration_dtype
 from toolkit.optim.engine.traits import Original, Traits
+from toolkit.support.group_roles import FOR_ADAMW, roles_in
 
 _MATRIX = StateLayout(("momentum_buffer",), {})
 _STACK = StateLayout(("momentum_buffer",), {"stack": True})
@@ -53,6 +55,8 @@ class Muon(MultiTensorOptimizer):
             instructions, else float32; float64 weights keep their own.
         kahan: For half-precision weights, carry what rounding loses over to the next step.
         backend: Muon's time is matrix products, so it has no "fused" kernel.
+        maximize: Climb the objective, by taking −g for g.
+        foreach: False saves memory, by taking AdamW's step for one tensor at a time.
         process_group: Ranks with equal gradients, as under DDP, which then share the products. All
             of them must step together. The mixin sets it.
     """
@@ -71,6 +75,8 @@ class Muon(MultiTensorOptimizer):
         precision: Precision = "auto",
         kahan: bool = True,
         backend: Backend = "auto",
+        maximize: bool = False,
+        foreach: bool | None = None,
         process_group: Any = None,
     ) -> None:
         defaults: checks.Group = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
@@ -82,7 +88,8 @@ class Muon(MultiTensorOptimizer):
             )
         self.process_group = process_group
         self._roles: dict[Tensor, str] = {}
-        super().__init__(params, defaults | {"precision": precision, "kahan": kahan}, backend)
+        defaults |= {"precision": precision, "kahan": kahan}
+        super().__init__(params, defaults, backend, maximize, foreach)
 
     @property
     def traits(self) -> Traits:
@@ -98,12 +105,25 @@ class Muon(MultiTensorOptimizer):
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         try:
-            self._roles |= _roles_in(group)
+            self._roles |= roles_in(group)
             for param in group["params"]:
                 self._check_blocks(param, group)
         except BadValue:
             self.param_groups.pop()
             raise
+
+    def matrices_for_adamw(self) -> list[Tensor]:
+        """The embeddings and heads, which take AdamW's step although their group is adapted."""
+        adapted = (group for group in self.param_groups if group.get("adapt", True))
+        params = (param for group in adapted for param in group["params"])
+        return [param for param in params if self._roles.get(param) in FOR_ADAMW]
+
+    def state_dict(self) -> StateDict:
+        layers = {param for param, role in self._roles.items() if role == "last_layer"}
+        return last_layer.packed(super().state_dict(), self.param_groups, layers)
+
+    def _in_own_words(self, saved: StateDict) -> StateDict:
+        return super()._in_own_words(last_layer.unpacked(saved))
 
     def __getstate__(self) -> dict[str, Any]:
         # A process group cannot be copied.
@@ -111,9 +131,10 @@ class Muon(MultiTensorOptimizer):
 
     def _expect_state(self, param: Tensor, keys: Collection[str]) -> None:
         """Give each tensor the step that it had in the stored run, whatever its role is now."""
+        took_muons_step = "momentum_buffer" in keys and "exp_avg" not in keys
         if "stack" in keys:
             self._roles[param] = "stack"
-        elif "momentum_buffer" in keys and self._roles.get(param) != "transposed":
+        elif took_muons_step and self._roles.get(param) != "transposed":
             self._roles.pop(param, None)
 
     def _check(self, group: checks.Group) -> None:
@@ -144,7 +165,7 @@ class Muon(MultiTensorOptimizer):
 
     def _layout(self, param: Tensor, group: checks.Group) -> StateLayout:
         role, is_matrix = self._roles.get(param), param.ndim > 1 and param.numel()
-        if not (is_matrix and group.get("adapt", True)) or role in ("embedding", "head"):
+        if not (is_matrix and group.get("adapt", True)) or role in FOR_ADAMW:
             return _ADAMW
         return _STACK if role == "stack" else _MATRIX
 
@@ -207,19 +228,6 @@ class Muon(MultiTensorOptimizer):
         return weights
 
 
-def _roles_in(group: checks.Group) -> dict[Tensor, str]:
-    if not (roles := group.get("roles")):
-        return {}
-    params, names = group["params"], group["param_names"]
-    if len(params) != len(names) and len({roles.get(name) for name in names}) > 1:  # as under ZeRO
-        first = next(iter(roles))
-        raise BadValue(
-            f"a group holds only some of the parameters that it names, so {first} cannot be "
-            f"found: give each {roles[first]} its own group, as Rule({first!r}, name=...) does"
-        )
-    return {p: roles[name] for p, name in zip(params, names, strict=False) if name in roles}
-
-
 def _matrices(tensor: Tensor, is_stack: bool, blocks: int, dim: int) -> Sequence[Tensor]:
     parts = tensor.chunk(blocks, dim) if blocks > 1 else (tensor,)
     return [matrix for part in parts for matrix in part.unbind()] if is_stack else parts
@@ -232,7 +240,7 @@ def _decay_(weights: list[Tensor], group: checks.Group) -> None:
 
 def _step_adamw_(batch: Batch, weights: list[Tensor], grads: list[Tensor]) -> None:
     group, steps = batch.group, count_step(batch.states)
-    beta1, beta2 = group["betas"]
+    beta1, beta2 = checks.betas_of(group)
     scales = foreach.adam_moments_(batch, grads, [1 / (1 - beta2**step) for step in steps])
     sizes = [-float(group["lr"]) / (1 - beta1**step) for step in steps]
     torch._foreach_addcdiv_(weights, batch.buffers[0], scales, sizes)

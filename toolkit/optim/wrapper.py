@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from toolkit.errors import BadType, BadValue
+from toolkit.errors import BadType
 from toolkit.optim.engine import checks, foreach, loading
 from toolkit.optim.engine.backends import Backend, check_backend
 from toolkit.optim.engine.base import MultiTensorOptimizer
@@ -90,8 +90,6 @@ class LARSWrapper(MultiTensorOptimizer):
 
     def _check(self, group: checks.Group) -> None:
         checks.check_non_negative({"weight_decay": 0} | group, "lr", "weight_decay")
-        if group.get("maximize"):
-            raise BadValue("maximize=True would turn LARSWrapper's weight decay into growth")
 
     def _scalars(
         self, group: checks.Group, params: list[Tensor], states: list[State]

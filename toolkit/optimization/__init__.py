@@ -15,10 +15,10 @@ from toolkit.optimization.build.assembly import Assembly
 from toolkit.optimization.helper import Helper, active_helpers, finish_helpers, install, trainer_of
 from toolkit.optimization.integrations.ddp import LateGradientSync, SharedMuon
 from toolkit.optimization.integrations.finetuning import AddedGroups
-from toolkit.optimization.integrations.lr_finder import FoundLr
+from toolkit.optimization.integrations.lr_finder import FoundLr, follows_a_finder
 from toolkit.optimization.integrations.schedule_free import ModeSwitch, with_modes
-from toolkit.optimization.overrides import OptimizerOverrides
-from toolkit.optimization.resume.exact import ExactResume
+from toolkit.optimization.resume.exact import ExactResume, drop_exact_resume
+from toolkit.optimization.resume.marks import excludes_marked
 from toolkit.optimization.resume.optimizer_state import Resume
 from toolkit.optimization.resume.plain_checkpoint import PlainCheckpoint
 from toolkit.optimization.schedule.planner import Planner
@@ -55,6 +55,8 @@ class Optimization:
         saved_order: For a checkpoint of a plain `configure_optimizers`: names or patterns, in the
             order in which its optimizer was given the parameters; or a function from the module to
             that optimizer, its groups or its parameters.
+        exact_resume: Resume at the stored batch, with its random numbers. False, in any of a
+            module's Optimizations, leaves loaders and loops as Lightning has them.
     """
 
     optimizer: Callable[[Iterable], Optimizer]
@@ -71,6 +73,7 @@ class Optimization:
     interval: Literal["step", "epoch"] = "step"
     monitor: str | None = None
     saved_order: list[str] | Callable[..., Any] | None = None
+    exact_resume: bool = True
 
     def __post_init__(self) -> None:
         vars(self).update({name: unpacked(value) for name, value in vars(self).items()})
@@ -98,7 +101,8 @@ class Optimization:
         )
         if module.automatic_optimization or any(in_use):
             finish_helpers(trainer)
-        assembly, earlier = Assembly(self, module), active_helpers(trainer, Planner)
+        assembly = Assembly(self, module, excludes_marked(module))
+        earlier = active_helpers(trainer, Planner)
         for other in earlier:
             if both := [p for p in assembly.names if p in other.scheduler.assembly.names]:
                 raise BadValue(
@@ -108,15 +112,14 @@ class Optimization:
         scheduler = GroupScheduler(assembly)
         added, planner = AddedGroups(scheduler), Planner(scheduler, len(earlier))
         plain = PlainCheckpoint(added, len(earlier))
-        resume = Resume(added, plain)
-        overrides = OptimizerOverrides(
-            assembly.optimizer, add_param_group=added.add, load_state_dict=resume.load_state_dict
-        )
+        finder = [FoundLr(scheduler)] if follows_a_finder(module) else []
         # Those before the planner must see an lr that a callback has written before it is replaced.
-        helpers: list[Helper] = [overrides, added, FoundLr(scheduler), planner, plain, resume]
+        helpers: list[Helper] = [added, *finder, planner, plain, Resume(added, plain)]
         if schedule_free := with_modes(assembly.optimizer):
             helpers.append(ModeSwitch(schedule_free))
-        if not active_helpers(trainer, ExactResume):
+        if not all(one.optimization.exact_resume for one in (*earlier, planner)):
+            drop_exact_resume(trainer)
+        elif not active_helpers(trainer, ExactResume):
             helpers.append(ExactResume(trainer))
         if isinstance(trainer.model, DistributedDataParallel):
             helpers.append(SharedMuon(trainer, assembly.parts))

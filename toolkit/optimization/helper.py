@@ -2,9 +2,10 @@
 
 from typing import Any, TypeVar
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from toolkit.errors import BadValue
+from toolkit.loop.order import Place, Placed, in_order
 from toolkit.support.lightning_internals import (
     attached_trainer,
     callbacks_of,
@@ -13,9 +14,10 @@ from toolkit.support.lightning_internals import (
 )
 
 
-class Helper(Callback):
+class Helper(Placed):
     """A callback for one fit. It stays afterwards, for a checkpoint that is saved then."""
 
+    place = Place.HELPER
     finished = False
     outlasts_optimizers = False  # if they are configured anew within the fit
 
@@ -57,7 +59,7 @@ def finish_helpers(trainer: Trainer) -> None:
 
 
 def install(trainer: Trainer, helpers: list[Helper]) -> None:
-    """Replace finished helpers. Helpers come first, so that other callbacks see the final lr."""
+    """Add helpers to the Trainer's callbacks, in place of finished ones."""
     callbacks = callbacks_of(trainer)
     others = [callback for callback in callbacks if not isinstance(callback, Helper)]
-    callbacks[:] = [*active_helpers(trainer, Helper), *helpers, *others]
+    callbacks[:] = in_order([*active_helpers(trainer, Helper), *helpers, *others])

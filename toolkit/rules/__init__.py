@@ -1,11 +1,11 @@
 """Which parameter gets which settings."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -16,6 +16,7 @@ from toolkit.rules.matching import Match, Names, check_match, matching
 from toolkit.rules.names import parameter_names
 from toolkit.rules.roles import roles
 from toolkit.schedules import Schedule
+from toolkit.support.group_roles import FOR_ADAMW
 from toolkit.support.omegaconf import open_to_omegaconf, unpacked
 
 AnySchedule = Schedule | Callable[[Optimizer], LRScheduler] | Callable[..., float]
@@ -80,6 +81,7 @@ def param_groups(
     *,
     lr: float | None = None,
     exclude_bias_and_norm: bool = True,
+    exclude_marked: bool = True,
 ) -> list[dict[str, Any]]:
     """Named parameter groups for any torch optimizer.
 
@@ -91,9 +93,12 @@ def param_groups(
         rules: Settings for some parameters, on top of the default exclusion.
         lr: Written to each group, times its rules' `lr_scale`. A rule that scales the lr needs it.
         exclude_bias_and_norm: Give biases, norm parameters and tokens neither decay nor adaptation.
+        exclude_marked: Let that exclusion include parameters marked `_no_weight_decay`, and those
+            that a module's `no_weight_decay_keywords()` match.
     """
     names = parameter_names(module)
-    settings = decide(module, names, unpacked(rules), exclude_bias_and_norm)
+    excluded = excluded_parameters(module, exclude_marked) if exclude_bias_and_norm else set()
+    settings = decide(module, names, unpacked(rules), excluded)
     if any(chosen.schedule or chosen.optimizer for chosen in settings.values()):
         raise BadValue("groups cannot hold a rule's schedule or optimizer: use an Optimization")
     groups = gather(settings, names)
@@ -110,10 +115,9 @@ def param_groups(
 
 
 def decide(
-    module: nn.Module, names: Names, rules: Iterable[Rule], exclude_bias_and_norm: bool
+    module: nn.Module, names: Names, rules: Iterable[Rule], excluded: Container[Tensor]
 ) -> dict[nn.Parameter, Settings]:
     """The settings of each parameter in `names`."""
-    excluded = excluded_parameters(module) if exclude_bias_and_norm else set()
     settings = {p: Settings(0.0, False) if p in excluded else Settings() for p in names}
     for rule in rules:
         changes = {field.name: getattr(rule, field.name) for field in fields(Rule)[1:]}
@@ -121,8 +125,6 @@ def decide(
             settings[param] = settings[param].after(changes)
     for param, role in roles(module).items():
         # A rule's `adapt` overrides the choice of AdamW.
-        if param in settings and not (
-            role in ("embedding", "head") and settings[param].adapt_is_asked
-        ):
+        if param in settings and not (role in FOR_ADAMW and settings[param].adapt_is_asked):
             settings[param] = replace(settings[param], role=role)
     return settings

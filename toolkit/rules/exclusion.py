@@ -19,9 +19,9 @@ _POSITIONS = re.compile(
 )
 
 
-def excluded_parameters(module: nn.Module) -> set[Tensor]:
+def excluded_parameters(module: nn.Module, exclude_marked: bool = True) -> set[Tensor]:
     """Biases, norm parameters, tokens, position tables, scale vectors, and what modules list."""
-    excluded: set[Tensor] = set()
+    excluded = _marked(module) if exclude_marked else set()
     for path, owner in named_modules(module):
         excluded.update(
             param
@@ -37,6 +37,20 @@ def excluded_parameters(module: nn.Module) -> set[Tensor]:
                 if any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
             )
     return excluded
+
+
+def _marked(module: nn.Module) -> set[Tensor]:
+    """Parameters with Mamba's mark, or with one of Swin's keywords in their name."""
+    marked: set[Tensor] = {p for p in module.parameters() if getattr(p, "_no_weight_decay", False)}
+    for _, owner in named_modules(module):
+        if callable(lister := getattr(owner, "no_weight_decay_keywords", None)):
+            keywords = lister()
+            marked.update(
+                param
+                for param, names in parameter_names(owner).items()
+                if any(keyword in name for name in names for keyword in keywords)
+            )
+    return marked
 
 
 def _is_excluded(owner: nn.Module, owner_name: str, name: str, param: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from toolkit.errors import BadValue
 from toolkit.rules.matching import Names
+from toolkit.support.group_roles import Role, add_roles
 
 Group = dict[str, Any]
 
@@ -25,7 +26,7 @@ class Settings:
     optimizer: Any = None
     name: str | None = None
     adapt_is_asked: bool = False  # by a rule, and so not to be dropped
-    role: str | None = None
+    role: Role | None = None
 
     def after(self, changes: Mapping[str, Any]) -> "Settings":
         given = {key: value for key, value in changes.items() if value is not None}
@@ -78,9 +79,9 @@ def gather(settings: Mapping[nn.Parameter, Settings], names: Names) -> list[Grou
         group |= {"param_names": [names[param][0] for param in params], "adapt": chosen.adapt}
         group |= chosen.options
         # For Muon. They have no groups of their own, which other optimizers do not need.
-        roles = {names[p][0]: settings[p].role for p in params if settings[p].role}
+        roles = {param: role for param in params if (role := settings[param].role)}
         if roles and chosen.adapt:
-            group["roles"] = roles
+            add_roles(group, roles)
         if chosen.weight_decay is not None:
             group["weight_decay"] = chosen.weight_decay
         if chosen.lr_scale != 1:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 
+from toolkit.support.lightning_names import CLI_PARSER, CLI_SCHEDULERS
+
 
 def stored_arguments(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that `load_from_checkpoint` reads, from two older keys as well."""
@@ -34,17 +36,25 @@ class CommandLine(NamedTuple):
 
 
 def running_cli(trainer: Trainer) -> CommandLine | None:
-    """The command line of the LightningCLI whose constructor is running this Trainer."""
+    """The command line of the LightningCLI whose constructor is running this Trainer.
+
+    Only that constructor's frame has it: a Trainer knows no CLI, the CLI keeps no `args`, and its
+    callback is optional. Without it, a resume would drop the user's settings unseen.
+    """
     for frame, _ in traceback.walk_stack(None):
         cli = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
         is_its_own = frame.f_globals.get("__name__", "").endswith(("pytorch.cli", "lightning.cli"))
-        if is_its_own and getattr(cli, "trainer", None) is trainer:
+        if (
+            is_its_own
+            and getattr(cli, "trainer", None) is trainer
+            and getattr(cli, "subcommand", None)
+        ):
             return _command_line_of(cli, frame.f_locals["args"])
     return None
 
 
 def _command_line_of(cli: Any, given: Any) -> CommandLine:
-    parser, config = cli._parser(cli.subcommand), cli.config[cli.subcommand]
+    parser, config = CLI_PARSER.read(cli)(cli.subcommand), cli.config[cli.subcommand]
     if given is None or isinstance(given, list | tuple):
         return _from_words(parser, config)
     return CommandLine(
@@ -61,6 +71,13 @@ def _from_words(parser: Any, config: Any) -> CommandLine:
     return CommandLine(
         parser, config, lambda: parser.parse_args(parser.args, namespace=config.clone())
     )
+
+
+def has_unlinked_scheduler(cli: CommandLine) -> bool:
+    """Whether it has an `lr_scheduler` that no link hands to the model."""
+    if not cli.config.get("lr_scheduler"):
+        return False
+    return CLI_SCHEDULERS.read(cli.parser).get("lr_scheduler", ())[1:] == ("AUTOMATIC",)
 
 
 def dumped(parser: Any, config: Any, key: str) -> Any:
@@ -99,7 +116,7 @@ def first_hyperparameters(module: LightningModule) -> dict[str, Any]:
 
 def set_hyperparameter(module: LightningModule, name: str, value: Any) -> None:
     """Set a hyperparameter for checkpoints, and for loggers, which read a copy."""
-    module.hparams[name] = vars(module)["_hparams_initial"][name] = value
+    module.hparams[name] = first_hyperparameters(module)[name] = value
 
 
 def without_parser_marks(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """What Lightning does not document about a run. Read this first when Lightning's cap is raised.
 
-`lightning_loop` and `lightning_arguments` have the rest. tests/toolkit/test_lightning_internals.py
-and test_exact_resume.py check their assumptions against the installed version.
+`lightning_loop` and `lightning_arguments` have the rest, and `lightning_names` lists what a fit
+checks as it starts. The tests of `lightning_internals` and of the exact resume check the behaviour.
 """
 
 from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
 from subprocess import Popen
 from typing import TYPE_CHECKING, Any
+
+from toolkit.support import lightning_names as names
+from toolkit.support.shadowing import do_nothing, shadowed
 
 if TYPE_CHECKING:  # the recipes use this module before torch has loaded
     from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -27,18 +31,27 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return vars(trainer)["callbacks"]
 
 
+def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
+    """Give the Trainer a new list. A hook that is going through the present one goes on with it."""
+    vars(trainer)["callbacks"] = callbacks
+
+
 def remove_callback(trainer: Trainer, callback: Callback) -> None:
-    """Remove a callback by making a new list, as a hook may be going through the present one."""
-    vars(trainer)["callbacks"] = [other for other in callbacks_of(trainer) if other is not callback]
+    set_callbacks(trainer, [other for other in callbacks_of(trainer) if other is not callback])
 
 
-def is_lightnings(value: Any, *names: str) -> bool:
+def overrides(holder: object, hook: str) -> bool:
+    """Whether a module or a DataModule has a hook of its own, in place of Lightning's empty one."""
+    return not getattr(getattr(holder, hook), "__module__", "").startswith(_PACKAGES)
+
+
+def is_lightnings(value: Any, *classes: str) -> bool:
     """Check a value's class by its name, since `pytorch_lightning` has its own copy of each."""
-    return any(is_lightnings_class(kind, *names) for kind in type(value).__mro__)
+    return any(is_lightnings_class(kind, *classes) for kind in type(value).__mro__)
 
 
-def is_lightnings_class(kind: type, *names: str) -> bool:
-    return kind.__name__ in names and kind.__module__.startswith(_PACKAGES)
+def is_lightnings_class(kind: type, *classes: str) -> bool:
+    return kind.__name__ in classes and kind.__module__.startswith(_PACKAGES)
 
 
 def also_for_pytorch_lightning(kind: type, base: str = "Callback") -> None:
@@ -58,7 +71,10 @@ def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
-    return module._trainer
+    try:
+        return module.trainer
+    except RuntimeError:
+        return None
 
 
 def validation_loaders(trainer: Trainer) -> Any:
@@ -74,11 +90,12 @@ def given_loader(trainer: Trainer, stage: str) -> Any:
     loop: Any = loops[stage]
     if stage == "validate" and trainer.state.fn == "fit":
         loop = trainer.fit_loop.epoch_loop.val_loop
+    names.GIVEN_LOADER.check(loop)
     return loop._data_source.dataloader() if loop._data_source.is_defined() else None
 
 
 def uses_distributed_sampler(trainer: Trainer) -> bool:
-    return trainer._accelerator_connector.use_distributed_sampler
+    return names.SAMPLER_SETTING.read(trainer)
 
 
 def skip_prepare_data(data: LightningDataModule) -> None:
@@ -88,21 +105,21 @@ def skip_prepare_data(data: LightningDataModule) -> None:
     vars(data)["prepare_data"] = partial(LightningDataModule.prepare_data, data)
 
 
-def take_over_sigterm(trainer: Trainer, handler: Callable[..., None]) -> None:
-    """Call this in `setup`. No hook comes right after Lightning installs its own handler."""
-    vars(trainer._signal_connector)["_sigterm_notifier_fn"] = handler
-    # That leaves nothing for its own poll to find, which costs a broadcast and a sync a step.
-    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
+@contextmanager
+def sigterm_taken_over(trainer: Trainer, handler: Callable[..., None]) -> Iterator[None]:
+    """Enter this in `setup`. No hook comes right after Lightning installs its own handler."""
+    names.SIGNALS.check(trainer)
+    with (
+        shadowed(trainer._signal_connector, "_sigterm_notifier_fn", handler),
+        # That leaves nothing for its own poll to find, which costs a broadcast and a sync a step.
+        shadowed(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", do_nothing),
+    ):
+        yield
 
 
 def handles_sigterm() -> bool:
     """Whether Lightning's handler is set, as it is from a loop's first hook to its last."""
-    return is_lightnings(signal.getsignal(signal.SIGTERM), "_HandlersCompose")
-
-
-def give_back_sigterm(trainer: Trainer) -> None:
-    vars(trainer._signal_connector).pop("_sigterm_notifier_fn", None)
-    vars(trainer.fit_loop.epoch_loop).pop("_broadcast_sigterm_tensor", None)
+    return type(signal.getsignal(signal.SIGTERM)).__module__.startswith(_PACKAGES)
 
 
 def next_batch_index(trainer: Trainer) -> int:
@@ -118,17 +135,19 @@ def batches_done(trainer: Trainer) -> int:
 def training_epochs(trainer: Trainer) -> int:
     """The Trainer's `max_epochs` or -1, without the epoch that SWA adds for BatchNorm."""
     for averaging in lightnings_callbacks(trainer, "StochasticWeightAveraging"):
-        return averaging._max_epochs
+        return averaging.swa_end + 1
     return trainer.max_epochs or -1
 
 
 def wrapped_optimizers(trainer: Trainer) -> list[Any]:
     """The wrappers that `LightningModule.optimizers` hands out."""
-    return trainer.strategy._lightning_optimizers
+    wrappers = trainer.lightning_module.optimizers()
+    return wrappers if isinstance(wrappers, list) else [wrappers]
 
 
 def keep_groups_on_resume(finetuning: Callback) -> None:
     """Call this before its `on_fit_start`, which replaces an optimizer's groups by stored ones."""
+    names.FINETUNING.check(finetuning)
     vars(finetuning)["_restarting"] = False
 
 
@@ -136,8 +155,9 @@ def lr_attribute(finder: Any, module: LightningModule) -> str | None:
     """The name of the attribute in which the lr finder puts its result."""
     from lightning.pytorch.utilities.parsing import lightning_hasattr
 
-    names = [finder._attr_name] if finder._attr_name else ["lr", "learning_rate"]
-    return next((name for name in names if lightning_hasattr(module, name)), None)
+    given = names.LR_FINDER.read(finder)
+    choices = [given] if given else ["lr", "learning_rate"]
+    return next((name for name in choices if lightning_hasattr(module, name)), None)
 
 
 def tuned_value(module: LightningModule, name: str) -> Any:
@@ -150,14 +170,21 @@ def tuned_value(module: LightningModule, name: str) -> Any:
 def swept_lr(trainer: Trainer) -> float | None:
     """The lr that the lr finder has set, or None if it is not running."""
     for config in trainer.lr_scheduler_configs:
-        if is_lightnings(config.scheduler, "_ExponentialLR", "_LinearLR"):
-            return float(vars(config.scheduler)["_lr"][0])
+        if type(config.scheduler).__module__.endswith("tuner.lr_finder"):
+            return float(config.scheduler.get_last_lr()[0])
     return None
 
 
 def averages_weights(trainer: Trainer) -> bool:
     """Whether the strategy is post-local SGD, where each rank steps on its own gradients."""
-    return getattr(trainer.strategy, "_model_averaging_period", None) is not None
+    return names.SHARED_MUON.read(trainer.strategy) is not None
+
+
+def shards_state(trainer: Trainer) -> bool:
+    """Whether a checkpoint needs the other ranks, for their part of the weights or the state."""
+    sharding = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+    is_zero = any(hasattr(one, "consolidate_state_dict") for one in trainer.optimizers)
+    return is_zero or is_lightnings(trainer.strategy, *sharding)
 
 
 def before_loading(trainer: Trainer, action: Callable[[Any, bool | None], None]) -> None:
@@ -166,8 +193,8 @@ def before_loading(trainer: Trainer, action: Callable[[Any, bool | None], None])
     load = strategy.load_checkpoint
 
     def tell_and_load(path: Any, weights_only: bool | None = None) -> Checkpoint:
-        vars(strategy).pop("load_checkpoint", None)
         action(path, weights_only)
+        vars(strategy).pop("load_checkpoint", None)
         return load(path, weights_only=weights_only)
 
     vars(strategy)["load_checkpoint"] = tell_and_load
@@ -178,15 +205,19 @@ def as_the_module_sees(trainer: Trainer, module: LightningModule, batch: Any) ->
     stage = trainer.state.stage
     trainer.validating = True
     try:
-        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-        return module._apply_batch_transfer_handler(batch, module.device)
+        batch, data = trainer.precision_plugin.convert_input(batch), datamodule_of(trainer)
+        holder = (
+            data if data is not None and overrides(data, "on_before_batch_transfer") else module
+        )
+        batch = holder.on_before_batch_transfer(batch, 0)
+        return trainer.strategy.batch_to_device(batch, module.device)
     finally:
         trainer.state.stage = stage
 
 
 def loaded_checkpoint(trainer: Trainer) -> Checkpoint:
     """The checkpoint that is being restored, from its reading until training starts."""
-    return trainer._checkpoint_connector._loaded_checkpoint
+    return names.LOADED_CHECKPOINT.read(trainer) if trainer.ckpt_path else {}
 
 
 def loop_position(trainer: Trainer) -> LoopPosition:
@@ -214,7 +245,12 @@ def close_ended_epoch(checkpoint: Checkpoint) -> None:
 
 def checkpoint_without_barrier(trainer: Trainer, weights_only: bool = False) -> Checkpoint:
     """Build what `Trainer.save_checkpoint` would write, without waiting for the other ranks."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only=weights_only)
+    return names.SAVING_ALONE.read(trainer)(weights_only=weights_only)
+
+
+def wrap_async_writer(plugin: Any, wrap: Callable[[Any], Any]) -> None:
+    """Replace the CheckpointIO that an AsyncCheckpointIO runs in its thread."""
+    vars(plugin)["_checkpoint_io"] = wrap(names.ASYNC_WRITER.read(plugin))
 
 
 def spawns_all_ranks(launcher: Launcher) -> bool:
@@ -245,8 +281,19 @@ def adopt_ranks(launcher: Launcher) -> list[Popen]:
     return launcher.procs
 
 
-def only_on_the_class(method: Callable[..., Any]) -> Any:
+class only_on_the_class(classmethod):
     """A classmethod that raises an error on an instance, as `load_from_checkpoint` does."""
-    from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
-    return _restricted_classmethod(method)
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return super().__get__(None, owner)
+
+        @wraps(self.__func__)
+        def refuse(*_: Any, **__: Any) -> None:
+            name = f"{type(instance).__name__}.{self.__func__.__name__}"
+            raise TypeError(
+                f"The classmethod `{name}` cannot be called on an instance. Call it on the class, "
+                "and use the module that it returns"
+            )
+
+        return refuse

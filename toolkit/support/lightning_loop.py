@@ -5,13 +5,17 @@ hooks in some cases. Here a checkpoint's counters are first brought to one of tw
 epoch, or after a batch.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.trainer import call
+from lightning.pytorch import Trainer
+
+from toolkit.support.shadowing import shadowed
 
 Checkpoint = dict[str, Any]
+Stage = Literal["set up data", "loaders are ready", "start epoch", "start batches", "after batch"]
 
 
 class Position(NamedTuple):
@@ -21,6 +25,21 @@ class Position(NamedTuple):
     logged_steps: int  # Lightning's count for loggers, which lacks the last of those batches
     is_last_batch: bool = False
     has_validated: bool = False  # since that batch
+
+
+def around(
+    trainer: Trainer, stage: Stage, wrapper: Callable[..., None]
+) -> AbstractContextManager[None]:
+    """For a while, let `wrapper` run a stage of the loop. It gets Lightning's own function."""
+    loop = trainer.fit_loop
+    owner, name = {
+        "set up data": (loop, "setup_data"),  # at the start, and before each epoch for a reload
+        "loaders are ready": (loop, "_load_combined_loader_states"),  # and not yet started
+        "start epoch": (loop, "on_advance_start"),  # up to its hooks
+        "start batches": (loop.epoch_loop, "on_run_start"),  # it takes the fetcher
+        "after batch": (loop.epoch_loop, "on_advance_end"),  # after its hooks; it may validate
+    }[stage]
+    return shadowed(owner, name, partial(wrapper, getattr(owner, name)))
 
 
 def after_this_batch(trainer: Trainer) -> Position:
@@ -36,13 +55,13 @@ def before_the_next_epoch(trainer: Trainer) -> Position:
     return Position(epochs, False, 0, trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def is_accumulating(trainer: Trainer) -> bool:
-    return trainer.fit_loop._should_accumulate()
-
-
 def was_cut_short(trainer: Trainer) -> bool:
     """Whether a limit has stopped the run in mid-epoch, when `on_train_epoch_end` runs too."""
-    stops = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+    has_trained_enough = trainer.global_step >= (trainer.min_steps or 0) and (
+        trainer.current_epoch >= (trainer.min_epochs or 0)
+    )
+    is_told_to = trainer.should_stop and has_trained_enough
+    stops = is_told_to or 0 <= trainer.max_steps <= trainer.global_step
     return stops and not trainer.is_last_batch
 
 
@@ -60,8 +79,9 @@ def stored_position(checkpoint: Checkpoint) -> Position:
     return Position(epoch, True, done, logged_steps, batches["is_last_batch"], has_validated)
 
 
-def has_loader_states(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader"))
+def take_loader_states(checkpoint: Checkpoint) -> list[Any]:
+    """Remove the states of rank 0's loaders, which Lightning would load on every rank."""
+    return checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
 
 
 def store_position(checkpoint: Checkpoint, position: Position) -> None:
@@ -77,61 +97,40 @@ def store_position(checkpoint: Checkpoint, position: Position) -> None:
     batches["current"] = dict.fromkeys(batches["current"], position.batches)
     batches["is_last_batch"] = False
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = position.logged_steps
-    if not position.batches:  # an exhausted loader would give the next epoch nothing
-        loop["state_dict"].pop("combined_loader", None)
 
 
-def before_the_first_epoch(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Run `action` after all `on_train_start` hooks, and then an ordinary epoch."""
+@contextmanager
+def as_in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    progress = trainer.fit_loop.epoch_progress.current
+    present, progress.completed = progress.completed, epoch
+    try:
+        yield
+    finally:
+        progress.completed = present
+
+
+def forget_the_resume(trainer: Trainer, position: Position) -> None:
+    """Make the loop start the position's epoch as it would any other."""
     loop = trainer.fit_loop
-
-    def start_epoch() -> None:
-        del vars(loop)["on_advance_start"]
-        _forget_the_resume(loop, loop.epoch_loop, loop.epoch_loop.val_loop)
-        if every := vars(trainer)["reload_dataloaders_every_n_epochs"]:
-            loop._last_train_dl_reload_epoch = (trainer.current_epoch - 1) // every * every
-        action()
-        loop.on_advance_start()
-
-    vars(loop)["on_advance_start"] = start_epoch
+    for part in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+        part.on_iteration_done()
+    for counts in (loop.epoch_progress.total, loop.epoch_progress.current):
+        vars(counts).update(ready=position.epoch, started=position.epoch)
 
 
-def before_the_first_batch(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Run `action` in place of Lightning's own return to the middle of an epoch."""
+def count_batches(trainer: Trainer, position: Position) -> None:
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    progress.current.increment_by(position.batches)
+    progress.is_last_batch = position.is_last_batch
+
+
+def go_on_after(trainer: Trainer, position: Position, fetcher: Any) -> None:
+    """Do what follows the position's batch, which is a validation if one is due."""
     loop = trainer.fit_loop.epoch_loop
-
-    def reset() -> None:
-        del vars(loop)["reset"]
-        _forget_the_resume(loop, loop.val_loop)
-        action()
-
-    vars(loop)["reset"] = reset
-
-
-def _forget_the_resume(*loops: Any) -> None:
-    for loop in loops:
-        loop.on_iteration_done()
-
-
-def go_on_after(trainer: Trainer, position: Position) -> None:
-    """Do what follows that batch, which is a validation if one is due."""
-    loop, fetcher = trainer.fit_loop.epoch_loop, vars(trainer.fit_loop)["_data_fetcher"]
-    loop.batch_progress.current.reset()
-    loop.batch_progress.current.increment_by(position.batches)
-    loop.batch_progress.is_last_batch = position.is_last_batch
-    if position.batches:
-        loop._skip_next_val = position.has_validated
+    if position.has_validated:
+        loop._batches_that_stepped += 1
+    else:
         loop.on_advance_end(fetcher)
-
-
-def run_epoch_start_hooks(trainer: Trainer, callbacks: Iterable[Callback]) -> None:
-    """Call `on_train_epoch_start` on these callbacks, and then on the module."""
-    module, hook = trainer.lightning_module, "on_train_epoch_start"
-    outer, module._current_fx_name = module._current_fx_name, hook  # which `self.log` asks for
-    for callback in callbacks:
-        callback.on_train_epoch_start(trainer, module)
-    module._current_fx_name = outer
-    call._call_lightning_module_hook(trainer, hook)
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:
@@ -140,23 +139,18 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
-def on_new_loaders(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Run `action` whenever the loop has set its loaders up, and has not yet started them."""
-    loop = trainer.fit_loop
-
-    def load_states() -> None:
-        type(loop)._load_combined_loader_states(loop)
-        action()
-
-    vars(loop)["_load_combined_loader_states"] = load_states
+def validation_epoch(trainer: Trainer) -> float:
+    """The epoch in which the validation's loaders were made, as their next reload counts it."""
+    return trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
 
 
-def restart_loaders(trainer: Trainer) -> None:
-    iter(vars(trainer.fit_loop)["_data_fetcher"])
-
-
-def leave_the_loop(trainer: Trainer) -> None:
-    """Take back whatever this module has put there."""
-    for name in ("on_advance_start", "_load_combined_loader_states"):
-        vars(trainer.fit_loop).pop(name, None)
-    vars(trainer.fit_loop.epoch_loop).pop("reset", None)
+def set_validation_up(trainer: Trainer, epoch: float) -> None:
+    """Make the validation's loaders, as a run that made them in `epoch` would have them."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    trainer.validating = True
+    with as_in_epoch(trainer, int(max(epoch, 0))):
+        if vars(trainer)["reload_dataloaders_every_n_epochs"]:
+            loop._last_val_dl_reload_epoch = float("-inf")
+        loop.setup_data()
+    loop._last_val_dl_reload_epoch = epoch
+    trainer.training = True

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from numbers import Integral
 from typing import Any
 
 from torch.utils.data import (
@@ -39,6 +40,18 @@ def with_indices(loader: DataLoader, indices: Sequence[int], batch_size: int) ->
         multiprocessing_context=loader.multiprocessing_context,
         persistent_workers=loader.persistent_workers,
     )
+
+
+def batch_size_of(loader: object) -> int | None:
+    for holder in (loader, getattr(loader, "batch_sampler", None)):
+        if isinstance(size := getattr(holder, "batch_size", None), Integral) and size:
+            return int(size)
+    return None
+
+
+def iterates_as_torchs(loader: object) -> bool:
+    """Whether it is a DataLoader whose class has left the iteration to torch."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
 
 
 def stop_workers(loader: DataLoader) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,28 +11,30 @@ import torch
 
 RandomState = dict[str, Any]  # by the generator's name
 _GLOBAL: dict[str, Any] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
-_KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 class Generators:
     """The global random generators of torch, Python and NumPy, and any others given.
 
     Args:
-        holders: Objects whose attributes may be generators of their own.
+        own: Other generators, by name.
         device: A GPU, whose global generator then counts too.
     """
 
-    def __init__(self, holders: Iterable[object] = (), device: torch.device | None = None) -> None:
-        self._own: dict[str, Any] = {}
-        for holder in holders:
-            for name, value in getattr(holder, "__dict__", {}).items():
-                if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom):
-                    self._own[f"{len(self._own)} {name} {type(value).__name__}"] = value
+    def __init__(
+        self, own: Mapping[str, Any] | None = None, device: torch.device | None = None
+    ) -> None:
+        self._own = dict(own or {})
         if device is not None and device.type in ("cuda", "mps", "xpu"):
             self._own[device.type] = device
 
     def state(self) -> RandomState:
         return {name: _get(generator) for name, generator in (_GLOBAL | self._own).items()}
+
+    def moved_since(self, earlier: RandomState) -> RandomState:
+        """The part of an earlier state whose generators have been drawn from since."""
+        now = self.state()
+        return {name: state for name, state in earlier.items() if not _is_same(state, now[name])}
 
     def restore(self, state: RandomState) -> None:
         """Restore the generators. One that `state` has no entry for stays as it is."""
@@ -54,6 +56,12 @@ class Generators:
 def as_text(value: Any) -> str:
     """The states as JSON: torch's safe loader takes neither NumPy's arrays nor its numbers."""
     return json.dumps(value, default=lambda array: array.tolist(), separators=(",", ":"))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        return all(map(_is_same, first.values(), second.values()))
+    return first.tobytes() == second.tobytes() if isinstance(first, np.ndarray) else first == second
 
 
 def _get(generator: Any) -> Any:

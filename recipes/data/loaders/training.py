@@ -59,6 +59,8 @@ class TrainingBatches:
     targets_of: Callable[[Tensor], list[Tensor]] | None = None
     seconds_spent: float = 0.0
 
+    follows_the_trainer = True  # so an exact resume only has to set the batch's number
+
     def __len__(self) -> int:
         return len(self.images) // (self.batch_size * self.trainer.world_size)
 

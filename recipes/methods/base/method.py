@@ -254,6 +254,10 @@ class Method(EncoderModule):
     def online_probe(self) -> Any:
         return self.classifier if self.probe else None
 
+    def get_classifier(self) -> nn.Module | None:
+        """Name the head for Muon, as timm's models do. A projector's last layer is none."""
+        return self.classifier if self.supervised else None
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimization = replace(self.optimization, rules=[*self.rules(), *self.optimization.rules])
         if self.probe_lr is not None and self.online_probe:

@@ -33,6 +33,8 @@ class FitStart(Callback):
         if method is not self._method:  # the Trainer has gone on to another module
             return
         method.check_can_train()
+        if method.optimization is None and (method.layer_decay or method.probe_lr):
+            raise BadValue("layer_decay and probe_lr would have no effect without an optimization")
         data, learnt = method.data, UNKNOWN  # we cannot list the images of another pipeline
         if isinstance(data, ImageData):
             _check_trainer(trainer, len(data.training_images) // data.batch_size)

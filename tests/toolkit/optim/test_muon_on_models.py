@@ -17,6 +17,7 @@ from tests.optimizer_cases import assert_same, parameters, take_steps
 from tests.reference import optimizers as reference
 from toolkit import Optimization, OptimizerMixin, Rule, param_groups
 from toolkit.optim import Muon
+from toolkit.support.group_roles import roles_in
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = SIZES | {"intermediate_size": 24, "num_key_value_heads": 2}
@@ -76,7 +77,8 @@ def test_language_models_reach_the_references_weights(family, tied):
 
 def roles(model, *rules):
     groups = param_groups(model, rules)
-    return {name: role for group in groups for name, role in group.get("roles", {}).items()}
+    names = {param: name for name, param in model.named_parameters()}
+    return {names[param]: role for group in groups for param, role in roles_in(group).items()}
 
 
 def layers(**modules):

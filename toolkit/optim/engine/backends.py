@@ -50,6 +50,14 @@ def check_backend(backend: str) -> None:
         raise BadValue(f"backend must be one of {get_args(Backend)}, got {backend!r}")
 
 
+def backend_for(backend: Backend, foreach: bool | None) -> Backend:
+    """The backend that our own argument and torch's `foreach` ask for together."""
+    check_backend(backend)
+    if backend == ("fused" if foreach else "foreach") and foreach is not None:
+        raise BadValue(f"foreach={foreach} contradicts backend={backend!r}")
+    return "foreach" if foreach else backend
+
+
 def choose_kernel(batch: Batch, backend: Backend, rule: str | None) -> Kernel | None:
     """Choose the fused kernel for a batch, or None for the foreach update."""
     if backend == "foreach":

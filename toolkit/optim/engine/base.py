@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from toolkit.errors import BadValue
-from toolkit.optim.engine import loading
-from toolkit.optim.engine.backends import Backend, Kernel, check_backend, choose_kernel
+from toolkit.optim.engine import loading, originals
+from toolkit.optim.engine.backends import Backend, Kernel, backend_for, choose_kernel
 from toolkit.optim.engine.batch import Batch, State, StateLayout, split_group
-from toolkit.optim.engine.checks import Group, check_non_negative
+from toolkit.optim.engine.checks import Group, check_non_negative, check_not_captured
 from toolkit.optim.engine.fused import FusedUpdate, Operands
 from toolkit.optim.engine.plan import Plan
 from toolkit.optim.engine.sharding import run_across_shards
@@ -38,6 +38,7 @@ class MultiTensorOptimizer(Optimizer):
     _counters: ClassVar[dict[str, Any]] = {}
     _writes_gradients: ClassVar[bool] = False
     _plan: Plan | None = None
+    foreach: bool | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -45,10 +46,19 @@ class MultiTensorOptimizer(Optimizer):
             # An inherited kernel would go on running the parent's rule.
             cls._kernel = MultiTensorOptimizer._kernel  # type: ignore[method-assign]
 
-    def __init__(self, params: ParamsT, defaults: Group, backend: Backend = "auto") -> None:
-        check_backend(backend)
-        self._check(defaults)
-        self.backend = backend
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        backend: Backend = "auto",
+        maximize: bool = False,
+        foreach: bool | None = None,
+    ) -> None:
+        self.backend, self.foreach = backend_for(backend, foreach), foreach
+        if maximize:  # only then, as a distributed checkpoint must have every key of a group
+            defaults = defaults | {"maximize": True}
+        if defaults.get("lr") is not None:  # or else each group brings its own
+            self._check(defaults)
         self._ratios: list[tuple[list[Tensor], Tensor]] = []
         super().__init__(params, defaults)
 
@@ -109,6 +119,7 @@ class MultiTensorOptimizer(Optimizer):
     @torch._disable_dynamo  # a trace would lose the tensors that kernels know only by address
     def _update(self) -> None:
         # Every check comes before the first weight changes.
+        check_not_captured()
         for group in self.param_groups:
             self._check(group)
         plan = self._plan
@@ -124,12 +135,17 @@ class MultiTensorOptimizer(Optimizer):
         self._ratios = [(u.params, u.ratios) for u in plan.updates if u.ratios is not None]
 
     def _kernel_settings(self) -> list[Any]:
-        return [self.backend, *((self._kernel(g), g.get("kahan")) for g in self.param_groups)]
+        of_groups = (
+            (self._kernel(g), g.get("kahan"), g.get("maximize")) for g in self.param_groups
+        )
+        return [self.backend, *of_groups]
 
     def _plan_and_update(self, kernel_for: Callable[[Batch], Kernel | None]) -> None:
         """Look at every tensor afresh. If all of them suit a kernel as they are, keep the plan."""
         self._plan = None
         batches = [batch for group in self.param_groups for batch in self._batches(group)]
+        if self.foreach is False:
+            batches = [one for batch in batches for one in batch.one_by_one()]
         by_kernel = defaultdict(list)
         for batch in batches:
             batch.kahan &= not self._writes_gradients
@@ -173,7 +189,7 @@ class MultiTensorOptimizer(Optimizer):
         states: dict[Tensor, State] = {}
 
         def take_state(_: Optimizer, saved: loading.StateDict) -> loading.StateDict:
-            saved = loading.align(saved, self.param_groups)
+            saved = loading.align(self._in_own_words(saved), self.param_groups)
             for group in saved["param_groups"]:
                 self._check(group)
             for param, group, state in loading.saved_states(saved, self.param_groups):
@@ -190,5 +206,10 @@ class MultiTensorOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    def _in_own_words(self, saved: loading.StateDict) -> loading.StateDict:
+        """A state dict with our names for its settings, if one of `traits.originals` wrote it."""
+        return originals.translated(saved, self.traits.originals, self.defaults)
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"backend": self.backend, "_ratios": []}
+        own = {"backend": self.backend, "foreach": self.foreach, "_ratios": []}
+        return super().__getstate__() | own

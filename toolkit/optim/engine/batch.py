@@ -71,6 +71,8 @@ class Batch:
         self.device, self.dtype = self.weights[0].device, self.weights[0].dtype
         self._strides = list(map(Tensor.stride, self.weights))
         self.grads = self._conform(self._own_grads, self._own_grads[0].dtype, "gradient")
+        if group.get("maximize"):
+            self.grads = list(torch._foreach_neg(self.grads))
         self.kahan = bool(group.get("kahan", True)) and is_half(self.dtype)
         self.states: list[State] = []
         self.buffers: list[list[Tensor]] = []
@@ -85,6 +87,9 @@ class Batch:
         return all(map(is_, self.weights, self.params)) and all(
             map(is_, self.grads, self._own_grads)
         )
+
+    def one_by_one(self) -> list["Batch"]:
+        return [Batch(self.group, [param], self.shards) for param in self.params]
 
     def attach_state(
         self, state: Mapping[Tensor, State], names: Sequence[str], counters: State
@@ -101,6 +106,8 @@ class Batch:
     def commit(self, gradients: bool) -> None:
         """Finish a write to the weights, or to the gradients."""
         targets = self._own_grads if gradients else self._own_weights
+        if gradients and self.group.get("maximize"):
+            torch._foreach_neg_(self.grads)
         for target, written in zip(targets, self.grads if gradients else self.weights, strict=True):
             if target is not written:
                 target.copy_(written)

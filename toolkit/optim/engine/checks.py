@@ -11,7 +11,7 @@ from toolkit.errors import BadValue, Unsupported
 Group = dict[str, Any]
 
 # Other optimizers' switches, which arrive in hand-written groups and foreign state dicts.
-_UNSUPPORTED = ("maximize", "dampening", "amsgrad", "centered", "trust_clip", "backend")
+_UNSUPPORTED = ("dampening", "amsgrad", "centered", "trust_clip", "backend", "differentiable")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -26,14 +26,26 @@ def check_fraction(name: str, value: float) -> None:
         raise BadValue(f"{name} must be in [0, 1), got {value}")
 
 
+def betas_of(group: Group) -> tuple[float, float]:
+    """A group's betas as numbers. As in torch, they may be tensors."""
+    first, second = group["betas"]
+    return float(first), float(second)
+
+
 def check_betas(group: Group) -> None:
     if len(group["betas"]) != 2:
         raise BadValue(f"betas must be two numbers, got {group['betas']}")
+    if any(isinstance(beta, Tensor) and beta.numel() != 1 for beta in group["betas"]):
+        raise BadValue("a tensor among the betas must have one element")
     for index, beta in enumerate(group["betas"]):
         check_fraction(f"betas[{index}]", beta)
 
 
 def check_common(group: Group) -> None:
+    if group["lr"] is None:
+        raise BadValue("there is no lr: give one to the optimizer, or in each of its groups")
+    if isinstance(group["lr"], Tensor) and group["lr"].numel() != 1:
+        raise BadValue("a tensor lr must have one element")
     check_non_negative(group, "lr", "weight_decay", "eps")
     for name in _UNSUPPORTED:
         if group.get(name):
@@ -46,10 +58,23 @@ def check_gradient(param: Tensor, grad: Tensor, group: Group) -> None:
             f"{describe(param, group)} has a sparse gradient; only dense ones are supported "
             "(build the layer with sparse=False)"
         )
+    if param.is_complex():
+        raise Unsupported(
+            f"{describe(param, group)} is {param.dtype}, and complex weights are not supported: "
+            "give it one of torch's optimizers, as Rule(..., optimizer=...) does"
+        )
     if param.dtype not in _DTYPES or grad.dtype not in _DTYPES:
         raise Unsupported(
             f"{describe(param, group)} is {param.dtype} with a {grad.dtype} gradient; "
             "only real floating-point types of 16 bits or more are supported"
+        )
+
+
+def check_not_captured() -> None:
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise Unsupported(
+            "this optimizer is not capturable: a CUDA graph would freeze its lr and its count of "
+            "steps. Capture the forward and backward passes, and step outside the graph"
         )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from toolkit.optim.engine.batch import Batch, is_half, state_dtype
-from toolkit.optim.engine.checks import Group
+from toolkit.optim.engine.checks import Group, betas_of
 from toolkit.support.devices import constant
 from toolkit.support.workspace import Workspace
 
@@ -60,7 +60,7 @@ def device_column(batch: Batch, name: str) -> Tensor:
 
 def adam_moments_(batch: Batch, grads: list[Tensor], v_debias: list[float]) -> list[Tensor]:
     """Move Adam's m and v, and return √v̂ + ε."""
-    (m, v), (beta1, beta2) = batch.buffers, batch.group["betas"]
+    (m, v), (beta1, beta2) = batch.buffers, betas_of(batch.group)
     torch._foreach_mul_(m, beta1)
     torch._foreach_add_(m, grads, alpha=1 - beta1)
     torch._foreach_mul_(v, beta2)

@@ -48,7 +48,9 @@ def align(saved: StateDict, groups: Sequence[Group]) -> StateDict:
     old, new = (
         [group.get("param_names") for group in side] for side in (saved["param_groups"], groups)
     )
-    if old != new and set(parameter_names(saved["param_groups"])) == set(parameter_names(groups)):
+    are_named = None not in old and None not in new
+    old_names, new_names = (set(parameter_names(side)) for side in (saved["param_groups"], groups))
+    if old != new and are_named and old_names == new_names:
         warnings.warn(
             "the parameters are grouped differently than when the optimizer was saved: "
             "their state is matched by name, and the groups keep their present settings",
@@ -58,6 +60,11 @@ def align(saved: StateDict, groups: Sequence[Group]) -> StateDict:
     had, has = (
         [len(group["params"]) for group in side] for side in (saved["param_groups"], groups)
     )
+    if len(had) != len(has):
+        raise BadValue(
+            f"the saved state has a different number of parameter groups: {len(had)}, where the "
+            f"optimizer has {len(has)}"
+        )
     if had != has:
         raise BadValue(f"the saved groups hold {had} parameters, but the optimizer's hold {has}")
     merged = [{**group, **kept} for group, kept in zip(groups, saved["param_groups"], strict=True)]

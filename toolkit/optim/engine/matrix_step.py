@@ -63,6 +63,7 @@ def _step_whole_(weights: list[Weight], ranks: Any) -> None:
 def _step_shards_(weights: list[Weight]) -> None:
     params = [weight.param for weight in weights]
     mixes = [torch.lerp(w.grad, w.momentum, w.iteration.momentum_weight) for w in weights]
+    mixes = [sharding.for_group(mix, weights[0].shards[0]) for mix in mixes]
     outlines = [torch.empty(param.shape, device="meta") for param in params]
     matrices = list(map(Weight.matrices, weights, outlines, outlines))
     if len(weights[0].shards) == 1:
@@ -75,7 +76,8 @@ def _step_shards_(weights: list[Weight]) -> None:
             _orthogonalise_([(weight, whole)])
             mixes[place] = sharding.own_shard(whole, weight.param)
     sizes = [weight.step_size(some[0]) for weight, some in zip(weights, matrices, strict=True)]
-    _add_([weight.values for weight in weights], mixes, sizes)
+    values = [weight.values for weight in weights]
+    _add_(values, [mix.to(own.device) for mix, own in zip(mixes, values, strict=True)], sizes)
 
 
 def _orthogonalise_(mixes: list[tuple[Weight, Tensor]]) -> None:

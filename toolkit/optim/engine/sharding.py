@@ -53,6 +53,12 @@ def own_shard(whole: Tensor, param: Any) -> Tensor:
     return local(distribute_tensor(shaped, param.device_mesh, param.placements, src_data_rank=None))
 
 
+def for_group(tensor: Tensor, group: Any) -> Tensor:
+    """Move a tensor to a device that a process group serves, as NCCL takes no offloaded one."""
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return tensor if tensor.device.type in served else tensor.to(served[0])
+
+
 def run_across_shards(updates: Sequence[tuple[Iterator[Tensor], tuple[Any, ...] | None]]) -> None:
     """Run each update to its end. Sharded ones pause at their sums, until all can be added up."""
     waiting = defaultdict(list)
@@ -72,6 +78,6 @@ def _add_across_shards(sums: Sequence[Tensor], groups: tuple[Any, ...]) -> None:
     """Turn sums over shards into sums over whole tensors, in place, in one collective a group."""
     flat = torch.cat([part.flatten() for part in sums])
     for group in groups:
-        dist.all_reduce(flat, group=group)
+        dist.all_reduce(flat := for_group(flat, group), group=group)
     for part, total in zip(sums, flat.split([part.numel() for part in sums]), strict=True):
         part.copy_(total.view_as(part))

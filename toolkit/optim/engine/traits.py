@@ -14,12 +14,14 @@ class Original:
         implies: Our settings under which the state means the same.
         renamed: Our names for its settings.
         when: Values that its settings must have.
+        adapts_what_it_decays: It gives a trust ratio to groups with decay or `always_adapt` only.
     """
 
     marks: tuple[str, ...]
     implies: Mapping[str, Any] = field(default_factory=dict)
     renamed: Mapping[str, str] = field(default_factory=dict)
     when: Mapping[str, Any] = field(default_factory=dict)
+    adapts_what_it_decays: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,7 @@ class Traits:
         group_options: Settings that a group may have, and the constructor has not.
         settings: The settings kept outside the groups. A resume reports changes to them.
         exclusion: Whether the user has told it to exclude biases and norms by itself, or not to.
-        originals: The first whose marks a plain checkpoint has is taken to have written it.
+        originals: The first whose marks a state dict has is taken to have written it.
     """
 
     adapts: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule
@@ -17,11 +18,11 @@ from toolkit.optimization.build.combined import Combined
 from toolkit.optimization.build.inspection import (
     algorithm,
     defaults,
-    is_zero,
     traits,
     wrapper_chain,
 )
 from toolkit.rules import Rule, decide
+from toolkit.rules.exclusion import excluded_parameters
 from toolkit.rules.grouping import Group, Settings, apply_lr_scale, gather
 from toolkit.rules.matching import Names, as_list, matching
 from toolkit.rules.names import parameter_names
@@ -38,8 +39,11 @@ IDENTITY = ("params", "param_names", "name", "roles", CONFIGURED)
 class Assembly:
     """An optimizer, and what the rules say of each of its parameters."""
 
-    def __init__(self, optimization: Optimization, module: LightningModule) -> None:
+    def __init__(
+        self, optimization: Optimization, module: LightningModule, excludes_marked: bool
+    ) -> None:
         self.optimization, self.module = optimization, module
+        self.excludes_marked = excludes_marked
         self.names = _chosen(optimization, module)
         self.settings = self._decide(self.names, optimization.rules)
 
@@ -79,7 +83,7 @@ class Assembly:
     def finalize_group(self, group: Group, part: Optimizer) -> None:
         """Finish a group that `part` has taken, and note how it is configured."""
         group.update({key: unpacked(value) for key, value in group.items()})
-        group.pop("roles", None)  # Muon has read them, and a sharded checkpoint may lack the key
+        group.pop("roles", None)  # Muon has read them
         apply_lr_scale(group)
         if (lr := group.get("lr")) is not None:
             group["lr"] = lr.clone() if isinstance(lr, Tensor) else float(lr)
@@ -95,14 +99,12 @@ class Assembly:
         group[CONFIGURED] = {"optimizer": algorithm(part), **plain_settings(group)}
 
     def _decide(self, names: Names, rules: Iterable[Rule]) -> dict[nn.Parameter, Settings]:
-        settings = decide(self.module, names, rules, self.optimization.exclude_bias_and_norm)
+        excludes = self.optimization.exclude_bias_and_norm
+        excluded = excluded_parameters(self.module, self.excludes_marked) if excludes else set()
+        settings = decide(self.module, names, rules, excluded)
         for param, chosen in settings.items():
-            factory = chosen.optimizer or self.optimization.optimizer
-            # ZeRO shards a group without its names, so there each role gets a group of its own.
-            if chosen.role and is_zero(getattr(factory, "func", factory)):
-                settings[param] = chosen.after(
-                    {"name": f"{chosen.name}_{chosen.role}" if chosen.name else chosen.role}
-                )
+            if chosen.role == "last_layer":  # whose stored form only a plain loop needs
+                settings[param] = replace(chosen, role="head")
         return settings
 
     def _build(self, groups: list[Group]) -> Optimizer:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from toolkit.errors import BadValue
-from toolkit.optim import Traits
+from toolkit.optim import MultiTensorOptimizer, Traits
 
 _LAYERWISE = re.compile(r"lars|larc|lamb", re.IGNORECASE)
 _WHOLE_TENSORS = re.compile(
@@ -58,7 +58,8 @@ def group_options(optimizer: Optimizer) -> set[str]:
     """The settings that may differ between its groups."""
     known = set(getattr(optimizer, "defaults", ()))
     if hasattr(optimizer, "traits"):
-        return known | set(optimizer.traits.group_options)
+        shared = {"maximize"} if isinstance(optimizer, MultiTensorOptimizer) else set()
+        return known | shared | set(optimizer.traits.group_options)
     return known - _FOR_ALL_GROUPS | _ONLY_IN_GROUPS.get(type(optimizer).__module__, set())
 
 

@@ -42,12 +42,9 @@ class SharedMuon(Helper):
         model: Any = trainer.model
         # ZeRO has given each rank other parameters already.
         chains = [chain for chain in map(wrapper_chain, parts) if not any(map(is_zero, chain))]
-        are_equal = not (model.parameters_to_ignore or averages_weights(trainer))
-        self.muons = [
-            inner
-            for *_, inner in chains
-            if are_equal and isinstance(inner, Muon) and inner.process_group is None
-        ]
+        muons = [one for *_, one in chains if isinstance(one, Muon) and one.process_group is None]
+        are_equal = muons and not (model.parameters_to_ignore or averages_weights(trainer))
+        self.muons = muons if are_equal else []
         for muon in self.muons:
             muon.process_group = model.process_group
 

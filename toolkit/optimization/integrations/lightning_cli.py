@@ -28,6 +28,17 @@ def reapply_cli_overrides(module: LightningModule) -> None:
         lightning_arguments.set_hyperparameter(module, "optimization", new)
 
 
+def check_scheduler_option(module: LightningModule) -> None:
+    """Refuse `--lr_scheduler`, which a LightningCLI drops unless it has an `--optimizer` too."""
+    if (cli := _command_line(module.trainer)) is None or cli.config.get("optimizer"):
+        return
+    if lightning_arguments.has_unlinked_scheduler(cli):
+        raise BadValue(
+            f"--lr_scheduler would have no effect on {type(module).__name__}, whose Optimization "
+            "has the schedule. Give the scheduler there, as --model.optimization.schedule does"
+        )
+
+
 def check_within_reach(module: LightningModule) -> None:
     trainer = module.trainer
     is_spawned = internals.spawns_all_ranks(trainer.strategy.launcher)

@@ -13,6 +13,11 @@ from toolkit.support import lightning_internals as internals
 WATCHED = "layerwise_watched_lr"  # on a module: the attribute's name, and its value before
 
 
+def follows_a_finder(module: LightningModule) -> bool:
+    finders = internals.lightnings_callbacks(module.trainer, "LearningRateFinder")
+    return bool(finders) or WATCHED in vars(module)
+
+
 class FoundLr(Helper):
     """Takes the lr finder's result, or the user's later value for it, as the peak lr."""
 

@@ -2,35 +2,36 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from toolkit.optimization.helper import Helper
 from toolkit.support.devices import local_shard
-from toolkit.support.lightning_internals import callbacks_of, wrapped_optimizers
-from toolkit.support.lightning_loop import run_epoch_start_hooks
+from toolkit.support.lightning_internals import callbacks_of, set_callbacks, wrapped_optimizers
+from toolkit.support.shadowing import do_nothing, shadowed
 
 
-def repeat_epoch_start(trainer: Trainer) -> None:
-    """Run the epoch's start hooks again, without changing what the checkpoint holds.
+@contextmanager
+def once_more(trainer: Trainer, caller: Callback) -> Iterator[None]:
+    """Let the epoch's start hooks run again, without changing what the checkpoint holds.
 
     So weights and optimizers stay as they were loaded, and a callback with a state is left out.
     """
-    callbacks = [
-        c for c in callbacks_of(trainer) if not isinstance(c, Helper) and not c.state_dict()
-    ]
+    callbacks = callbacks_of(trainer)
+    stateless = [c for c in callbacks if not isinstance(c, Helper) and not c.state_dict()]
     with ExitStack() as stack:
+        stack.callback(set_callbacks, trainer, callbacks)
+        set_callbacks(trainer, [caller, *stateless])
         stack.enter_context(_keeping_the_weights(trainer.lightning_module))
-        stack.enter_context(patch.object(trainer.strategy, "setup_optimizers", _do_nothing))
+        stack.enter_context(shadowed(trainer.strategy, "setup_optimizers", do_nothing))
         for optimizer in trainer.optimizers:
             stack.enter_context(_keeping_the_settings(optimizer))
         for optimizer in (*trainer.optimizers, *wrapped_optimizers(trainer)):
-            stack.enter_context(patch.object(optimizer, "add_param_group", _do_nothing))
-        run_epoch_start_hooks(trainer, callbacks)
+            stack.enter_context(shadowed(optimizer, "add_param_group", do_nothing))
+        yield
 
 
 @contextmanager
@@ -57,7 +58,3 @@ def _keeping_the_settings(optimizer: Optimizer) -> Iterator[None]:
     yield
     for group, kept in settings:
         group.update(kept)
-
-
-def _do_nothing(*_: object, **__: object) -> None:
-    pass

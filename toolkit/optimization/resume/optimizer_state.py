@@ -13,34 +13,51 @@ from toolkit.optim.engine.loading import StateDict, regroup
 from toolkit.optimization.build.assembly import CONFIGURED, IDENTITY
 from toolkit.optimization.build.combined import ADDED
 from toolkit.optimization.build.inspection import traits
-from toolkit.optimization.helper import Helper
+from toolkit.optimization.helper import Helper, active_helpers
 from toolkit.optimization.integrations.finetuning import AddedGroups
 from toolkit.optimization.resume.changed_settings import Changes
+from toolkit.optimization.resume.marks import EXCLUDES_MARKED, excludes_marked, follow
 from toolkit.optimization.resume.plain_checkpoint import PlainCheckpoint
-from toolkit.optimization.resume.sharded_state import announce_state
+from toolkit.optimization.resume.sharded_state import announce_state, stored_entries
+from toolkit.rules.exclusion import excluded_parameters
 from toolkit.rules.grouping import Group
-from toolkit.support.lightning_internals import before_loading, is_lightnings, loaded_checkpoint
+from toolkit.support.lightning_internals import (
+    before_loading,
+    is_lightnings,
+    loaded_checkpoint,
+    wrapped_optimizers,
+)
 
 
 class Resume(Helper):
-    """Replaces the optimizer's `load_state_dict`. Without the mixin, it also migrates."""
+    """Loads the optimizer's state. Without the mixin, it also migrates the checkpoint.
+
+    It replaces `load_state_dict` and `add_param_group`, whose hooks are unreliable or absent, on
+    the one optimizer and not on its class.
+    """
 
     def __init__(self, added: AddedGroups, plain: PlainCheckpoint) -> None:
         self.added, self.plain, self.assembly = added, plain, added.assembly
         self.optimizer = self.assembly.optimizer
         self._load = self.optimizer.load_state_dict
+        self._methods = {"add_param_group": added.add, "load_state_dict": self.load_state_dict}
+        vars(self.optimizer).update(self._methods)
         if checkpoint := loaded_checkpoint(added.trainer):
             self.on_load_checkpoint(added.trainer, self.assembly.module, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if is_lightnings(trainer.strategy, "ModelParallelStrategy"):
+        for wrapper in wrapped_optimizers(trainer):  # which inherit the class's own methods
+            if wrapper.optimizer is self.optimizer:
+                vars(wrapper).update(self._methods)
+        is_sharded = is_lightnings(trainer.strategy, "ModelParallelStrategy")
+        if is_sharded and self.plain.index == 0:
             before_loading(trainer, self._before_sharded_loading)
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: Checkpoint) -> None:
         migrate(checkpoint, str(trainer.ckpt_path), MIGRATIONS)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: Checkpoint) -> None:
-        checkpoint[FORMAT_KEY] = FORMAT
+        checkpoint[FORMAT_KEY], checkpoint[EXCLUDES_MARKED] = FORMAT, self.assembly.excludes_marked
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         self._check_count()
@@ -63,8 +80,20 @@ class Resume(Helper):
         changes.log()
 
     def _before_sharded_loading(self, path: str | Path, weights_only: bool | None) -> None:
-        if not self.finished:
-            announce_state(self.assembly, Path(path), weights_only)
+        """Fit the optimizers to the file, as this strategy has made them before it reads one."""
+        if self.finished:
+            return
+        trainer, module = self.added.trainer, self.assembly.module
+        if excluded_parameters(module) != excluded_parameters(module, exclude_marked=False):
+            follow(module, stored_entries(Path(path), weights_only))
+        if excludes_marked(module) != self.assembly.excludes_marked:
+            earlier = active_helpers(trainer, Helper)
+            trainer.strategy.setup_optimizers(trainer)
+            for helper in active_helpers(trainer, Helper):
+                if helper not in earlier:
+                    helper.on_fit_start(trainer, module)
+        for resume in active_helpers(trainer, Resume):
+            announce_state(resume.assembly, Path(path), weights_only)
 
     def _check_count(self) -> None:
         trainer = self.added.trainer

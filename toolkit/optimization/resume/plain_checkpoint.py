@@ -8,8 +8,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
 
 from toolkit.errors import BadValue
+from toolkit.optim.engine import last_layer, originals
 from toolkit.optim.engine.loading import StateDict
-from toolkit.optim.engine.traits import Original
 from toolkit.optimization.build import foreign
 from toolkit.optimization.build.assembly import CONFIGURED, IDENTITY, plain_settings
 from toolkit.optimization.build.combined import ADDED
@@ -28,6 +28,7 @@ _BOOKKEEPING = {
     *(ADDED, "adapt", "lr_scale", "initial_lr", "max_lr", "min_lr", "swa_lr"),
     *("base_momentum", "max_momentum"),
 }
+_ADAPTS = {True: ("gave", "would not"), False: ("did not give", "would")}
 
 
 class PlainCheckpoint(Helper):
@@ -45,6 +46,7 @@ class PlainCheckpoint(Helper):
 
     def read(self, saved: StateDict, changes: Changes) -> tuple[StateDict, list[Group]]:
         """The state dict with names, and the present groups with what the old ones had counted."""
+        saved = last_layer.unpacked(saved)
         state = {key: _without_gaps(entry) for key, entry in saved["state"].items()}
         saved = saved | {"state": {key: entry for key, entry in state.items() if entry != {}}}
         saved, how = with_names(saved, self.assembly)
@@ -87,16 +89,17 @@ class PlainCheckpoint(Helper):
         self, source: Group, states: Mapping[Any, dict[str, Any]], part: Optimizer, group: Group
     ) -> Group:
         """The saved group in the present optimizer's words, if its state means the same."""
-        marks = {*source, *(key for entry in states.values() for key in entry)}
         own, name = defaults(part), algorithm(part)
-        if original := _first_fitting(traits(part).originals, marks, source):
-            if "step" in source:  # timm counts for the whole group
-                for entry in states.values():
-                    entry.setdefault("step", source["step"])
-            old = {original.renamed.get(key, key): value for key, value in source.items()}
-            ignored = {*own, *_BOOKKEEPING, *original.when, "step", "max_lr_snapshot", "foreach"}
+        if original := originals.writer_of(source, states.values(), traits(part).originals):
+            if self.trainer.gradient_clip_val:  # in place of the old optimizer's own clipping
+                source = source | {"max_grad_norm": None}
+            old = originals.translate_group(source, states.values(), original, own)
+            is_like = all(group.get(key) == value for key, value in original.implies.items())
+            if original.adapts_what_it_decays and is_like:
+                self._check_adaptation(old, group, name)
+            ignored = {*own, *_BOOKKEEPING, "max_lr_snapshot", "foreach"}
             self._dropped |= {key: v for key, v in old.items() if v and key not in ignored}
-            return {key: value for key, value in old.items() if key in own} | dict(original.implies)
+            return {key: value for key, value in old.items() if key in own}
         # One library's versions only add settings. Two optimizers each have some of their own.
         extra = source.keys() - own.keys() - _BOOKKEEPING - {"weight_decay", "step"}
         missing = own.keys() - source.keys()
@@ -115,6 +118,18 @@ class PlainCheckpoint(Helper):
                     f"{', '.join(lacking)}. {START_ANEW}"
                 )
         return {key: value for key, value in source.items() if key not in extra or key in group}
+
+    def _check_adaptation(self, old: Group, group: Group, name: str) -> None:
+        """Refuse a change of `adapt` that follows from none of the user's settings."""
+        has_same_decay = bool(old["weight_decay"]) == bool(group["weight_decay"])
+        is_asked = self.assembly.settings_of(group).adapt_is_asked
+        if old["adapt"] != group["adapt"] and has_same_decay and not is_asked:
+            first, (did, would) = group["param_names"][0], _ADAPTS[old["adapt"]]
+            raise BadValue(
+                f"the checkpoint's optimizer {did} {first} a trust ratio, and {name} {would}. To "
+                f"keep its steps, add a rule such as Rule({first!r}, adapt={old['adapt']}); to "
+                f"change them, one with adapt={group['adapt']}"
+            )
 
     def _position(self) -> int:
         trainer = self.trainer
@@ -170,17 +185,6 @@ def _without_gaps(entry: Any) -> Any:
     if isinstance(entry, dict):
         return {key: value for key, value in entry.items() if value is not None}
     return entry
-
-
-def _first_fitting(
-    originals: tuple[Original, ...], marks: set[str], group: Group
-) -> Original | None:
-    for original in originals:
-        if marks.issuperset(original.marks) and all(
-            group.get(key, value) == value for key, value in original.when.items()
-        ):
-            return original
-    return None
 
 
 def _steps_taken(saved: StateDict) -> int | None:

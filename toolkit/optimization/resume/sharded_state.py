@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +15,12 @@ from toolkit.optimization.build.inspection import all_optimizers
 StateKeys = Mapping[str, Collection[str]]  # by the parameter's name
 
 
+def stored_entries(path: Path, weights_only: bool | None) -> dict[str, Any]:
+    """A checkpoint's entries. A folder of shards gives all but the weights and the state."""
+    file = path if path.is_file() else path / "meta.pt"
+    return torch.load(file, map_location="cpu", mmap=True, weights_only=weights_only)
+
+
 def announce_state(assembly: Assembly, path: Path, weights_only: bool | None) -> None:
     """Tell each Muon which keys the checkpoint has for each parameter."""
     muons = [one for one in all_optimizers(assembly.optimizer) if isinstance(one, Muon)]
@@ -21,7 +28,7 @@ def announce_state(assembly: Assembly, path: Path, weights_only: bool | None) ->
         return
     index = assembly.module.trainer.optimizers.index(assembly.optimizer)
     if path.is_file():
-        saved = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+        saved = stored_entries(path, weights_only)
         keys = _by_name(saved["optimizer_states"][index]["state"], assembly.module)
     else:
         keys = _keys_in_shards(path, f"optimizer_{index}.state.")

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import rich
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
@@ -20,6 +19,7 @@ from toolkit.support.lightning_internals import (
     next_batch_index,
 )
 from toolkit.support.lightning_loop import was_cut_short
+from toolkit.support.loaders import batch_size_of
 from toolkit.support.trial import is_trial
 
 POSITIONS = "layerwise_positions"  # on a module and in a checkpoint: where training has got to
@@ -67,7 +67,7 @@ class Planner(Helper):
         self._plan(trainer)
         self._check_warmups(trainer)
         if trainer.is_global_zero:
-            rich.print(summary(self.scheduler))
+            print(summary(self.scheduler), flush=True)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._epoch != trainer.current_epoch:
@@ -137,12 +137,7 @@ class Planner(Helper):
         scheduler.apply()
 
     def _batch_size(self, trainer: Trainer) -> int | None:
-        loader = trainer.train_dataloader
-        return (
-            self.optimization.batch_size
-            or getattr(loader, "batch_size", None)
-            or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-        )
+        return self.optimization.batch_size or batch_size_of(trainer.train_dataloader)
 
     def _lr_scale(self, global_batch: int | None) -> float:
         if self.optimization.lr_scaling is None:

@@ -2,42 +2,41 @@
 
 from collections.abc import Iterator
 
-from rich.table import Table
-from rich.text import Text
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from toolkit.optim import Muon
 from toolkit.optimization.build import foreign
-from toolkit.optimization.build.inspection import algorithm, traits, wrapper_chain
+from toolkit.optimization.build.inspection import algorithm, all_optimizers, traits, wrapper_chain
 from toolkit.optimization.schedule.scheduler import GroupScheduler
 from toolkit.rules.grouping import Group
 from toolkit.schedules import WarmupConstant
 
+_HEADINGS = ["group", "tensors", "trainable", "peak lr", "decay", "adapt"]
+_MAX_NAMES = 8
 
-def summary(scheduler: GroupScheduler) -> Table:
+
+def summary(scheduler: GroupScheduler) -> str:
     assembly = scheduler.assembly
     title = " and ".join(map(algorithm, assembly.parts))
     if (chosen := assembly.optimization.parameters) is not None:
         title += f" for {getattr(chosen, '__name__', chosen)}"
-    table = Table(
-        title=Text(title, "table.title"),
-        caption=Text("\n".join([*_particulars(scheduler), _totals(scheduler)]), "table.caption"),
-        title_justify="left",
-        caption_justify="left",
-        min_width=76,
-    )
-    table.add_column("group", overflow="fold")
-    for heading in ("tensors", "trainable", "peak lr", "decay", "adapt"):
-        table.add_column(heading, justify="right")
-    for part in assembly.parts:
-        for group in part.param_groups:
-            table.add_row(*map(Text, _row(scheduler, part, group)))  # names are the user's text
-        table.add_section()
-    return table
+    rows = [_HEADINGS]
+    rows += [_row(scheduler, part, group) for part in assembly.parts for group in part.param_groups]
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = [
+        "  ".join([f"  {name:<{first}}", *map(str.rjust, cells, others)]) for name, *cells in rows
+    ]
+    return "\n".join(map(_printable, [title, *lines, *_particulars(scheduler), _totals(scheduler)]))
+
+
+def _printable(line: str) -> str:
+    """Escape what a terminal would act on, as names are the user's text."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
 def _particulars(scheduler: GroupScheduler) -> Iterator[str]:
-    """Describe the settings that rules have given to a group, and the columns do not show."""
+    """Describe the settings of groups and tensors that the columns do not show."""
     assembly = scheduler.assembly
     for group in scheduler.optimizer.param_groups:
         settings = assembly.settings_of(group)
@@ -47,6 +46,12 @@ def _particulars(scheduler: GroupScheduler) -> Iterator[str]:
             own.append(repr(scheduler.schedule_of(group)).partition("(")[0])
         if own:
             yield f"{group['name']}: {', '.join(own)}"
+    for muon in all_optimizers(assembly.optimizer):
+        if isinstance(muon, Muon):
+            names = [assembly.names[param][0] for param in muon.matrices_for_adamw()]
+            if len(names) > _MAX_NAMES:
+                names[_MAX_NAMES - 1 : -1] = [f"{len(names) - _MAX_NAMES} more"]
+            yield f"AdamW's step: {', '.join([*names, 'groups that do not adapt'])}"
 
 
 def _totals(scheduler: GroupScheduler) -> str:

@@ -22,7 +22,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.modules import Record, Regressor, SaveAt, dataset, fit, loader, trainer
 from tests.processes import last_json, on_two_ranks
-from tests.toolkit.resumed_runs import (
+from tests.toolkit.resume.resumed_runs import (
     SAMPLES,
     Model,
     Run,
@@ -53,6 +53,10 @@ class EagerBatches:
 
 
 class Plain(Model):
+    def __init__(self):
+        super().__init__()
+        self.optimization = None
+
     def configure_optimizers(self):
         return sgd(self.parameters())
 
@@ -303,7 +307,7 @@ def test_an_unbroken_run_draws_what_plain_lightning_does(name):
     for kind in (Plain, Model):
         seed_everything(0, verbose=False)
         models.append(model := kind())
-        model.optimization = Optimization(sgd)
+        model.optimization = Optimization(sgd) if kind is Model else None
         trainer(max_epochs=3, limit_val_batches=0).fit(model, RUNS[name].loader())
     assert models[0].events == models[1].events and distance(*models) == 0
 

@@ -1,7 +1,8 @@
 """Copies of a module's buffers, to undo what a forward pass has done to them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,16 @@ Place = tuple[nn.Module, str]
 
 
 class BufferBackup:
-    """Copies of a module's buffers. A large one is copied again only if it has changed."""
+    """Copies of a module's buffers. A large one is copied again only if it has changed.
 
-    def __init__(self, module: nn.Module) -> None:
-        self._layers = list(module.modules())
+    Args:
+        module: The model.
+        with_teacher: Copy frozen parameters too, unless they outweigh the trained ones.
+    """
+
+    def __init__(self, module: nn.Module, with_teacher: bool = False) -> None:
+        self._layers = {layer: name for name, layer in module.named_modules()}
+        self._teacher = _frozen_parameters(module) if with_teacher else []
         self._copies: dict[Place, Tensor] = {}
         self._still: dict[Place, tuple[int, int]] = {}  # the large ones that have not moved
         self._saves = 0
@@ -51,6 +58,15 @@ class BufferBackup:
             ]
         )
 
+    def earlier_values(self) -> dict[str, Tensor]:
+        """The copies that differ from their tensors by now, by name. Sharded ones are left out."""
+        return {
+            f"{self._layers[layer]}.{name}".lstrip("."): copy
+            for (layer, name), buffer in self._buffers()
+            if (copy := self._copies.get((layer, name))) is not None
+            if local_shard(buffer) is buffer and _fits(copy, buffer) and not copy.equal(buffer)
+        }
+
     def _has_moved(self, place: Place, buffer: Tensor) -> bool:
         return place not in self._still or self._still[place] != _stamp(buffer)
 
@@ -60,6 +76,27 @@ class BufferBackup:
             for name, buffer in layer._buffers.items():
                 if buffer is not None and _can_be_restored(buffer):
                     yield (layer, name), buffer
+        for layer, name in self._teacher:
+            yield (layer, name), getattr(layer, name)
+
+
+@torch.no_grad()
+def load_earlier_values(module: nn.Module, values: Mapping[str, Tensor]) -> None:
+    for name, tensor in chain(module.named_buffers(), module.named_parameters()):
+        if name in values and values[name].shape == tensor.shape:
+            tensor.copy_(values[name])
+
+
+def _frozen_parameters(module: nn.Module) -> list[Place]:
+    params = [param for param in module.parameters() if not is_lazy(param)]
+    if sum(param.numel() * (1 if param.requires_grad else -1) for param in params) < 0:
+        return []
+    return [
+        (layer, name)
+        for layer in module.modules()
+        for name, param in layer.named_parameters(recurse=False)
+        if not param.requires_grad and _can_be_restored(param)
+    ]
 
 
 def _can_be_restored(buffer: Tensor) -> bool:
