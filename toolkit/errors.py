@@ -24,11 +24,7 @@ class MismatchedWeights(BadValue, RuntimeError):
     """Stored weights that are another model's."""
 
 
-class GuardStop(Refusal):
-    """A guard's stop of a fit, on all ranks together and before the weights have changed."""
-
-
-class NonFiniteStep(GuardStop, FloatingPointError):
+class NonFiniteStep(Refusal, FloatingPointError):
     """NaN or infinity in a loss or a gradient."""
 
 

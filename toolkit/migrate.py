@@ -74,7 +74,8 @@ def _rename_generators(checkpoint: Checkpoint) -> None:
 
 def _counted_by_kind(states: dict[str, Any]) -> dict[str, Any]:
     """Rename "3 rng Generator" to "rng Generator 0". One that was reached twice counts once."""
-    renamed, by_kind = {}, defaultdict(list)
+    renamed = {}
+    by_kind: dict[str, list[Any]] = defaultdict(list)
     for name, state in states.items():
         if not (found := re.fullmatch(r"\d+ (\w+ \w+)", name)):
             renamed[name] = state

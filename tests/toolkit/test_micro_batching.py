@@ -194,3 +194,38 @@ def test_a_second_pass_that_differs_is_an_error():
     hidden = random.Random(0)
     with pytest.raises(ValueError, match=r"another result.*random numbers"):
         outcome(net(Jitter(lambda _: hidden.random())), torch.randn(10, 5), in_pieces(4))
+
+
+def test_pieces_of_two_leave_batch_norm_no_single_row():
+    layer, inputs = nn.BatchNorm1d(3), torch.randn(5, 3)
+    expected = torch.cat([layer(part) for part in inputs.split([2, 3])])
+    torch.testing.assert_close(micro_batched(layer, inputs, 2), expected)
+
+
+class Magnifying(nn.Linear):
+    """It rounds by the order of a sum, as kernels do, and magnifies that as a deep network does."""
+
+    def __init__(self, noise):
+        super().__init__(256, 8, bias=False, dtype=torch.bfloat16)
+        self.noise, self.order = noise, 1
+
+    def forward(self, inputs):
+        pieces = zip(inputs.chunk(4, 1), self.weight.chunk(4, 1), strict=True)
+        products = [rows @ weight.T for rows, weight in pieces]
+        return (300 * sum(products[:: self.order]) + self.noise()).sin()
+
+
+@pytest.mark.parametrize("cause", ["rounding", "an unrepeated draw", "another mode"])
+def test_in_16_bits_only_rounding_may_change_the_second_pass(cause):
+    draw = random.SystemRandom().random
+    model = Magnifying(lambda: 100 * draw() if cause == "an unrepeated draw" else 0)
+    inputs = torch.randn(8, 256, dtype=torch.bfloat16)
+    output, model.order = micro_batched(model, inputs, 4), -1
+    assert (model(inputs) - output).norm() > 0.1 * output.norm()
+    model.train(cause != "another mode")
+    if cause == "rounding":
+        output.sum().backward()
+        assert model.weight.grad.isfinite().all()
+    else:
+        with pytest.raises(ValueError, match="second pass"):
+            output.sum().backward()

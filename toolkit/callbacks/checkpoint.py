@@ -19,7 +19,7 @@ from toolkit.callbacks.polling import SharedFlags, poll
 from toolkit.callbacks.signals import StopSignals, ending
 from toolkit.checkpoint.last_file import RUN_ID, LastFile
 from toolkit.checkpoint.staging import PREVIOUS
-from toolkit.errors import BadValue, ExistingFile, GuardStop
+from toolkit.errors import BadValue, ExistingFile
 from toolkit.loop.order import Place, Placed
 from toolkit.loop.step_end import StepEnd
 from toolkit.support import lightning_internals as internals
@@ -131,7 +131,7 @@ class SafeCheckpoint(SharedFlags, Placed, ModelCheckpoint):
         self._file, self._step_end = LastFile(trainer, self.path), StepEnd.of(trainer)
         self._step_end.keeps_buffers = self._step_end.watches_weights = True
         if self.handle_signals:
-            self._fit.enter_context(self._signals.handled(trainer))
+            self._fit.enter_context(self._signals.sigterm_handled(trainer))
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._fit.close()
@@ -150,7 +150,8 @@ class SafeCheckpoint(SharedFlags, Placed, ModelCheckpoint):
             )
         self._step = self.saved_step = trainer.global_step
         self._saved_time, self._polled = time.monotonic(), None
-        self._signals.is_training = True
+        if self.handle_signals:
+            self._fit.enter_context(self._signals.ctrl_c_handled())
 
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._is_stepping = True
@@ -208,15 +209,17 @@ class SafeCheckpoint(SharedFlags, Placed, ModelCheckpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save nothing: the last epoch's end has, and an average may be in the model by now."""
-        self._signals.is_training = False
+        self._signals.stop_waiting()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         try:
             super().on_exception(trainer, pl_module, exception)
-            if self.save_on_exception or isinstance(exception, KeyboardInterrupt | GuardStop):
-                self.save_last_whole_step(trainer, together=isinstance(exception, GuardStop))
+            # Ctrl-C also ends a loader's workers, which the step may have needed.
+            is_ctrl_c = isinstance(exception, KeyboardInterrupt) or self._signals.interrupted
+            if is_ctrl_c or self.save_on_exception:
+                self.save_last_whole_step(trainer)
         finally:
             self.teardown()
 
@@ -237,10 +240,10 @@ class SafeCheckpoint(SharedFlags, Placed, ModelCheckpoint):
             self._stop(trainer, terminated)
 
     def save_last_whole_step(self, trainer: Trainer, together: bool = False) -> None:
-        """Save in `on_exception`, unless the weights were being changed or swapped.
+        """Save a fit that is about to fail, unless the weights were being changed or swapped.
 
         Args:
-            trainer: The Trainer whose fit has failed.
+            trainer: The Trainer of that fit.
             together: All ranks are known to call this. Otherwise rank 0 saves alone, if it has the
                 whole state.
         """
@@ -310,6 +313,12 @@ def stop_if_terminated(trainer: Trainer) -> None:
     """Let the Trainer's SafeCheckpoint, if it has one, save and end a fit that got a signal."""
     for callback in _all_of(trainer):
         callback.stop_if_terminated(trainer)
+
+
+def save_before_stopping(trainer: Trainer) -> None:
+    """Let the Trainer's SafeCheckpoint save the last whole step. All ranks call it together."""
+    for callback in _all_of(trainer):
+        callback.save_last_whole_step(trainer, together=True)
 
 
 def _all_of(trainer: Trainer) -> list[SafeCheckpoint]:

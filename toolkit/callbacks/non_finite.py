@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from toolkit.callbacks.checkpoint import save_before_stopping
 from toolkit.callbacks.polling import poll
 from toolkit.errors import BadValue, NonFiniteStep
 from toolkit.loop.step_end import StepEnd
@@ -69,6 +70,7 @@ class NonFiniteGuard(Callback):
             causes.append(f"the gradient of {_first_bad(trainer, pl_module, set(params))}")
         message = f"step {trainer.global_step}: NaN or infinity in {' and in '.join(causes)}"
         if self.action == "stop" or skips > self.max_skips:
+            save_before_stopping(trainer)
             raise NonFiniteStep(f"{message}. Stopped before the weights changed")
         rank_zero_warn(f"{message}. The step is skipped")
         if not (scaler and bad_grads):  # a scaler needs to see them, and then skips by itself

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -20,22 +20,28 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.terminated = self.interrupted = False
-        self.is_training = False  # before that, Ctrl-C has nothing to wait for
+        self._waits = False  # for the end of a step, at the next Ctrl-C
         self._process = os.getpid()
 
-    @contextmanager
-    def handled(self, trainer: Trainer) -> Iterator[None]:
-        is_free = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        takes_ctrl_c = is_free and threading.current_thread() is threading.main_thread()
+    def sigterm_handled(self, trainer: Trainer) -> AbstractContextManager[None]:
         # Lightning's handler starts a collective wherever it interrupts a rank, which deadlocks.
-        with sigterm_taken_over(trainer, self._on_sigterm):
-            if takes_ctrl_c:
-                signal.signal(signal.SIGINT, self._on_ctrl_c)
-            try:
-                yield
-            finally:
-                if takes_ctrl_c:
-                    signal.signal(signal.SIGINT, signal.default_int_handler)
+        return sigterm_taken_over(trainer, self._on_sigterm)
+
+    @contextmanager
+    def ctrl_c_handled(self) -> Iterator[None]:
+        """Enter this as training starts. Lightning puts back any handler that it finds earlier."""
+        is_free = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if is_free and threading.current_thread() is threading.main_thread():
+            self._waits = True
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
+        try:
+            yield
+        finally:
+            if signal.getsignal(signal.SIGINT) == self._on_ctrl_c:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def stop_waiting(self) -> None:
+        self._waits = False
 
     def _on_sigterm(self, *_: Any) -> None:
         self.terminated = True
@@ -43,9 +49,9 @@ class StopSignals:
     def _on_ctrl_c(self, *_: Any) -> None:
         if os.getpid() != self._process:
             return  # a loader's worker, which must deliver the rest of the step
-        if self.interrupted or not self.is_training:
+        if not self._waits:
             raise KeyboardInterrupt
-        self.interrupted = True
+        self.interrupted, self._waits = True, False
         os.write(2, _FINISHING)  # `print` may be what the signal has interrupted
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from toolkit.support.devices import local_shard
@@ -19,7 +19,7 @@ class OwnWeights:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
-        self._params = [param for param in self.module.parameters() if not is_lazy(param)]
+        self._tensors = [tensor for _, tensor in stored_tensors(self.module)]
         self._averages = lightnings_callbacks(trainer, "WeightAveraging")
         self._checksums = self._present_checksums()
 
@@ -53,9 +53,20 @@ class OwnWeights:
             average.on_validation_epoch_start(self.trainer, self.module)
 
     def _present_checksums(self) -> list[Tensor]:
-        weights = (local_shard(param.detach()) for param in self._params)
-        return [
-            weight.view(bits).sum(dtype=bits)
-            for weight in weights
-            if type(weight) is Tensor and (bits := _INTEGERS.get(weight.itemsize))
-        ]
+        """Each tensor's sum, and that of its bits, which shows what the first rounds off."""
+        sums = []
+        for tensor in self._tensors:
+            weight = local_shard(tensor.detach())
+            is_plain = type(weight) is Tensor and weight.layout is torch.strided
+            if is_plain and (bits := _INTEGERS.get(weight.itemsize)):
+                sums += [weight.sum().nan_to_num(), weight.view(bits).sum(dtype=bits)]
+        return sums
+
+
+def stored_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the weights and buffers that a checkpoint holds. `state_dict` would gather shards."""
+    for prefix, layer in module.named_modules():
+        own = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+        for name, tensor in own:
+            if name not in layer._non_persistent_buffers_set and not is_lazy(tensor):
+                yield f"{prefix}.{name}", tensor

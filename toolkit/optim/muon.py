@@ -112,7 +112,7 @@ class Muon(MultiTensorOptimizer):
             self.param_groups.pop()
             raise
 
-    def matrices_for_adamw(self) -> list[Tensor]:
+    def matrices_for_adamw(self) -> list[Any]:
         """The embeddings and heads, which take AdamW's step although their group is adapted."""
         adapted = (group for group in self.param_groups if group.get("adapt", True))
         params = (param for group in adapted for param in group["params"])

@@ -42,7 +42,8 @@ class _Search:
         """Note the generators among `parts`, and then those inside the others."""
         holders = []
         for name, value in parts:
-            if _is_leaf(kind := type(value)) or id(value) in self._seen:
+            kind: Any = type(value)
+            if _is_leaf(kind) or id(value) in self._seen:
                 continue
             self._seen[id(value)] = value
             if not issubclass(kind, KINDS):
@@ -72,7 +73,7 @@ def _is_leaf(kind: type) -> bool:
 
 
 def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(holder)
+    kind: Any = type(holder)
     if kind is FunctionType:
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet

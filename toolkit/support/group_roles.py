@@ -15,7 +15,7 @@ Role = Literal["embedding", "head", "last_layer", "stack", "transposed"]
 FOR_ADAMW = ("embedding", "head", "last_layer")
 
 
-def add_roles(group: dict[str, Any], roles: Mapping[Tensor, Role]) -> None:
+def add_roles(group: dict[str, Any], roles: Mapping[Any, Role]) -> None:
     carrier = group["roles"] = OrderedDict()
     members = zip(group["params"], group["param_names"], strict=True)
     vars(carrier)["by_name"] = {name: roles[param] for param, name in members if param in roles}

@@ -119,5 +119,5 @@ def test_the_momentum_follows_its_schedule_under_another_optimizer(images):
             seen.append(momentum)
 
     seen = []
-    trainer(max_steps=3).fit(WithSGD(OPTIMIZATION, "resnet_mini", momentum=(0.6, 1)), data(images))
+    trainer(max_steps=3).fit(WithSGD(None, "resnet_mini", momentum=(0.6, 1)), data(images))
     assert seen == pytest.approx([0.6, 0.7, 0.9])

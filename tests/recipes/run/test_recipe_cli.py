@@ -10,6 +10,7 @@ import yaml
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.cli import LightningCLI
 
+from recipes.augment import Augment
 from recipes.cli import RecipeCLI, main
 from recipes.data import ImageData
 from recipes.evaluate import evaluate
@@ -17,6 +18,7 @@ from recipes.fit import fit
 from recipes.methods import Method, Supervised
 from recipes.support.catalogue import find_config, packaged
 from tests.images import runner_for, tiny, write_parts
+from tests.modules import trainer
 from tests.optimizer_cases import assert_same
 from tests.pipelines import Pipeline
 from toolkit import Refusal
@@ -211,14 +213,24 @@ def test_the_models_image_size_is_the_datas():
 
 
 @pytest.mark.filterwarnings("ignore:.*will be overridden by")
-def test_a_replaced_configure_optimizers_still_records_the_trained_images():
+def test_a_replaced_configure_optimizers_is_an_error_or_records_the_trained_images():
+    class OwnOptimizer(Supervised):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
     root = write_parts("d", range(60))
     words = ["fit", "--model.backbone=resnet_mini", "--model.image_size=16", *QUIET]
     words += ["--model.optimization.optimizer=torch.optim.SGD", "--optimizer=torch.optim.AdamW"]
     words += [f"--data.root={root}", "--data.image_size=16", "--data.views=[{}]"]
-    cli = LightningCLI(Supervised, ImageData, args=[*words, "--trainer.max_epochs=1"])
-    (checkpoint,) = Path("lightning_logs").rglob("*.ckpt")
-    assert evaluate(checkpoint, root)["classifier_images"] == len(cli.datamodule.splits.val) < 20
+    with pytest.raises(Refusal, match="--optimizer takes its place"):
+        LightningCLI(Supervised, ImageData, args=[*words, "--trainer.max_epochs=1"])
+
+    images = ImageData(root, image_size=16, views=[Augment()], num_workers=0)
+    with pytest.raises(Refusal, match="layer_decay"):
+        trainer(max_epochs=1).fit(OwnOptimizer(None, "resnet_mini", 16, layer_decay=0.5), images)
+    (runner := trainer(max_epochs=1)).fit(OwnOptimizer(None, "resnet_mini", 16), images)
+    runner.save_checkpoint("own.ckpt")
+    assert evaluate("own.ckpt", root)["classifier_images"] == len(images.splits.val) < 20
 
 
 @pytest.mark.parametrize(

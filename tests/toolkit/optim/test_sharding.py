@@ -9,6 +9,7 @@ from tests.processes import last_json, on_two_ranks
 from tests.toolkit.optim.shared_muon_runs import MATRICES, Model, fit
 from toolkit.optim import Muon
 from toolkit.optim.engine.owners import assign
+from toolkit.optim.engine.sharding import for_group
 
 
 @pytest.mark.slow
@@ -44,3 +45,12 @@ def test_owners_get_equal_costs_and_not_equal_counts():
 def test_a_process_group_of_the_wrong_kind_is_an_error():
     with pytest.raises(TypeError, match=r"group\.WORLD"):
         Muon(Model().parameters(), process_group=True)
+
+
+@pytest.mark.parametrize(
+    ("served", "device"), [("meta:nccl", "meta"), ("meta:nccl,cpu:gloo", "cpu")]
+)
+def test_offloaded_sums_go_to_a_device_that_the_group_serves(served, device, monkeypatch):
+    """`meta` stands in for a GPU."""
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: served)
+    assert for_group(torch.ones(2), None).device.type == device

@@ -191,7 +191,6 @@ KINDS = {
     ),
     "torchdata": Kind(
         lambda *given, **more: StatefulDataLoader(*given, shuffle=True, **more),
-        can_be_split=True,
         has_workers_noise=False,
     ),
     "torchdata's stream": Kind(

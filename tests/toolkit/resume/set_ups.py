@@ -6,11 +6,13 @@ As a script it checks a range of seeds, on two ranks if it is launched so:
 """
 
 import contextlib
+import gc
 import io
 import json
 import logging
 import os
 import random
+import signal
 import sys
 import warnings
 from collections import Counter
@@ -190,7 +192,7 @@ class Stop(Callback):
         if self.left == 0 and self.how == "raised Ctrl-C" and trainer.world_size == 1:
             raise KeyboardInterrupt
         if self.left == 0 and trainer.global_rank == trainer.world_size - 1:
-            os.kill(os.getpid(), 15 if self.how == "SIGTERM" else 2)
+            os.kill(os.getpid(), signal.SIGTERM if self.how == "SIGTERM" else signal.SIGINT)
 
     on_validation_batch_start = on_before_backward
 
@@ -282,12 +284,13 @@ def check(seed, ranks=1):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    gc.freeze()  # or every forked worker goes through all of torch
     first, count = map(int, sys.argv[1:])
     ranks, outcomes = int(os.environ.get("WORLD_SIZE", 1)), Counter()
     for seed in range(first, first + count):
         try:
             outcomes[check(seed, ranks)] += 1
-        except Exception as error:
+        except AssertionError as error:
             outcomes["failed"] += 1
-            print(f"seed {seed}: {error!r}", flush=True)
+            print(f"seed {seed}: {error}", flush=True)
     print(json.dumps(outcomes))

@@ -211,5 +211,5 @@ class MultiTensorOptimizer(Optimizer):
         return originals.translated(saved, self.traits.originals, self.defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"backend": self.backend, "foreach": self.foreach, "_ratios": []}
+        own: dict[str, Any] = {"backend": self.backend, "foreach": self.foreach, "_ratios": []}
         return super().__getstate__() | own

@@ -71,7 +71,7 @@ def check_gradient(param: Tensor, grad: Tensor, group: Group) -> None:
 
 
 def check_not_captured() -> None:
-    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise Unsupported(
             "this optimizer is not capturable: a CUDA graph would freeze its lr and its count of "
             "steps. Capture the forward and backward passes, and step outside the graph"

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from lightning.pytorch import Callback, Trainer
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 from torch.optim import Optimizer
 
+from toolkit.loop.own_weights import stored_tensors
 from toolkit.optimization.helper import Helper
 from toolkit.support.devices import local_shard
 from toolkit.support.lightning_internals import callbacks_of, set_callbacks, wrapped_optimizers
@@ -36,20 +36,14 @@ def once_more(trainer: Trainer, caller: Callback) -> Iterator[None]:
 
 @contextmanager
 def _keeping_the_weights(module: nn.Module) -> Iterator[None]:
-    copies = {name: tensor.to("cpu", copy=True) for name, tensor in _stored_tensors(module)}
+    copies = {
+        name: local_shard(tensor.detach()).to("cpu", copy=True)
+        for name, tensor in stored_tensors(module)
+    }
     yield
-    for name, tensor in _stored_tensors(module):
+    for name, tensor in stored_tensors(module):
         if name in copies:
-            tensor.copy_(copies[name])
-
-
-def _stored_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield the module's local weights and buffers. `state_dict` would gather a sharded model."""
-    for prefix, layer in module.named_modules():
-        own = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
-        for name, tensor in own:
-            if name not in layer._non_persistent_buffers_set and not is_lazy(tensor):
-                yield f"{prefix}.{name}", local_shard(tensor.detach())
+            local_shard(tensor.detach()).copy_(copies[name])
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from toolkit.errors import GuardStop
 from toolkit.loop.buffers import load_earlier_values
 from toolkit.loop.order import Placed
 from toolkit.loop.step_end import StepEnd
@@ -92,8 +91,13 @@ class ExactResume(Helper):
         if (mark := self._mark) is None:
             return self._saved
         indexed, streams = self.data.plain(mark.data)
-        own = {"seed": self._seed, "random": mark.random, "epoch_random": mark.epoch_random}
-        own |= {"loaders_random": mark.data.origin.random, "loaders": indexed}
+        own = {
+            "seed": self._seed,
+            "random": mark.random,
+            "epoch_random": mark.epoch_random,
+            "loaders_random": mark.data.origin.random,
+            "loaders": indexed,
+        }
         ranks = [] if self._is_alone else from_all_ranks(trainer, (as_text(own), streams))
         metrics = trainer.callback_metrics if mark.position.has_begun else {}
         has_moved = self.step_end.is_in_step and not self._due
@@ -146,8 +150,8 @@ class ExactResume(Helper):
         self._mark = self._due = None
         self._fit.close()
 
-    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        self._is_alone = trainer.world_size > 1 and not isinstance(exception, GuardStop)
+    def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._is_alone = trainer.world_size > 1  # the other ranks may not come to a save
         self.teardown()
 
     def teardown(self, *_: Any, **__: Any) -> None:
