@@ -82,6 +82,7 @@ def _callbacks(parts: Namespace, record: RunRecord | None) -> list[Callback]:
         callbacks += [*monitors, FinalValidation()]
     if saves_checkpoints(settings):
         checkpoint = SafeCheckpoint(record.folder, **vars(parts.checkpoint))
+        checkpoint.run_id = record.state.id
         callbacks += [Rescue(checkpoint), checkpoint]
         callbacks.append(BestCheckpoint(record.folder, record.state.id, record.stored))
     callbacks.append(record)

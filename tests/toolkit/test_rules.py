@@ -230,3 +230,13 @@ def test_a_compiled_step_equals_the_eager_one(kind):
                 param.grad = torch.randn_like(param)
             step()
     assert_same(nets[0].parameters(), nets[1].parameters(), 1e-6)
+
+
+def test_a_rule_takes_any_of_several_matches_and_each_must_find_something():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Embedding(2, 2))
+    groups = param_groups(model, [Rule(["0.weight", nn.Embedding], name="both")])
+    assert (groups[0]["name"], groups[0]["param_names"]) == ("both", ["0.weight", "2.weight"])
+    with pytest.raises(ValueError, match=r"'9\.\*' matches no parameter"):
+        param_groups(model, [Rule(["0.*", "9.*"])])
+    with pytest.raises(TypeError, match="list object"):
+        Rule([])

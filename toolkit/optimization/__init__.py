@@ -87,8 +87,7 @@ class Optimization:
                 raise BadValue(f"{name} must be at least 1, got {value}")
         self.rules = tuple(self.rules)
         if self.parameters is not None:
-            for match in as_list(self.parameters) or [self.parameters]:
-                check_match(match, "parameters")
+            check_match(self.parameters, "parameters")
         if isinstance(self.saved_order, str):
             raise BadType("saved_order must be a list of names or patterns, or a function")
 
@@ -114,7 +113,7 @@ class Optimization:
         plain = PlainCheckpoint(added, len(earlier))
         finder = [FoundLr(scheduler)] if follows_a_finder(module) else []
         # Those before the planner must see an lr that a callback has written before it is replaced.
-        helpers: list[Helper] = [added, *finder, planner, plain, Resume(added, plain)]
+        helpers: list[Helper] = [added, *finder, planner, Resume(added, plain)]
         if schedule_free := with_modes(assembly.optimizer):
             helpers.append(ModeSwitch(schedule_free))
         if not all(one.optimization.exact_resume for one in (*earlier, planner)):

@@ -30,7 +30,8 @@ class Rule:
 
     Args:
         match: A wildcard over parameter names, a module type (everything inside such modules), or
-            a predicate of a parameter's name and tensor. It must match something.
+            a predicate of a parameter's name and tensor; or a list, for any of several. Each must
+            match something.
         weight_decay: Replaces the optimizer's.
         adapt: Whether a layer-wise optimizer applies its trust ratio, and Muon its own step.
         lr_scale: Multiplies the lr, and earlier rules' scales.
@@ -40,7 +41,7 @@ class Rule:
         name: The name of their group, in the table and in the logs.
     """
 
-    match: Match
+    match: list[Match] | Match
     _: KW_ONLY
     weight_decay: float | None = None
     adapt: bool | None = None
@@ -51,6 +52,7 @@ class Rule:
     name: str | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "match", unpacked(self.match))
         check_match(self.match, "a rule")
         object.__setattr__(self, "options", unpacked(self.options))
         if not isinstance(self.options, Mapping | None):

@@ -18,16 +18,24 @@ def as_list(one_or_more: Any) -> list[Any]:
     return list(one_or_more) if isinstance(one_or_more, list | tuple) else [one_or_more]
 
 
-def check_match(match: object, what: str) -> None:
-    if isinstance(match, nn.Module) or not (isinstance(match, str) or callable(match)):
-        raise BadType(
-            f"{what} matches by name pattern, module type or predicate, "
-            f"not by a {type(match).__name__} object"
-        )
+def check_match(matches: object, what: str) -> None:
+    for match in as_list(matches) or [matches]:
+        if isinstance(match, nn.Module) or not (isinstance(match, str) or callable(match)):
+            raise BadType(
+                f"{what} matches by name pattern, module type or predicate, "
+                f"not by a {type(match).__name__} object"
+            )
 
 
-def matching(match: Match, module: nn.Module, names: Names, what: str) -> list[nn.Parameter]:
-    """The parameters that match, in the order of `names`. It is an error if there is none."""
+def matching(
+    matches: Match | list[Match], module: nn.Module, names: Names, what: str
+) -> list[nn.Parameter]:
+    """The parameters that any match, in the order of `names`. Each match must find one."""
+    found = {param for match in as_list(matches) for param in _matching(match, module, names, what)}
+    return [param for param in names if param in found]
+
+
+def _matching(match: Match, module: nn.Module, names: Names, what: str) -> list[nn.Parameter]:
     hint = ""
     if isinstance(match, str):
         found = [p for p, known in names.items() if any(fnmatchcase(n, match) for n in known)]

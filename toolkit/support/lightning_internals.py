@@ -42,7 +42,7 @@ def remove_callback(trainer: Trainer, callback: Callback) -> None:
 
 def overrides(holder: object, hook: str) -> bool:
     """Whether a module or a DataModule has a hook of its own, in place of Lightning's empty one."""
-    return not getattr(getattr(holder, hook), "__module__", "").startswith(_PACKAGES)
+    return not str(getattr(getattr(holder, hook), "__module__", "")).startswith(_PACKAGES)
 
 
 def is_lightnings(value: Any, *classes: str) -> bool:

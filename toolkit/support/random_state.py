@@ -1,5 +1,6 @@
 """Get and set the state of all the random generators that some code may draw from."""
 
+import ctypes
 import json
 import random
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,31 @@ import numpy as np
 import torch
 
 RandomState = dict[str, Any]  # by the generator's name
-_GLOBAL: dict[str, Any] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
+_TWISTER_BYTES = 624 * 4 + 4  # its words, and its place among them
+
+
+class _NumPysGlobal:
+    """NumPy's global generator. Its state is slow to read, so that waits until it has moved."""
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, Any] | None = None
+
+    def get_state(self, legacy: bool) -> Any:
+        source = np.random.get_bit_generator()
+        if type(source) is not np.random.MT19937:
+            return np.random.get_state(legacy)
+        memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
+        # A spare normal number is used up without a change in that memory.
+        if self._last is None or self._last[0] != memory or self._last[1]["has_gauss"]:
+            self._last = memory, np.random.get_state(legacy)
+        return self._last[1]
+
+    def set_state(self, state: Any) -> None:
+        self._last = None
+        np.random.set_state(state)
+
+
+_GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": _NumPysGlobal()}
 
 
 class Generators:
@@ -59,6 +84,8 @@ def as_text(value: Any) -> str:
 
 
 def _is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
     if isinstance(first, dict):
         return all(map(_is_same, first.values(), second.values()))
     return first.tobytes() == second.tobytes() if isinstance(first, np.ndarray) else first == second

@@ -4,6 +4,7 @@ import logging
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule, seed_everything
@@ -15,6 +16,7 @@ from tests.modules import Regressor, SaveAt, trainer
 from tests.toolkit.resume.set_up_data import Cursor, Numbers, OwnLoader, Sampler, one_by_one
 from toolkit import Optimization
 from toolkit.support.find_generators import find_generators
+from toolkit.support.random_state import Generators
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 sgd = partial(torch.optim.SGD, lr=0.01)
@@ -180,3 +182,13 @@ def test_a_validations_end_hook_that_cannot_run_again_does_not_stop_a_resume():
     with pytest.warns(UserWarning, match="without its last on_validation_end"):
         resumed = seen(Summing(), DataLoader(rows(12), 2), ckpt_path="step=2.ckpt", **settings)
     assert resumed == unbroken[2:]
+
+
+def test_numpys_state_is_current_after_each_kind_of_draw():
+    generators = Generators()
+    np.random.seed(0)
+    for draw in [np.random.rand, np.random.randn, np.random.randn] * 250:  # past one whole twist
+        state, expected = generators.state(), draw()
+        assert "numpy" in generators.moved_since(state)
+        generators.restore(state)
+        assert draw() == expected

@@ -24,7 +24,7 @@ from toolkit.optimization.build.inspection import (
 from toolkit.rules import Rule, decide
 from toolkit.rules.exclusion import excluded_parameters
 from toolkit.rules.grouping import Group, Settings, apply_lr_scale, gather
-from toolkit.rules.matching import Names, as_list, matching
+from toolkit.rules.matching import Match, Names, as_list, matching
 from toolkit.rules.names import parameter_names
 from toolkit.support.lightning_internals import is_lightnings
 from toolkit.support.omegaconf import unpacked
@@ -74,9 +74,8 @@ class Assembly:
         new = {p: known.get(p, [f"unnamed.{len(self.names) + n}"]) for n, p in enumerate(unseen)}
         fitting = []
         for rule in self.optimization.rules:
-            with suppress(BadValue):
-                matching(rule.match, self.module, new, "")
-                fitting.append(rule)
+            if matches := [one for one in as_list(rule.match) if _finds(one, self.module, new)]:
+                fitting.append(replace(rule, match=matches))
         self.names |= new
         self.settings |= self._decide(new, fitting)
 
@@ -193,11 +192,16 @@ def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {k: plain(v) for k, v in group.items() if k not in IDENTITY and isinstance(v, kinds)}
 
 
+def _finds(match: Match, module: nn.Module, names: Names) -> bool:
+    with suppress(BadValue):
+        return bool(matching(match, module, names, ""))
+    return False
+
+
 def _chosen(optimization: Optimization, module: nn.Module) -> Names:
     names, wanted = parameter_names(module), optimization.parameters
     if not names:
         raise BadValue(f"{type(module).__name__} has no parameters to train")
     if wanted is None:
         return names
-    found = {p for match in as_list(wanted) for p in matching(match, module, names, "parameters")}
-    return {param: known for param, known in names.items() if param in found}
+    return {param: names[param] for param in matching(wanted, module, names, "parameters")}

@@ -6,6 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from toolkit.loop.order import Place
 from toolkit.optimization.build.inspection import parts, wrapper_chain
 from toolkit.optimization.helper import Helper
 
@@ -20,6 +21,8 @@ def with_modes(optimizer: Optimizer) -> list[Any]:
 
 class ModeSwitch(Helper):
     """Swaps the averaged weights in for validation, for saving and after the fit."""
+
+    place = Place.FIRST  # these count as the model's own weights, which a checkpoint holds
 
     def __init__(self, optimizers: list[Any]) -> None:
         self.optimizers = optimizers

@@ -91,9 +91,12 @@ class IndexedLoader(TrackedLoader):
             self.order.generators.restore(self._random_for_next_fetch)
             self._random_for_next_fetch = {}
         if self.looks_ahead:
-            random = self.order.generators.state()
+            random = self.order.present_random = self.order.generators.state()
             self._before_last_fetch = self._present_progress() | {"random": random}
-        batch = next(self._iterator_of_pass)
+        try:
+            batch = next(self._iterator_of_pass)
+        finally:
+            self.order.present_random = None
         if self._has_workers:
             worker, self._workers[worker], batch = batch
         self._given += 1

@@ -40,6 +40,7 @@ class Order:
         self.generators = Generators(find_generators([loader]))
         self.checksums: deque[int] = deque()  # of batches that are being loaded
         self.seeds: Any = None  # the random state from which torch drew the workers' seed
+        self.present_random: RandomState | None = None  # if it has just been read for this draw
         self.is_closed = False  # it gives no more indices in this pass
         self._ahead: deque[tuple[Any, int]] | None = None  # drawn in a replay, and not yet given
         self._earlier: tuple[int, ...] = ()  # the requests of each earlier pass
@@ -121,7 +122,11 @@ class Order:
             return None
         if not self._requests:
             self._origin = self._origin | {"next": self.generators.state()}
-        before = self.generators.state() if self._requests and not self.is_simple else None
+        before, self.present_random = self.present_random, None
+        if self.is_simple or not self._requests:
+            before = None
+        elif before is None:
+            before = self.generators.state()
         indices = next(self._indices, _END)
         if before and (moved := self.generators.moved_since(before)):
             self._draws = (*self._draws, (self._requests, self._digest, moved))[-_MAX_DRAWS:]

@@ -14,7 +14,7 @@ from toolkit.optimization.build import foreign
 from toolkit.optimization.build.assembly import CONFIGURED, IDENTITY, plain_settings
 from toolkit.optimization.build.combined import ADDED
 from toolkit.optimization.build.inspection import algorithm, defaults, traits, wrapper_chain
-from toolkit.optimization.helper import Helper
+from toolkit.optimization.helper import Helper, install
 from toolkit.optimization.integrations.finetuning import AddedGroups
 from toolkit.optimization.resume.changed_settings import START_ANEW, Changes
 from toolkit.optimization.resume.saved_order import with_names
@@ -46,6 +46,8 @@ class PlainCheckpoint(Helper):
 
     def read(self, saved: StateDict, changes: Changes) -> tuple[StateDict, list[Group]]:
         """The state dict with names, and the present groups with what the old ones had counted."""
+        if self not in internals.callbacks_of(self.trainer):  # no other run needs its hooks
+            install(self.trainer, [self])
         saved = last_layer.unpacked(saved)
         state = {key: _without_gaps(entry) for key, entry in saved["state"].items()}
         saved = saved | {"state": {key: entry for key, entry in state.items() if entry != {}}}
