@@ -44,13 +44,12 @@ class Plain(LightningModule):
         return self.net(batch).square().mean()
 
     def configure_optimizers(self) -> Any:
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
-            one := sgd(self.parameters()), BATCHES
-        )
-        return [one], [{"scheduler": schedule, "interval": "step"}]
+        optimizer = sgd(self.parameters())
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, BATCHES)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-class WithMixin(OptimizerMixin, Plain):  # type: ignore[misc]
+class WithMixin(OptimizerMixin, Plain):
     def __init__(self) -> None:
         super().__init__()
         self.optimization = Optimization(sgd, WarmupCosine())
@@ -84,7 +83,7 @@ def seconds_per_batch(model: LightningModule, order: dict[str, Any], accumulatio
         enable_model_summary=False,
     )
     with contextlib.redirect_stdout(io.StringIO()):
-        trainer.fit(model, DataLoader(Rows(), BATCH_SIZE, collate_fn=torch.clone, **order))
+        trainer.fit(model, DataLoader(Rows(), BATCH_SIZE, collate_fn=lambda rows: rows, **order))
     return (clock.times[-1] - clock.times[10]) / (len(clock.times) - 11)
 
 

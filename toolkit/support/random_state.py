@@ -21,13 +21,13 @@ class _NumPysGlobal:
         self._last: tuple[bytes, Any] | None = None
 
     def get_state(self, legacy: bool) -> Any:
-        source = np.random.get_bit_generator()
+        source = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(source) is not np.random.MT19937:
-            return np.random.get_state(legacy)
+            return np.random.get_state(legacy=False)
         memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
         # A spare normal number is used up without a change in that memory.
         if self._last is None or self._last[0] != memory or self._last[1]["has_gauss"]:
-            self._last = memory, np.random.get_state(legacy)
+            self._last = memory, np.random.get_state(legacy=False)
         return self._last[1]
 
     def set_state(self, state: Any) -> None:
