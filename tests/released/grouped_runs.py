@@ -24,10 +24,12 @@ STOPPED_AT, STEPS = 3, 8
 OPTIMIZERS = {"adamw": torch.optim.AdamW, "lars": LARS, "muon": partial(Muon, precision="float32")}
 
 
-def plain_loop(name):
+def plain_loop(name, marked=None):
     """A model with a table and a plain head, its optimizer, and a function that takes steps."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+    if marked is not None:
+        model[marked].weight._no_weight_decay = True
     optimizer = OPTIMIZERS[name](param_groups(model), lr=0.02, weight_decay=0.1)
 
     def train(steps):
@@ -39,8 +41,9 @@ def plain_loop(name):
     return model, optimizer, train
 
 
-def loop_state(model, optimizer):
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+def loop_state(model, optimizer, options=None):
+    state = get_state_dict(model, optimizer, options=options)
+    return dict(zip(("model", "optimizer"), state, strict=True))
 
 
 class Noisy(Dataset):

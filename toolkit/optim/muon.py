@@ -118,9 +118,16 @@ class Muon(MultiTensorOptimizer):
         params = (param for group in adapted for param in group["params"])
         return [param for param in params if self._roles.get(param) in FOR_ADAMW]
 
+    @property
+    def _last_layers(self) -> set[Tensor]:
+        return {param for param, role in self._roles.items() if role == "last_layer"}
+
     def state_dict(self) -> StateDict:
-        layers = {param for param, role in self._roles.items() if role == "last_layer"}
-        return last_layer.packed(super().state_dict(), self.param_groups, layers)
+        return last_layer.packed(super().state_dict(), self.param_groups, self._last_layers)
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        super().load_state_dict(state_dict)
+        last_layer.announce(self.state, self._last_layers)
 
     def _in_own_words(self, saved: StateDict) -> StateDict:
         return super()._in_own_words(last_layer.unpacked(saved))
@@ -194,6 +201,7 @@ class Muon(MultiTensorOptimizer):
         if self._layout(batch.params[0], batch.group) is not _ADAMW:
             batch.is_deferred = True  # so that matrices of all groups share products and exchange
             return
+        last_layer.announce(self.state, self._last_layers)
         with foreach.master_weights(batch) as weights:
             _decay_(weights, batch.group)
             _step_adamw_(batch, weights, foreach.widened(batch, batch.grads))

@@ -1,16 +1,16 @@
 """Which parameter gets which settings."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from toolkit.errors import BadType, BadValue
-from toolkit.rules.exclusion import excluded_parameters
+from toolkit.rules.exclusion import excluded_parameters, marked_parameters
 from toolkit.rules.grouping import Settings, apply_lr_scale, gather
 from toolkit.rules.matching import Match, Names, check_match, matching
 from toolkit.rules.names import parameter_names
@@ -96,11 +96,10 @@ def param_groups(
         lr: Written to each group, times its rules' `lr_scale`. A rule that scales the lr needs it.
         exclude_bias_and_norm: Give biases, norm parameters and tokens neither decay nor adaptation.
         exclude_marked: Let that exclusion include parameters marked `_no_weight_decay`, and those
-            that a module's `no_weight_decay_keywords()` match.
+            that a module's `no_weight_decay_keywords()` match. They get groups of their own.
     """
     names = parameter_names(module)
-    excluded = excluded_parameters(module, exclude_marked) if exclude_bias_and_norm else set()
-    settings = decide(module, names, unpacked(rules), excluded)
+    settings = decide(module, names, unpacked(rules), exclude_bias_and_norm, exclude_marked)
     if any(chosen.schedule or chosen.optimizer for chosen in settings.values()):
         raise BadValue("groups cannot hold a rule's schedule or optimizer: use an Optimization")
     groups = gather(settings, names)
@@ -117,10 +116,13 @@ def param_groups(
 
 
 def decide(
-    module: nn.Module, names: Names, rules: Iterable[Rule], excluded: Container[Tensor]
+    module: nn.Module, names: Names, rules: Iterable[Rule], excludes: bool, excludes_marked: bool
 ) -> dict[nn.Parameter, Settings]:
     """The settings of each parameter in `names`."""
+    excluded = excluded_parameters(module) if excludes else set()
+    marked = marked_parameters(module) - excluded if excludes and excludes_marked else set()
     settings = {p: Settings(0.0, False) if p in excluded else Settings() for p in names}
+    settings |= {p: Settings(0.0, False, unmarked=Settings()) for p in names if p in marked}
     for rule in rules:
         changes = {field.name: getattr(rule, field.name) for field in fields(Rule)[1:]}
         for param in matching(rule.match, module, names, "the rule for"):

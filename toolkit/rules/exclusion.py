@@ -19,9 +19,9 @@ _POSITIONS = re.compile(
 )
 
 
-def excluded_parameters(module: nn.Module, exclude_marked: bool = True) -> set[Tensor]:
+def excluded_parameters(module: nn.Module) -> set[Tensor]:
     """Biases, norm parameters, tokens, position tables, scale vectors, and what modules list."""
-    excluded = _marked(module) if exclude_marked else set()
+    excluded: set[Tensor] = set()
     for path, owner in named_modules(module):
         excluded.update(
             param
@@ -39,7 +39,7 @@ def excluded_parameters(module: nn.Module, exclude_marked: bool = True) -> set[T
     return excluded
 
 
-def _marked(module: nn.Module) -> set[Tensor]:
+def marked_parameters(module: nn.Module) -> set[Tensor]:
     """Parameters with Mamba's mark, or with one of Swin's keywords in their name."""
     marked: set[Tensor] = {p for p in module.parameters() if getattr(p, "_no_weight_decay", False)}
     for _, owner in named_modules(module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from toolkit.errors import BadValue
 from toolkit.rules.matching import Names
-from toolkit.support.group_roles import Role, add_roles
+from toolkit.support.group_roles import MARKED, Role, add_roles
 
 Group = dict[str, Any]
 
@@ -27,18 +27,29 @@ class Settings:
     name: str | None = None
     adapt_is_asked: bool = False  # by a rule, and so not to be dropped
     role: Role | None = None
+    # What a marked parameter would have without its mark, as it had up to format 3. Its group is
+    # only ever split from that one, so torch cannot take a stored group for one with other members.
+    unmarked: "Settings | None" = None
 
     def after(self, changes: Mapping[str, Any]) -> "Settings":
         given = {key: value for key, value in changes.items() if value is not None}
         given["lr_scale"] = self.lr_scale * given.get("lr_scale", 1)
         options = given["options"] = {**self.options, **given.get("options", {})}
         given |= {key: options.pop(key) for key in ("weight_decay", "adapt") if key in options}
+        given["unmarked"] = self.unmarked and self.unmarked.after(changes)
         return replace(self, **given, adapt_is_asked=self.adapt_is_asked or "adapt" in given)
 
     @property
     def key(self) -> tuple[Any, ...]:
         plain = (self.weight_decay, self.adapt, self.lr_scale, repr(sorted(self.options.items())))
-        return (*plain, id(self.schedule), id(self.optimizer), self.name)
+        unmarked = self.unmarked.key if self.unmarked and self.is_marked else None
+        return (*plain, id(self.schedule), id(self.optimizer), self.name, unmarked)
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether a mark decides something that the rules have not."""
+        other = self.unmarked or self
+        return (self.weight_decay, self.adapt) != (other.weight_decay, other.adapt)
 
     @property
     def summary(self) -> str:
@@ -48,6 +59,8 @@ class Settings:
             parts.append(f"{self.weight_decay:g}")
         if self.adapt != decayed:
             parts.append("adapt" if self.adapt else "no_adapt")
+        if self.is_marked:
+            parts.append(MARKED)
         if self.lr_scale != 1:
             parts.append(f"lr_x{self.lr_scale:.3g}")
         if self.name is None:
@@ -80,7 +93,7 @@ def gather(settings: Mapping[nn.Parameter, Settings], names: Names) -> list[Grou
         group |= chosen.options
         # For Muon. They have no groups of their own, which other optimizers do not need.
         roles = {param: role for param in params if (role := settings[param].role)}
-        if roles and chosen.adapt:
+        if roles and (chosen.adapt or chosen.is_marked):  # a stored run may adapt the marked
             add_roles(group, roles)
         if chosen.weight_decay is not None:
             group["weight_decay"] = chosen.weight_decay

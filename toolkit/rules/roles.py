@@ -47,9 +47,7 @@ def _heads(model: nn.Module, tables: list[nn.Parameter]) -> Sequence[nn.Module]:
     answers = (head for getter in getters if callable(getter) for head in as_list(getter()))
     if named := _with_weights(answers):
         return named
-    sizes = {
-        len(table) for table in set(tables) - excluded_parameters(model, False)
-    }  # not positions
+    sizes = {len(table) for table in set(tables) - excluded_parameters(model)}  # not positions
     sizes |= {getattr(module, "num_labels", 0) for module in model.modules()}
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
     fitting = [layer for layer in layers if layer.out_features in sizes]

@@ -13,6 +13,7 @@ from torch import Tensor
 # A last layer is a head that its model does not name.
 Role = Literal["embedding", "head", "last_layer", "stack", "transposed"]
 FOR_ADAMW = ("embedding", "head", "last_layer")
+MARKED = "marked"  # in the name of a group that marks such as `_no_weight_decay` have split off
 
 
 def add_roles(group: dict[str, Any], roles: Mapping[Any, Role]) -> None:

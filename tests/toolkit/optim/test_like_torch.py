@@ -178,5 +178,8 @@ def test_marked_parameters_and_swins_keywords_are_excluded():
     model = nn.ModuleDict({"cpb_mlp": nn.Linear(2, 2), "mixer": mlp()})
     model.mixer[0].weight._no_weight_decay = True
     model.no_weight_decay_keywords = lambda: {"cpb"}
-    assert param_groups(model)[1]["param_names"] == ["mixer.2.weight"]
+    groups = {group["name"]: group for group in param_groups(model)}
+    assert groups["decay"]["param_names"] == ["mixer.2.weight"]
+    assert groups["no_decay_marked"]["param_names"] == ["cpb_mlp.weight", "mixer.0.weight"]
+    assert groups["no_decay_marked"]["weight_decay"] == 0
     assert len(param_groups(model, exclude_marked=False)[0]["params"]) == 3

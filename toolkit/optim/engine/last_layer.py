@@ -7,14 +7,22 @@ alone, and the rest of AdamW's state travels in a setting that every format has,
 as one object. Where that brings nothing, the layer keeps Muon's step.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
+from toolkit.optim.engine.batch import State
 from toolkit.optim.engine.checks import Group
 from toolkit.optim.engine.loading import StateDict
 
 _CARRIER = "precision"
+
+
+def announce(states: Mapping[Tensor, State], layers: Iterable[Tensor]) -> None:
+    """Add the stored key to live states, as torch reads a flattened state dict by their keys."""
+    for layer in layers:
+        if "exp_avg" in (state := states.get(layer, {})):
+            state["momentum_buffer"] = state["exp_avg"]
 
 
 def packed(saved: StateDict, groups: Sequence[Group], layers: Container[Tensor]) -> StateDict:
@@ -38,18 +46,25 @@ def packed(saved: StateDict, groups: Sequence[Group], layers: Container[Tensor])
 
 def unpacked(saved: StateDict) -> StateDict:
     """A state dict in torch's ordinary form again."""
-    state, groups = dict(saved["state"]), []
+    state, groups = {key: _as_read(entry) for key, entry in saved["state"].items()}, []
     for group in saved["param_groups"]:
         if isinstance(group.get(_CARRIER), tuple):
             setting, carried = group[_CARRIER]
             group = group | {_CARRIER: setting}
             for place, rest in carried.items():
                 entry = dict(state[key := group["params"][place]])
-                average = entry.pop("momentum_buffer")
+                average = entry.pop("momentum_buffer", entry.get("exp_avg"))
                 squares = _split_like(rest["exp_avg_sq"], average)
                 state[key] = entry | rest | {"exp_avg": average, "exp_avg_sq": squares}
         groups.append(group)
     return saved | {"state": state, "param_groups": groups}
+
+
+def _as_read(entry: State) -> State:
+    """A state without the empty dicts that torch leaves for keys which a flattened one lacks."""
+    if "momentum_buffer" not in entry:
+        return entry
+    return {key: value for key, value in entry.items() if not isinstance(value, dict)}
 
 
 def _split_like(whole: Tensor, other: Tensor) -> Tensor:

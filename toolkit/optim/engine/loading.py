@@ -10,6 +10,7 @@ from torch import Tensor
 from toolkit.errors import BadValue
 from toolkit.optim.engine.batch import COMPENSATION, State, is_half, state_dtype
 from toolkit.optim.engine.checks import Group, describe
+from toolkit.support.group_roles import MARKED
 
 StateDict = dict[str, Any]
 
@@ -45,12 +46,16 @@ def regroup(saved: StateDict, groups: Sequence[Group]) -> StateDict:
 
 def align(saved: StateDict, groups: Sequence[Group]) -> StateDict:
     """Line a state dict up with `groups`, which also supply the settings that it lacks."""
+    if len(saved["param_groups"]) == len(groups):
+        saved = saved | {"param_groups": list(_with_whole_settings(saved["param_groups"], groups))}
     old, new = (
         [group.get("param_names") for group in side] for side in (saved["param_groups"], groups)
     )
     are_named = None not in old and None not in new
     old_names, new_names = (set(parameter_names(side)) for side in (saved["param_groups"], groups))
     if old != new and are_named and old_names == new_names:
+        if kept := _as_before_marks(saved["param_groups"], groups):
+            return regroup(saved, kept)
         warnings.warn(
             "the parameters are grouped differently than when the optimizer was saved: "
             "their state is matched by name, and the groups keep their present settings",
@@ -71,12 +76,45 @@ def align(saved: StateDict, groups: Sequence[Group]) -> StateDict:
     return {**saved, "param_groups": merged}
 
 
+def _with_whole_settings(saved: Sequence[Group], groups: Sequence[Group]) -> Iterable[Group]:
+    """Give each part of a group that was split the settings of the whole.
+
+    torch's `set_state_dict` gives those, with all the names of the whole, to only some parts.
+    """
+    whole = {name: group for group in saved for name in group.get("param_names", ())}
+    for kept, group in zip(saved, groups, strict=True):
+        names = group.get("param_names")
+        if names and names[0] in whole and len(kept.get("param_names", ())) != len(kept["params"]):
+            kept = whole[names[0]] | {"params": kept["params"]} | _identity(group)
+        yield kept
+
+
+def _identity(group: Group) -> Group:
+    return {key: group[key] for key in ("name", "param_names") if key in group}
+
+
+def _as_before_marks(saved: Sequence[Group], groups: Sequence[Group]) -> list[Group] | None:
+    """`groups` with their saved settings, if they differ only in what marks have split off."""
+    place_of = {name: place for place, group in enumerate(saved) for name in group["param_names"]}
+    kept, taken = [], set()
+    for group in groups:
+        place, *others = {place_of[name] for name in group["param_names"]} or [None]
+        is_marked = MARKED in str(group.get("name")).split("_")
+        if place is None or others or (place in taken and not is_marked):
+            return None
+        if not is_marked:
+            taken.add(place)
+        kept.append(group | saved[place] | _identity(group))
+    return kept if len(groups) > len(saved) else None
+
+
 def saved_states(
     saved: StateDict, groups: Sequence[Group]
 ) -> Iterable[tuple[Tensor, Group, State]]:
     """Yield each parameter that has state in an aligned state dict, its group and its state."""
-    for group, kept in zip(groups, saved["param_groups"], strict=True):
-        for param, key in zip(group["params"], kept["params"], strict=True):
+    for live, kept in zip(groups, saved["param_groups"], strict=True):
+        group = kept | {"params": live["params"]}  # as it will be once loaded
+        for param, key in zip(live["params"], kept["params"], strict=True):
             if state := saved["state"].get(key):
                 yield param, group, {_ALIASES.get(name, name): v for name, v in state.items()}
 

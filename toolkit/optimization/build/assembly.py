@@ -22,7 +22,6 @@ from toolkit.optimization.build.inspection import (
     wrapper_chain,
 )
 from toolkit.rules import Rule, decide
-from toolkit.rules.exclusion import excluded_parameters
 from toolkit.rules.grouping import Group, Settings, apply_lr_scale, gather
 from toolkit.rules.matching import Match, Names, as_list, matching
 from toolkit.rules.names import parameter_names
@@ -99,8 +98,7 @@ class Assembly:
 
     def _decide(self, names: Names, rules: Iterable[Rule]) -> dict[nn.Parameter, Settings]:
         excludes = self.optimization.exclude_bias_and_norm
-        excluded = excluded_parameters(self.module, self.excludes_marked) if excludes else set()
-        settings = decide(self.module, names, rules, excluded)
+        settings = decide(self.module, names, rules, excludes, self.excludes_marked)
         for param, chosen in settings.items():
             if chosen.role == "last_layer":  # whose stored form only a plain loop needs
                 settings[param] = replace(chosen, role="head")

@@ -19,7 +19,7 @@ from toolkit.optimization.resume.changed_settings import Changes
 from toolkit.optimization.resume.marks import EXCLUDES_MARKED, excludes_marked, follow
 from toolkit.optimization.resume.plain_checkpoint import PlainCheckpoint
 from toolkit.optimization.resume.sharded_state import announce_state, stored_entries
-from toolkit.rules.exclusion import excluded_parameters
+from toolkit.rules.exclusion import excluded_parameters, marked_parameters
 from toolkit.rules.grouping import Group
 from toolkit.support.lightning_internals import (
     before_loading,
@@ -84,7 +84,7 @@ class Resume(Helper):
         if self.finished:
             return
         trainer, module = self.added.trainer, self.assembly.module
-        if excluded_parameters(module) != excluded_parameters(module, exclude_marked=False):
+        if marked_parameters(module) - excluded_parameters(module):
             follow(module, stored_entries(Path(path), weights_only))
         if excludes_marked(module) != self.assembly.excludes_marked:
             earlier = active_helpers(trainer, Helper)
