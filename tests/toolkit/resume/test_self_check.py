@@ -94,6 +94,18 @@ def test_where_a_stream_cannot_get_back_its_epoch_starts_over_whole(first, then,
     assert "Epoch 0 starts over" in log.text
 
 
+def test_a_reloaded_loader_whose_first_pass_shuffles_otherwise_resumes_after_its_first_batch(log):
+    class Reloading(Noting):
+        def train_dataloader(self):
+            workers = {"num_workers": 1, "persistent_workers": True}
+            return StatefulDataLoader(rows(8), 2, shuffle=True, **workers)
+
+    settings = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}
+    unbroken = seen(Reloading(), None, SaveAt(5), **settings)
+    assert seen(Reloading(), None, ckpt_path="5.ckpt", **settings) == unbroken[5:]
+    assert "starts over" not in log.text
+
+
 def test_an_iterator_that_spans_epochs_says_that_it_starts_over(log):
     settings = {"max_epochs": 2, "limit_train_batches": 2, "enable_checkpointing": True}
     saver = ModelCheckpoint(".", "{epoch}", save_top_k=-1)

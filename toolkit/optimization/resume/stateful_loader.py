@@ -87,15 +87,22 @@ class StatefulStream(TrackedLoader):
         if not saved or saved["num_workers"] != getattr(self.loader, "num_workers", 0):
             return False
         fetch = saved["fetch"]
-        if not fetch["is_first"]:
-            self.holder.load_state_dict(deepcopy(fetch["state"]))
-        elif fetch["previous"]:
-            self.return_to(fetch["previous"])
+        if fetch["is_first"]:
+            if fetch["previous"]:
+                self.return_to(fetch["previous"])
+            if self._repeat(saved, skipped=0, starts_unaided=True):
+                return True
+        self.holder.load_state_dict(deepcopy(fetch["state"]))
+        if self._repeat(saved, skipped=0):
+            return True
         # torchdata miscounts a stream without a state as it skips, so that is read here instead.
-        return self._repeat(saved, skipped=0) or self._repeat(saved, skipped=fetch["number"])
+        return fetch["number"] > 0 and self._repeat(saved, skipped=fetch["number"])
 
-    def _repeat(self, saved: Progress, skipped: int) -> bool:
-        """Start a pass, and after `skipped` batches repeat the saved fetch. Check its counts."""
+    def _repeat(self, saved: Progress, skipped: int, starts_unaided: bool = False) -> bool:
+        """Start a pass, and after `skipped` batches repeat the saved fetch. Check its counts.
+
+        A pass that starts unaided must also begin in the saved state, with the same shuffle.
+        """
         fetch = saved["fetch"]
         origin, random = json.loads(fetch["random"])
         self.generators.restore(origin)
@@ -109,6 +116,8 @@ class StatefulStream(TrackedLoader):
             return False
         assert self._last is not None
         self._note_state_after()
+        if starts_unaided and not _has_same_numbers(self._last.state, fetch["state"]):
+            return False
         self._last.state, self._last.is_first = fetch["state"], fetch["is_first"]
         if not fetch["moved"].items() <= _counts(self._last.state_after).items():
             return False
@@ -175,6 +184,17 @@ def _with_short_history(progress: Progress, passes: int) -> Progress:
         return progress | {"fetch": replace(fetch, previous=None, is_first=False)}
     earlier = _with_short_history(fetch.previous, passes - 1)
     return progress | {"fetch": replace(fetch, previous=earlier)}
+
+
+def _has_same_numbers(state: Any, other: Any) -> bool:
+    """Whether two states agree in their whole numbers and arrays. The rest may be times."""
+    if isinstance(state, Mapping) and isinstance(other, Mapping):
+        return all(_has_same_numbers(state[key], other[key]) for key in state.keys() & other.keys())
+    if isinstance(state, list | tuple) and isinstance(other, list | tuple):
+        return len(state) == len(other) and all(map(_has_same_numbers, state, other))
+    if hasattr(state, "tolist") and hasattr(other, "tolist"):
+        return state.tolist() == other.tolist()
+    return type(state) is not int or state == other
 
 
 def _counts(state: Any, path: str = "") -> dict[str, int]:
