@@ -19,8 +19,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from toolkit.errors import BadType, BadValue
 from toolkit.support.find_generators import KINDS
 from toolkit.support.random_state import Generators
-
-Buffers = dict[tuple[nn.Module, str], Tensor]
+from toolkit.support.stand_ins import Buffers, buffers_of, standing_in
 
 _TOLERANCE = 0.01  # between the passes, beyond which the cause is sought
 _GPU_CHECKS = 8  # micro-batches of each module that are compared there, as each costs a sync
@@ -136,13 +135,13 @@ class _Repeatable:
         self.overwritten: Buffers | None = None
 
     def __call__(self, *micro_batch: Tensor) -> Any:
-        live = _buffers(self.owner)
+        live = buffers_of(self.owner)
         # Or a last, smaller one would bring a second graph that also fits the others, and their
         # repeat would run that one.
         with torch._dynamo.config.patch(automatic_dynamic_shapes=False):
             if self.overwritten is not None:
                 with (
-                    _standing_in(_copies(live | self.overwritten), live),
+                    standing_in(_copies(live | self.overwritten), live),
                     self.generators.rewound(self.random_state),
                 ):
                     output = self.module(*micro_batch)
@@ -150,7 +149,7 @@ class _Repeatable:
                 return output
             before, versions = _copies(live), _versions(live)
             output = self.module(*micro_batch)
-        moved = versions.items() - _versions(_buffers(self.owner)).items()
+        moved = versions.items() - _versions(buffers_of(self.owner)).items()
         self.overwritten = {place: before[place] for place, _ in moved}
         if micro_batch[0].is_cpu or _checks.get(self.owner, 0) < _GPU_CHECKS:
             _checks[self.owner] = _checks.get(self.owner, 0) + 1
@@ -180,11 +179,11 @@ class _Repeatable:
         is_precise = device.type == "cpu" and not (has_16_bits or torch.is_autocast_enabled("cpu"))
         if is_precise or self.modes != _modes(self.owner):
             return False
-        live, generators = _buffers(self.owner), Generators(_own_generators(self.owner), device)
+        live, generators = buffers_of(self.owner), Generators(_own_generators(self.owner), device)
         passes = []
         for _ in range(2):
             with (
-                _standing_in(_copies(live | (self.overwritten or {})), live),
+                standing_in(_copies(live | (self.overwritten or {})), live),
                 generators.rewound({}),
                 _deterministic(),
                 torch.no_grad(),
@@ -229,29 +228,9 @@ def _samples(output: Any) -> list[Tensor]:
     return [some[:, :256].to(torch.float32, copy=True) for some in rows if some.is_floating_point()]
 
 
-def _buffers(owner: nn.Module) -> Buffers:
-    return {
-        (layer, name): buffer
-        for layer in owner.modules()
-        for name, buffer in layer.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    }
-
-
 def _copies(buffers: Buffers) -> Buffers:
     return {place: buffer.clone() for place, buffer in buffers.items()}
 
 
 def _versions(buffers: Buffers) -> Mapping[tuple[nn.Module, str], tuple[int, int]]:
     return {place: (id(buffer), buffer._version) for place, buffer in buffers.items()}
-
-
-@contextmanager
-def _standing_in(copies: Buffers, live: Buffers) -> Iterator[None]:
-    try:
-        for (layer, name), copy in copies.items():
-            setattr(layer, name, copy)
-        yield
-    finally:
-        for (layer, name), buffer in live.items():
-            setattr(layer, name, buffer)

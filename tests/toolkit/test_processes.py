@@ -129,6 +129,20 @@ def test_knn_counts_each_of_201_images_once(ranks):
     assert [results["knn"] for results in ranks] == pytest.approx([expected] * 2, abs=1e-6)
 
 
+@pytest.mark.parametrize("when", ["after epochs", "validated"])
+def test_monitors_measure_with_the_batch_norm_statistics_that_are_saved(ranks, when):
+    spreads = [results["spread"][when] for results in ranks]
+    assert [one["logged"] for one in spreads] == pytest.approx([spreads[0]["own"]] * 2, abs=1e-6)
+
+
+def test_monitors_leave_each_rank_its_batch_norm_statistics(ranks):
+    plain, monitored = (
+        [results["spread"][when]["statistics"] for results in ranks]
+        for when in ("unmonitored", "after epochs")
+    )
+    assert monitored == plain and plain[0] != plain[1]
+
+
 def test_the_sharding_examples_in_the_manual_train(ranks):
     assert ranks[0]["manual"] == [[0.01] * 12] * 2
 

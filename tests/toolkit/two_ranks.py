@@ -21,6 +21,7 @@ from tests.toolkit import regression
 from tests.toolkit.test_mixin import Thaw
 from toolkit import Optimization, Rule, WarmupCosine, param_groups
 from toolkit.callbacks import (
+    CollapseMonitor,
     KNNMonitor,
     NoiseScaleMonitor,
     NonFiniteGuard,
@@ -140,6 +141,31 @@ monitor = KNNMonitor(bank, queries, features=torch.clone, batch_size=16)
 runner = trainer(devices=2, strategy="ddp", max_epochs=1, callbacks=[monitor])
 runner.fit(model := Regressor(OPTIMIZATION), DataLoader(dataset(), 4))
 results["knn"] = runner.callback_metrics["val/knn_top1"].item()
+
+
+class Validated(Regressor):
+    def validation_step(self, batch):
+        pass
+
+
+def spread_and_statistics(model, callbacks, validation=None):
+    runner = trainer(devices=2, strategy="ddp", max_epochs=2, callbacks=callbacks)
+    runner.fit(model, DataLoader(dataset(), 4), validation)
+    with torch.no_grad():
+        features = torch.nn.functional.normalize(model.eval()(dataset().tensors[0]))
+    return {
+        "logged": float(runner.callback_metrics.get("val/feature_std", 0)),
+        "own": features.var(dim=0, correction=0).sum().sqrt().item(),
+        "statistics": model.net[1].running_mean.tolist(),
+    }
+
+
+normed = partial(Validated, OPTIMIZATION, "BatchNorm1d")
+results["spread"] = {
+    "unmonitored": spread_and_statistics(normed(), []),
+    "after epochs": spread_and_statistics(normed(), [CollapseMonitor(dataset())]),
+    "validated": spread_and_statistics(normed(), [CollapseMonitor()], DataLoader(dataset(), 4)),
+}
 
 wrapped = torch.nn.parallel.DistributedDataParallel(model.net)
 results["names"] = [g["param_names"] for g in param_groups(wrapped, [Rule("0.*", lr_scale=1)])]

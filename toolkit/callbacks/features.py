@@ -17,6 +17,7 @@ from toolkit.support import lightning_internals as internals
 from toolkit.support.batches import class_indices, views_and_labels
 from toolkit.support.loaders import indices_of, stop_workers, with_indices
 from toolkit.support.modes import evaluating
+from toolkit.support.stand_ins import with_rank_zeros_buffers
 
 Data = DataLoader | Dataset | Callable[[], DataLoader]
 Features = str | Callable[[Tensor], Tensor]
@@ -81,7 +82,11 @@ class FeatureMonitor(Placed):
         if isinstance(encode, str):
             encode = module if encode == "forward" else getattr(module, encode)
         features, labels = [], []
-        with _untouched(module), trainer.precision_plugin.forward_context():
+        with (
+            with_rank_zeros_buffers(trainer.model),
+            _untouched(module),
+            trainer.precision_plugin.forward_context(),
+        ):
             loader, real = self._shard(data, limit, trainer.global_rank, trainer.world_size)
             for batch in loader:
                 stop_if_terminated(trainer)
