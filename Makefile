@@ -32,6 +32,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.augmentation
 	$(BIN)/python -m benchmarks.sources
 	$(BIN)/python -m benchmarks.monitor_cost
+	$(BIN)/python -m benchmarks.spikes.cost
 	$(BIN)/python -m benchmarks.mixin_overhead
 	$(BIN)/python -m benchmarks.weighted
 	$(BIN)/python -m benchmarks.embed_memory

@@ -15,6 +15,7 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 
 FIGURES = Path(__file__).parents[1] / "docs/figures"
+CLOTHES = Path(__file__).parents[1] / "recipes/data/fashion_mnist/images.npz"
 
 
 def photo() -> Image.Image:
@@ -57,7 +58,8 @@ def print_machine(device: str = "cpu") -> None:
 
 
 def silence_lightning() -> None:
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     warnings.filterwarnings("ignore", "the warm-up")  # a test of speed ends before it does
 

@@ -28,6 +28,10 @@ class NonFiniteStep(Refusal, FloatingPointError):
     """NaN or infinity in a loss or a gradient."""
 
 
+class RunDiverged(Refusal, FloatingPointError):
+    """Trouble in training that going back to good weights has not ended."""
+
+
 class MissingPackage(Refusal, ModuleNotFoundError):
     """An extra that is not installed."""
 

@@ -104,6 +104,12 @@ class RecipeCLI(LightningCLI):
         add("--tensorboard", type=bool, default=False, help="Log to TensorBoard as well.")
         add("--pixel_baseline", type=bool, default=False, help="Also run the kNN on raw pixels.")
         add("--noise_scale", type=bool, default=True, help="Measure it where a step has parts.")
+        add(
+            "--spike_guard",
+            type=bool | dict[str, int | float],
+            default=False,
+            help="Skip outliers, and go back if they last: true, or the arguments of SpikeGuard.",
+        )
         unused = {"bank", "queries", "features", "batch_size", "unpack"}
         add_class(KNNMonitor, "knn", skip=unused, instantiate=False)
         add_class(TrustRatioMonitor, "trust_ratios")

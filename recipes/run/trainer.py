@@ -1,5 +1,6 @@
 """The callbacks, loggers and plugins that a recipe adds to its Trainer."""
 
+import inspect
 import signal
 from typing import Any
 
@@ -27,7 +28,7 @@ from recipes.run.callbacks.monitors import (
 from recipes.run.callbacks.precision import MixedPrecisionOnGPUs
 from recipes.run.callbacks.record import RunRecord
 from recipes.run.callbacks.rescue import Rescue
-from toolkit.callbacks import NoiseScaleMonitor, SafeCheckpoint
+from toolkit.callbacks import NoiseScaleMonitor, SafeCheckpoint, SpikeGuard
 from toolkit.errors import BadValue
 
 
@@ -74,6 +75,8 @@ def _callbacks(parts: Namespace, record: RunRecord | None) -> list[Callback]:
     monitors = [RecipeKNN(**vars(parts.knn)), RecipeCollapseMonitor()]
     if record is None:
         return [*callbacks, *bars, *monitors]
+    if parts.spike_guard is not False:
+        callbacks.append(_spike_guard({} if parts.spike_guard is True else parts.spike_guard))
     callbacks.append(parts.guard)
     if parts.noise_scale and not any(isinstance(c, NoiseScaleMonitor) for c in callbacks):
         callbacks.append(RecipeNoiseScale(settings.log_every_n_steps or 0))
@@ -89,6 +92,13 @@ def _callbacks(parts: Namespace, record: RunRecord | None) -> list[Callback]:
     if settings.logger is not False:
         callbacks += [LearningRateMonitor("step"), parts.trust_ratios, Throughput()]
     return callbacks
+
+
+def _spike_guard(arguments: dict[str, Any]) -> SpikeGuard:
+    known = inspect.signature(SpikeGuard).parameters
+    if unknown := ", ".join(name for name in arguments if name not in known):
+        raise BadValue(f"spike_guard has no setting {unknown}. It has {', '.join(known)}")
+    return SpikeGuard(**arguments)
 
 
 def _loggers(parts: Namespace, record: RunRecord) -> list[Logger]:

@@ -36,6 +36,12 @@ def test_published_configs_train_within_the_counts(gpu, config):
     assert 0 < run["metrics"]["train/loss"] < 5
 
 
+def test_the_guards_and_the_noise_scale_share_one_sync(gpu, images):
+    more = ["--spike_guard=true", "--trainer.accumulate_grad_batches=2", "--trainer.max_epochs=4"]
+    run = gpu("fit", tiny(images, *UNLOGGED, *more, "--data.batch_size=4"))
+    assert max(run["syncs"][2:]) == 1 and run["metrics"]["spikes/skipped"] == 0
+
+
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_ends_as_on_the_cpu(gpu, name, images):
     views = [{"blur": 0.5, "copies": 1 if name in ("MAE", "Supervised", "LinearEvaluation") else 2}]

@@ -90,14 +90,14 @@ def test_trust_ratios_are_those_of_whole_tensors(ranks, folder, name):
         rows = csv.DictReader((folder / run / "metrics.csv").read_text().splitlines())
         return {(row["step"], key): float(value) for row in rows for key, value in row.items()}
 
-    assert len(read("ddp")) == 12 * (6 * 3 + 1)
+    assert len(read("ddp")) == 12 * (6 * 4 + 2)
     assert read(name) == pytest.approx(read("ddp"), rel=1e-3, abs=1e-6)
 
 
 def test_the_guard_acts_on_all_ranks(ranks):
     for results in ranks:
         assert results["stop"].startswith("NonFiniteStep: step 11")
-        assert "net.0.weight" in results["stop"]
+        assert "6 of 6 gradients (epoch 2, batch 3, rank 1)" in results["stop"]
     eleven_steps = Optimization(**vars(OPTIMIZATION) | {"total_steps": 12})
     model, _ = fit(eleven_steps, max_steps=11)
     weights = torch.cat([param.flatten() for param in model.parameters()]).tolist()

@@ -6,6 +6,7 @@ from toolkit.callbacks.collapse import CollapseMonitor
 from toolkit.callbacks.knn import KNNMonitor
 from toolkit.callbacks.noise_scale import NoiseScaleMonitor
 from toolkit.callbacks.non_finite import NonFiniteGuard
+from toolkit.callbacks.spikes.guard import SpikeGuard
 from toolkit.callbacks.trust_ratio import TrustRatioMonitor
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "NoiseScaleMonitor",
     "NonFiniteGuard",
     "SafeCheckpoint",
+    "SpikeGuard",
     "TrustRatioMonitor",
 ]

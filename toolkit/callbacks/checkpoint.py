@@ -179,11 +179,13 @@ class SafeCheckpoint(SharedFlags, Placed, ModelCheckpoint):
         if self._file is None:
             return
         self._before_validation = internals.loop_position(trainer)
-        counts = internals.evaluation_batches(trainer)
-        batches = torch.tensor([sum(counts), -sum(counts)], dtype=torch.float32)
-        most, minus_fewest = poll(trainer, upload(batches, trainer.strategy.root_device))
+        batches, device = torch.zeros(trainer.world_size), trainer.strategy.root_device
+        batches[trainer.global_rank] = sum(internals.evaluation_batches(trainer))
+        counts = set(poll(trainer, upload(batches, device)))
         # A poll after each batch needs all ranks to have as many.
-        self._polls_each_batch = trainer.world_size == 1 or most + minus_fewest == 0
+        self._polls_each_batch = trainer.world_size == 1 or (
+            len(counts) == 1 and math.inf not in counts
+        )
         self.stop_if_terminated(trainer)
         self._save_if_due(trainer)
 
@@ -317,6 +319,18 @@ def save_before_stopping(trainer: Trainer) -> None:
     """Let the Trainer's SafeCheckpoint save the last whole step. All ranks call it together."""
     for callback in _all_of(trainer):
         callback.save_last_whole_step(trainer, together=True)
+
+
+def replace_last_checkpoints(trainer: Trainer) -> None:
+    """Make the present state the latest file of each ModelCheckpoint, on all ranks together."""
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return
+    for callback in internals.lightnings_callbacks(trainer, "ModelCheckpoint"):
+        internals.save_latest(trainer, callback)
+    for saver in _all_of(trainer):
+        if saver._file is not None:
+            saver._save(trainer)
+            saver._file.wait()
 
 
 def _all_of(trainer: Trainer) -> list[SafeCheckpoint]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.data import extract_batch_size
@@ -14,10 +13,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from toolkit.callbacks.gradients.norms import norm_of
+from toolkit.callbacks.gradients.watch import Carried, GradientWatch
 from toolkit.errors import BadValue
 from toolkit.loop.order import Place, Placed
 from toolkit.loop.weighting import Count, weighted_batch, weighted_count
-from toolkit.support.devices import sum_dtype
+from toolkit.support.devices import as_vector, constant, sum_dtype
 from toolkit.support.lightning_internals import (
     also_for_pytorch_lightning,
     lightnings_callbacks,
@@ -70,7 +71,7 @@ class NoiseScaleMonitor(Placed):
         self._params: list[Tensor] = []
         self._batch: Any = None
         self._parts: list[_Part] = []
-        self._pending: Tensor | None = None
+        self._pending: Carried | None = None
 
     @property
     def noise_scale(self) -> float | None:
@@ -99,6 +100,7 @@ class NoiseScaleMonitor(Placed):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._forget_step()
+        GradientWatch.of(trainer)
         self._obstacle = _obstacle(trainer, pl_module)
         if self._obstacle:
             self.say(trainer)
@@ -110,7 +112,8 @@ class NoiseScaleMonitor(Placed):
             return
         if batch_idx % trainer.accumulate_grad_batches == 0:
             self._forget_step()
-            params = self.parameters(pl_module)
+            stepped = set(GradientWatch.of(trainer).layout(trainer.optimizers[0])[0])
+            params = (param for param in self.parameters(pl_module) if param in stepped)
             self._params = [p for p in params if p.requires_grad and not is_lazy(p)]
             # A tensor's hook sees each gradient before it is accumulated or averaged.
             self._hooks = [param.register_hook(self._note) for param in self._params]
@@ -130,42 +133,42 @@ class NoiseScaleMonitor(Placed):
 
     def _note(self, grad: Tensor | None) -> None:
         if grad is not None and self._parts:
-            self._parts[-1].norms.append(torch.linalg.vector_norm(_values(grad.detach())))
+            self._parts[-1].norms.append(norm_of(grad))
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        params, parts = self._params, [part for part in self._parts if part.norms]
+        params, parts = set(self._params), [part for part in self._parts if part.norms]
         self._forget_step()
-        grads = [_values(param.grad) for param in params if param.grad is not None]
-        if not grads or not parts or len(parts) * trainer.world_size < 2:
+        if not parts or len(parts) * trainer.world_size < 2:
             return
         squares = torch.stack([_sum_of_squares(part.norms) for part in parts])
-        whole = _sum_of_squares(torch._foreach_norm(grads))
-        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
-            scale = scaler.scale(torch.ones((), device=whole.device)).to(whole).square()
-            squares /= scale
-            if getattr(optimizer, "_step_supports_amp_scaling", False):  # it unscales by itself
-                whole /= scale
+        watch = GradientWatch.of(trainer)
+        measured = tuple(param in params for param in watch.layout(optimizer)[0])
+        shares = watch.squares(optimizer)
+        whole = shares.where(constant(measured, torch.bool, shares.device), 0).sum()
+        if (scale := watch.loss_scale(whole)) is not None:
+            squares /= scale.square()
         if weighted_count(trainer) is None:
             whole *= (trainer.accumulate_grad_batches / len(parts)) ** 2  # so that it is a mean
         _, *columns = zip(*parts, strict=True)
-        size, share, weight = (_as_vector(column, whole) for column in columns)
+        size, share, weight = (as_vector(column, whole) for column in columns)
         counts = share > 0  # a batch that counted nothing is no part
         sums = (share * squares / weight.square(), share / size, share, counts.to(whole), size)
-        self._pending = torch.cat([torch.stack(sums).where(counts, 0).sum(dim=1), whole[None]])
-        if trainer.world_size > 1:
-            dist.all_reduce(self._pending)
+        totals = torch.stack(sums).where(counts, 0).sum(dim=1)
+        self._pending = watch.carry(torch.cat([totals, whole[None]]))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Read the measurement. That syncs, so it waits until the optimizer's work is queued."""
+        """Read the measurement. Without a guard that syncs, so the optimizer's work goes first."""
         if self._pending is None:
             return
         totals, self._pending, ranks = self._pending, None, trainer.world_size
-        small, per_sample, shares, parts, samples, big = totals.tolist()
+        small, per_sample, shares, parts, samples, big = totals.result()
         if parts < 2 or not math.isfinite(small + big):  # an overflow, which a GradScaler skips
             return
-        small, big, per_sample = small / shares, big / ranks, per_sample / shares
+        if (watch := totals.watch).is_dropped or watch.is_clipped:  # one spike would outweigh all
+            return
+        small, per_sample = small / shares, per_sample / shares
         signal = (parts * big - small) / (parts - 1)
         self._signal = self.smoothing * self._signal + signal
         self._noise = self.smoothing * self._noise + (small - signal) / per_sample
@@ -218,17 +221,6 @@ def _obstacle(trainer: Trainer, module: LightningModule) -> str | None:
             "use several devices"
         )
     return None
-
-
-def _values(grad: Tensor) -> Tensor:
-    grad = grad.coalesce().values() if grad.is_sparse else grad
-    return grad.to(torch.promote_types(grad.dtype, torch.float32))
-
-
-def _as_vector(values: Iterable[Count], like: Tensor) -> Tensor:
-    return torch.stack(
-        [v.to(like) if isinstance(v, Tensor) else like.new_full((), v) for v in values]
-    )
 
 
 def _sum_of_squares(norms: Iterable[Tensor]) -> Tensor:

@@ -30,17 +30,17 @@ class SharedFlags(Callback):
 
 
 def poll(trainer: Trainer, values: Tensor) -> list[float]:
-    """The highest of each value over the ranks. The callbacks' flags travel with them."""
+    """The sum of each value over the ranks. The callbacks' flags travel with them."""
     if trainer.world_size == 1:
         return values.tolist()
     callbacks = callbacks_of(trainer)
     by_owner = {owner: owner.flags() for owner in callbacks if isinstance(owner, SharedFlags)}
-    flags = torch.tensor([flag for own in by_owner.values() for flag in own], dtype=torch.float32)
-    joined = torch.cat([upload(flags, values.device), values.float()])
+    flags = torch.tensor([flag for own in by_owner.values() for flag in own], dtype=values.dtype)
+    joined = torch.cat([upload(flags, values.device), values])
     if dist.is_initialized():
-        dist.all_reduce(joined, dist.ReduceOp.MAX)  # the strategy's `reduce` adds a barrier
+        dist.all_reduce(joined)  # the strategy's `reduce` adds a barrier
     else:
-        joined = trainer.strategy.all_gather(joined).amax(dim=0)
+        joined = trainer.strategy.all_gather(joined).sum(dim=0)
     results = iter(joined.tolist())
     for owner, own in by_owner.items():
         owner._polled = [bool(next(results)) for _ in own]

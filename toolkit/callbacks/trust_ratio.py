@@ -1,5 +1,6 @@
 """See what a layer-wise optimizer does to each layer."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from toolkit.callbacks.gradients.watch import GradientWatch
 from toolkit.errors import BadValue
 from toolkit.loop.order import Place, Placed
 from toolkit.optimization.build.inspection import all_optimizers, hook_steps, is_zero
@@ -19,10 +21,11 @@ from toolkit.support.lightning_internals import also_for_pytorch_lightning
 
 
 class TrustRatioMonitor(Placed):
-    """Logs `trust_ratio/NAME`, `weight_norm/NAME` and `update_norm/NAME` for each parameter.
+    """Logs `trust_ratio/NAME`, `weight_norm/NAME`, `update_norm/NAME` and `grad_norm/NAME`.
 
     The ratio is the one that the step applied; other optimizers than LARS, LAMB and LARSWrapper
-    give only the norms. A logged step holds one extra copy of the trained weights.
+    give only the norms. Gradients are measured before any clipping, and `grad_norm` is that of them
+    all. A logged step holds one extra copy of the trained weights.
 
     Args:
         every_n_steps: The interval in optimizer steps, starting with the first.
@@ -40,6 +43,7 @@ class TrustRatioMonitor(Placed):
         self._previous: dict[Optimizer, int] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        GradientWatch.of(trainer).after_step.insert(0, self._flush)  # before a guard goes back
         self._previous = dict.fromkeys(trainer.optimizers, trainer.global_step - 1)
 
     def on_before_optimizer_step(
@@ -55,9 +59,14 @@ class TrustRatioMonitor(Placed):
         names = {param: known[0] for param, known in parameter_names(pl_module).items()}
         params = (param for group in optimizer.param_groups for param in group["params"])
         before = {p: p.detach().clone() for p in params if p.grad is not None and p in names}
+        watch = GradientWatch.of(trainer)
+        squares = watch.carry(watch.squares(optimizer))
 
         def log() -> None:
+            by_param = dict(zip(watch.layout(optimizer)[0], squares.result(), strict=True))
             metrics = _metrics(optimizer, before, names)
+            metrics |= {f"grad_norm/{names[p]}": math.sqrt(by_param[p]) for p in before}
+            metrics["grad_norm"] = math.sqrt(sum(by_param.values()))
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=step)
 
@@ -67,9 +76,6 @@ class TrustRatioMonitor(Placed):
                 self._pending = log
 
         self._hooks = hook_steps(optimizer, lambda *_: None, stepped)
-
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self._flush()
 
     def _flush(self) -> None:
         while self._hooks:

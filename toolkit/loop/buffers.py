@@ -74,7 +74,7 @@ class BufferBackup:
         """List the buffers afresh each time, as a module may replace one."""
         for layer in self._layers:
             for name, buffer in layer._buffers.items():
-                if buffer is not None and _can_be_restored(buffer):
+                if buffer is not None and can_be_restored(buffer):
                     yield (layer, name), buffer
         for layer, name in self._teacher:
             yield (layer, name), getattr(layer, name)
@@ -95,11 +95,11 @@ def _frozen_parameters(module: nn.Module) -> list[Place]:
         (layer, name)
         for layer in module.modules()
         for name, param in layer.named_parameters(recurse=False)
-        if not param.requires_grad and _can_be_restored(param)
+        if not param.requires_grad and can_be_restored(param)
     ]
 
 
-def _can_be_restored(buffer: Tensor) -> bool:
+def can_be_restored(buffer: Tensor) -> bool:
     """Whether a buffer can be written to. An expanded one cannot, so it has not changed."""
     if is_lazy(buffer) or buffer.is_inference() or buffer.layout is not torch.strided:
         return False

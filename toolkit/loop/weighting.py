@@ -1,7 +1,6 @@
 """Weight each batch's gradient by its count, so that a step gets the mean over all that counted."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from toolkit.errors import BadType, BadValue
 from toolkit.loop.empty_batch import finite_if_empty
 from toolkit.loop.order import Place, Placed, in_order
 from toolkit.support import lightning_internals as internals
-from toolkit.support.devices import local_shard, sum_dtype
+from toolkit.support.devices import local_shard, multiply_all, sum_dtype
 from toolkit.support.ranks import replicas, sum_over_replicas
 
 Count = float | Tensor  # a tensor is never read here, as that would sync with its device
@@ -134,7 +133,7 @@ class Weighting(Placed):
         if step.reference is not None and (batches := trainer.accumulate_grad_batches) > 1:
             step.total = sum_over_replicas(trainer, step.own_count)
             mean = vars(pl_module)[LAST_COUNT] = step.total / (batches * replicas(trainer))
-            _multiply(_gradients(trainer), _ratio(step.reference, mean))
+            multiply_all(_gradients(trainer), _ratio(step.reference, mean))
         self.step_count = None if step.has_unweighted else step.total
 
     def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -185,16 +184,3 @@ def _times(grad: Tensor, factor: Count) -> Tensor:
 def _gradients(trainer: Trainer) -> list[Tensor]:
     params = (p for group in trainer.optimizers[0].param_groups for p in group["params"])
     return [local_shard(param.grad) for param in params if param.grad is not None]
-
-
-@torch.no_grad()
-def _multiply(gradients: list[Tensor], factor: Count) -> None:
-    by_kind = defaultdict(list)
-    for gradient in gradients:
-        by_kind[gradient.device, gradient.dtype].append(gradient)
-    for (device, dtype), alike in by_kind.items():
-        if isinstance(factor, Tensor):
-            own = factor.to(device, torch.promote_types(dtype, torch.float32))
-            torch._foreach_mul_(alike, own)
-        else:
-            torch._foreach_mul_(alike, factor)

@@ -1,6 +1,7 @@
 """Getting tensors and models onto a device."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
@@ -22,6 +23,27 @@ def sum_dtype(device: torch.device) -> torch.dtype:
 def local_shard(tensor: Tensor) -> Tensor:
     """The local part of a DTensor. Any other tensor is returned as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def as_vector(values: Iterable[float | Tensor], like: Tensor) -> Tensor:
+    """Stack numbers and tensors of one value, with the dtype and device of `like`."""
+    return torch.stack(
+        [v.to(like) if isinstance(v, Tensor) else like.new_full((), v) for v in values]
+    )
+
+
+@torch.no_grad()
+def multiply_all(tensors: Iterable[Tensor], factor: float | Tensor) -> None:
+    """Multiply tensors of any dtypes and devices, in place."""
+    by_kind = defaultdict(list)
+    for tensor in tensors:
+        by_kind[tensor.device, tensor.dtype].append(tensor)
+    for (device, dtype), alike in by_kind.items():
+        if isinstance(factor, Tensor):
+            own = factor.to(device, torch.promote_types(dtype, torch.float32))
+            torch._foreach_mul_(alike, own)
+        else:
+            torch._foreach_mul_(alike, factor)
 
 
 @contextmanager

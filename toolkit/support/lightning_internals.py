@@ -209,6 +209,21 @@ def shards_state(trainer: Trainer) -> bool:
     return is_zero or shards_weights(trainer)
 
 
+def saves_shards(trainer: Trainer) -> bool:
+    """Whether a checkpoint is a folder, to which each rank writes its own part."""
+    is_fsdp2 = is_lightnings(trainer.strategy, "ModelParallelStrategy")
+    return is_fsdp2 and bool(names.SHARDED_FILES.read(trainer.strategy))
+
+
+def save_latest(trainer: Trainer, checkpoint: Any) -> None:
+    """Have a ModelCheckpoint write its latest files now. Those that a score chooses stay."""
+    names.GOOD_FILE.check(checkpoint)
+    candidates = checkpoint._monitor_candidates(trainer)
+    if checkpoint.monitor is None:
+        checkpoint._save_topk_checkpoint(trainer, candidates)
+    checkpoint._save_last_checkpoint(trainer, candidates)
+
+
 def before_loading(trainer: Trainer, action: Callable[[Any, bool | None], None]) -> None:
     """Tell `action` of the checkpoint that a sharding strategy loads after its setup."""
     strategy = trainer.strategy

@@ -65,6 +65,13 @@ def was_cut_short(trainer: Trainer) -> bool:
     return stops and not trainer.is_last_batch
 
 
+def is_last_step(trainer: Trainer) -> bool:
+    """Whether the fit will end after the batch whose end this is, as far as that is known."""
+    is_last_epoch = 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch + 1
+    has_all_steps = 0 <= trainer.max_steps <= trainer.global_step
+    return has_all_steps or (trainer.is_last_batch and is_last_epoch)
+
+
 def stored_position(checkpoint: Checkpoint) -> Position:
     """A checkpoint's position in its run, as far as Lightning's own counters tell it."""
     loop = checkpoint["loops"]["fit_loop"]

@@ -72,6 +72,12 @@ LAST_FILE = Feature(
     "use a ModelCheckpoint",
     ("_find_last_checkpoints", "_save_last_checkpoint"),
 )
+GOOD_FILE = Feature(
+    "SpikeGuard with a ModelCheckpoint",
+    "use a SafeCheckpoint",
+    ("_monitor_candidates", "_save_topk_checkpoint", "_save_last_checkpoint"),
+)
+SHARDED_FILES = Feature("SpikeGuard under FSDP2", "leave it out", ("_save_distributed_checkpoint",))
 ASYNC_WRITER = Feature(
     "SafeCheckpoint with AsyncCheckpointIO", "leave that plugin out", ("_checkpoint_io",)
 )

@@ -98,6 +98,10 @@ class TeacherMethod(Method):
         torch._foreach_copy_(averages, exact)
         self._rounding_errors[name] = list(torch._foreach_sub(exact, averages))
 
+    def on_rollback(self) -> None:
+        """Forget the rounding errors, as SpikeGuard has put other averages in place."""
+        self._rounding_errors = {}
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         if self._rounding_errors and "optimizer_states" in checkpoint:

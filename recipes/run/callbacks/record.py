@@ -30,7 +30,7 @@ from recipes.support.paths import CHECKPOINT, CONFIG
 from recipes.support.secrets import without_secrets
 from recipes.support.summary import format_summary, printable
 from recipes.support.yaml_text import config_text, parse_config
-from toolkit.callbacks import NoiseScaleMonitor
+from toolkit.callbacks import NoiseScaleMonitor, SpikeGuard
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_atomically
 from toolkit.support.lightning_internals import callbacks_of, find_callback, spawns_all_ranks
@@ -187,11 +187,13 @@ class RunRecord(Callback):
         self._figures = figures(metrics if step else {}, self.baselines, splits, is_whole)
         if outcome == "finished":
             self._give_verdict(trainer, module, metrics)
+        guard = find_callback(trainer, SpikeGuard)
         write_report(
             self.folder / "report.html",
             summary=f"{type(module).__name__}, {step:,} steps, {outcome}",
             accuracies=self._figures,
             verdict=self._verdict,
+            spikes=[str(event) for event in guard.events] if guard else [],
             baselines=knn_baselines(self.baselines),
             advice=[c.advice() for c in callbacks_of(trainer) if isinstance(c, NoiseScaleMonitor)],
             metrics=read_metrics([*self.state.earlier, (str(self.folder), None)]),

@@ -27,6 +27,7 @@ def write_report(
     config: str,
     advice: Sequence[str] = (),
     verdict: Sequence[str] = (),
+    spikes: Sequence[str] = (),
 ) -> None:
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
     data = model.data
@@ -42,6 +43,7 @@ def write_report(
         has_pictures=has_pictures,
         advice=advice,
         verdict=verdict,
+        spikes=spikes,
         noise_scale=plots.noise_scale(metrics),
         heat_map=plots.heat_map(metrics),
         config=config,

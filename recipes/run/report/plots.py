@@ -3,8 +3,10 @@
 import io
 import math
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
@@ -23,8 +25,13 @@ _PANELS = {
 # How the names of our other metrics start. All the rest are a method's or a callback's own.
 _OURS = (
     *("epoch", "val/knn_", "val/probe_", "val/balanced", "perf/", "noise_scale"),
-    *("trust_ratio/", "update_norm/", "weight_norm/"),
+    *("trust_ratio/", "update_norm/", "weight_norm/", "grad_norm/", "spikes/"),
 )
+# SpikeGuard's totals, and the marks on the loss curve where they rise.
+_MARKS = {
+    "spikes/skipped": ("skipped", "#e08a1e", 0.08),
+    "spikes/rollbacks": ("went back", "#b91c1c", 1),
+}
 _MAX_COLUMNS, _MAX_OWN_CURVES = 500, 24
 
 
@@ -37,6 +44,14 @@ def _marker(steps: list[int]) -> str:
     return "." if len(steps) < 30 else ""
 
 
+def _mark_spikes(axes: Axes, metrics: Metrics) -> None:
+    for name, (label, colour, height) in _MARKS.items():
+        steps, totals = metrics.get(name, ([], []))
+        if marked := list(compress(steps, np.diff([0, *totals]) > 0)):
+            across = axes.get_xaxis_transform()
+            axes.vlines(marked, 0, height, colour, label=label, transform=across, linewidth=1)
+
+
 def curves(metrics: Metrics, baselines: Mapping[str, float]) -> str:
     figure = Figure(figsize=(11, 5.4), layout="constrained")
     for axes, (title, starts) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
@@ -47,7 +62,9 @@ def curves(metrics: Metrics, baselines: Mapping[str, float]) -> str:
         if title == "Top-1 accuracy":
             for (name, value), style in zip(baselines.items(), ("--", ":", "-."), strict=False):
                 axes.axhline(value, color="grey", linestyle=style, label=f"kNN, {name}")
-        if 1 < len(axes.lines) <= 6:
+        if title == "Loss":
+            _mark_spikes(axes, metrics)
+        if 1 < len(axes.lines) <= 6 or axes.collections:
             axes.legend(fontsize=8, frameon=False)
         if not names:
             axes.text(0.5, 0.5, "not logged", ha="center", color="grey")

@@ -112,3 +112,37 @@ def test_every_buffer_is_put_back_and_a_large_constant_one_is_not_copied(move, p
     assert_same(skipped, trained(GOOD, module=Centring(move)))
     copied = [tensor for call in copies.call_args_list for side in call.args for tensor in side]
     assert copied and not any(tensor is module.mask for tensor in copied)
+
+
+def test_the_tensor_nearest_to_the_loss_is_blamed_and_not_the_first():
+    def spoil(layer, inputs, output):
+        output.register_hook(lambda grad: grad / (2 - module.global_step))
+
+    (module := model()).net[1].register_forward_hook(spoil)
+    with pytest.raises(
+        FloatingPointError, match=r"net\.1\.bias and of 3 earlier .*batch 2, rank 0"
+    ):
+        trained(GOOD, NonFiniteGuard(), module=module)
+
+
+def test_when_all_gradients_are_bad_it_names_those_that_had_risen():
+    module = model()
+    module.net[1].weight.register_hook(lambda grad: grad * (1e3 if module.global_step == 7 else 1))
+    message = (
+        r"the loss and in 6 of 6 gradients .* had just risen in net\.1\.weight \([\d,]+ times\)"
+    )
+    with pytest.raises(FloatingPointError, match=message):
+        trained([*GOOD, *GOOD, BAD], NonFiniteGuard(), module=module)
+
+
+def test_a_finite_gradient_whose_square_overflows_is_finite():
+    module = model()
+    module.net[3].bias.register_hook(lambda grad: torch.full_like(grad, 1e30))
+    trained(GOOD[:1], NonFiniteGuard(), module=module)
+    assert module.global_step == 1
+
+
+@pytest.mark.filterwarnings("ignore:step")
+def test_bad_batches_do_not_wear_a_scalers_scale_down():
+    trained([BAD] * 8 + GOOD, NonFiniteGuard("skip"), plugins=(plugin := scaler(64)))
+    assert plugin.scaler.get_scale() == 64

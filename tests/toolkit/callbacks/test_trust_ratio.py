@@ -27,6 +27,9 @@ def test_logs_what_the_step_applied(case, backend):
     weight, grad = (x.detach().double() for x in (model.net[0].weight, model.net[0].weight.grad))
     after = torch.from_numpy(case.rule(weight.numpy(), grad.numpy(), state, **case.settings))
     expected = {"weight_norm": weight.norm().item(), "update_norm": (after - weight).norm().item()}
+    expected["grad_norm"] = grad.norm().item()
+    whole = torch.cat([param.grad.flatten() for param in model.parameters()]).norm().item()
+    assert float(rows[0]["grad_norm"]) == pytest.approx(whole, rel=1e-5)
     if "ratio" in state:
         expected["trust_ratio"] = state["ratio"]
         assert float(rows[0]["trust_ratio/net.0.bias"]) == 1

@@ -1,0 +1,1 @@
+"""SpikeGuard beside other guards, in accidents, in lasting changes and in clean runs."""

@@ -1,0 +1,224 @@
+"""Keep a run alive through spikes of its loss and gradients."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.optim import Optimizer
+
+from toolkit.callbacks.checkpoint import replace_last_checkpoints
+from toolkit.callbacks.gradients.watch import GradientWatch
+from toolkit.callbacks.non_finite import NonFiniteGuard
+from toolkit.callbacks.spikes.copies import Copies
+from toolkit.callbacks.spikes.events import SpikeEvent, describe_outlier
+from toolkit.callbacks.spikes.policy import Action, Course, Limits, Policy
+from toolkit.errors import BadValue, RunDiverged, Unsupported
+from toolkit.loop.step_end import StepEnd
+from toolkit.support import lightning_internals as internals
+from toolkit.support.lightning_loop import is_last_step
+
+_MAX_EVENTS = 1000
+_OUTCOMES = {
+    "skip": "The step is skipped",
+    "admit": "Such batches keep coming, so they are learnt from now on",
+    "trial": "the data has changed, and is learnt on trial, until the old data returns",
+    "pass": "the trouble is the run's own, so it gets time to recover, with clipped gradients",
+    "accept": "the run goes on from here, with its present steps as the usual ones",
+    "rollback": "went back to the weights of step {good}",
+    "stop": "{why}. Stopped with the weights of step {good}",
+}
+
+
+class SpikeGuard(Callback):
+    """Skips steps whose loss or gradient is an outlier, and goes back if the trouble lasts.
+
+    It keeps two copies of the weights, buffers, averages and optimizer state in host memory. A
+    lasting change in the data is learnt. If going back does not help, it saves good weights and
+    raises FloatingPointError. It logs `spikes/skipped` and `spikes/rollbacks`, and lists what it
+    has done in `events`.
+
+    Args:
+        sigmas: An outlier lies at least this many standard deviations above the recent steps.
+        patience: The outliers in a row after which the good copy is tried.
+        copy_every_n_steps: The interval of the copies.
+        trial_steps: Changed data that lasts for this many steps is taken as the new usual.
+        max_rollbacks: Go back to one copy at most this many times. Then the run recovers or stops.
+    """
+
+    def __init__(
+        self,
+        sigmas: float = 6.0,
+        patience: int = 2,
+        copy_every_n_steps: int = 25,
+        trial_steps: int = 200,
+        max_rollbacks: int = 3,
+    ) -> None:
+        self.limits = Limits(sigmas, patience, copy_every_n_steps, trial_steps, max_rollbacks)
+        for name, value in self.limits._asdict().items():
+            is_whole = isinstance(value, int) or name == "sigmas"
+            if not (is_whole and value > 0):
+                kind = "positive" if name == "sigmas" else "a whole number of at least 1"
+                raise BadValue(f"{name} must be {kind}, got {value}")
+        internals.also_for_pytorch_lightning(SpikeGuard)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.events: list[SpikeEvent] = []
+        self.skipped = self.rollbacks = 0
+        self._origin: SpikeEvent | None = None  # the first outlier of the present trouble
+        self._policy: Policy | None = None
+        self._stored: dict[str, Any] | None = None  # from a checkpoint, until training starts
+        self._judged = self._logged = (-1, -1)
+
+    # The hooks of a fit
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if internals.is_lightnings(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy"):
+            raise Unsupported(
+                f"SpikeGuard cannot reach the state that {type(trainer.strategy).__name__} keeps: "
+                "use DDP, or FSDP2 with ModelParallelStrategy"
+            )
+        callbacks = list(internals.callbacks_of(trainer))
+        if sum(isinstance(callback, SpikeGuard) for callback in callbacks) > 1:
+            raise BadValue("a Trainer takes one SpikeGuard, as two would undo each other's work")
+        if other := internals.find_callback(trainer, NonFiniteGuard):  # which must come after
+            first, second = sorted(map(callbacks.index, (self, other)))
+            callbacks[second : second + 1] = self, other
+            internals.set_callbacks(trainer, callbacks[:first] + callbacks[first + 1 :])
+        self._reset()
+        GradientWatch.of(trainer, guards=True).after_step.append(self._after_step)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._policy is None:  # only now are all averages made and all optimizers loaded
+            self._policy = Policy(self.limits, copies := Copies(trainer), self._tell)
+            stored, self._stored = self._stored, None
+            if stored and copies.load(stored["copies"]):
+                self._policy.course = Course(**stored["course"])
+            else:
+                copies.keep("good")
+        if self._policy.before_step():
+            StepEnd.of(trainer).buffers.save()  # again, as a dropped step puts them back
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        step, index = trainer.global_step, trainer.optimizers.index(optimizer)
+        if self._policy is None or self._judged == (step, index):  # as in LBFGS's line search
+            return
+        self._judged, watch = (step, index), GradientWatch.of(trainer)
+        reading, was_calm = watch.read(optimizer), self._policy.course.is_calm
+        decision = self._policy.decide(index, reading)
+        if decision.news:
+            loss = decision.verdict.loss
+            source = watch.source(loss.usual if loss.score > 1 else None)
+            event = describe_outlier(step, reading, decision, source)
+            self._origin = event if was_calm else self._origin
+            is_repeated = self._policy.course.age >= self.limits.patience
+            event = replace(event, action=decision.news, outcome=_OUTCOMES[decision.news])
+            self._note(event, warns=not is_repeated)
+        if decision.drops:
+            self.skipped += 1
+            watch.drop(optimizer)
+        elif decision.clips:
+            watch.clip(optimizer, decision.verdict.clip_factor)
+
+    def _after_step(self) -> None:
+        if (policy := self._policy) is None:
+            return
+        trainer = policy.copies.trainer
+        policy.after_step()
+        self._log(trainer)
+        if is_last_step(trainer):  # before its validation and its checkpoint
+            self._park()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._park():
+            replace_last_checkpoints(trainer)
+
+    def _park(self) -> bool:
+        if self._policy is None or not self._policy.park():
+            return False
+        good, origin = self._policy.copies.kept["good"].step, self._origin
+        rank_zero_warn(
+            f"the fit ends in the middle of trouble, so it ends with the weights of step {good}. "
+            f"It began at {origin and origin.cause}"
+        )
+        return True
+
+    # Telling
+
+    def _tell(self, action: Action) -> None:
+        assert self._policy is not None and self._origin is not None
+        copies, course = self._policy.copies, self._policy.course
+        trainer, origin = copies.trainer, self._origin
+        outcome = _OUTCOMES[action].format(good=copies.kept["good"].step, why=self._why(course))
+        if action in ("rollback", "stop") and (grown := copies.grown_weights()):
+            peaks = ", ".join(f"{name} had reached {peak:,.4g}" for name, peak in grown.items())
+            outcome += f" ({peaks})"
+        event = replace(origin, step=trainer.global_step - 1, action=action, outcome=outcome)
+        self.rollbacks += action == "rollback"
+        self._note(event, warns=action != "stop")
+        if action == "stop":
+            self._log(trainer)
+            self._policy.course = Course()  # for a resume, with other settings or other data
+            replace_last_checkpoints(trainer)
+            raise RunDiverged(str(event))
+
+    def _why(self, course: Course) -> str:
+        """Why the run stops, if it does."""
+        if course.phase == "trial":
+            return "training on the changed data makes it worse. Look at the data, or lower the lr"
+        if course.phase == "pass":
+            return (
+                "going back has not helped, and the run does not recover. Good weights find the "
+                "batches normal, so the steps do the harm: lower the lr, or warm up for longer"
+            )
+        return f"{course.age} steps have not been finite, even with good weights. Look at the data"
+
+    def _note(self, event: SpikeEvent, warns: bool) -> None:
+        self.events = [*self.events, event][-_MAX_EVENTS:]
+        if warns:
+            rank_zero_warn(str(event))
+
+    def _log(self, trainer: Trainer) -> None:
+        """Log the totals at the first step, and at each that changes them."""
+        totals = {"spikes/skipped": self.skipped, "spikes/rollbacks": self.rollbacks}
+        has_changed, self._logged = (
+            self._logged != tuple(totals.values()),
+            (self.skipped, self.rollbacks),
+        )
+        if has_changed or "spikes/skipped" not in trainer.callback_metrics:
+            trainer.callback_metrics.update({k: torch.tensor(float(v)) for k, v in totals.items()})
+        for logger in trainer.loggers if has_changed else ():
+            logger.log_metrics(dict(totals), step=trainer.global_step - 1)
+
+    # In a checkpoint
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "skipped": self.skipped,
+            "rollbacks": self.rollbacks,
+            "events": [asdict(event) for event in self.events],
+            "origin": self._origin and asdict(self._origin),
+            "run": self._stored,
+        }
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._policy is not None:
+            course = self._policy.course
+            names = ["good", "spare"] if course.needs_spare else ["good"]
+            run = {"course": asdict(course), "copies": self._policy.copies.save(names, checkpoint)}
+            checkpoint["callbacks"][self.state_key]["run"] = run
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._reset()
+        self.skipped, self.rollbacks = state_dict["skipped"], state_dict["rollbacks"]
+        self.events = [SpikeEvent(**event) for event in state_dict["events"]]
+        self._origin = state_dict["origin"] and SpikeEvent(**state_dict["origin"])
+        self._stored = state_dict["run"]
