@@ -25,7 +25,7 @@ _PANELS = {
 # How the names of our other metrics start. All the rest are a method's or a callback's own.
 _OURS = (
     *("epoch", "val/knn_", "val/probe_", "val/balanced", "perf/", "noise_scale"),
-    *("trust_ratio/", "update_norm/", "weight_norm/", "grad_norm/", "spikes/"),
+    *("trust_ratio/", "update_norm/", "weight_norm/", "grad_norm", "spikes/"),
 )
 # SpikeGuard's totals, and the marks on the loss curve where they rise.
 _MARKS = {

@@ -19,6 +19,7 @@ from toolkit.callbacks.polling import poll
 from toolkit.loop.order import Place, Placed, in_order
 from toolkit.loop.step_end import StepEnd
 from toolkit.loop.weighting import Count, weighted_batch
+from toolkit.optimization.build.inspection import all_optimizers, counters
 from toolkit.rules.names import parameter_names
 from toolkit.support import lightning_internals as internals
 from toolkit.support.batches import rows_in
@@ -71,7 +72,7 @@ class GradientWatch(Placed):
         self._layouts: dict[Optimizer, tuple[list[int], list[Tensor], list[str]]] = {}
         self._measured: tuple[list[Any], Tensor] | None = None
         self._reading: Reading | None = None
-        self._at_batch_end = ExitStack()
+        self._at_batch_end, self._after_drop = ExitStack(), ExitStack()
 
     @classmethod
     def of(cls, trainer: Trainer, guards: bool = False) -> "GradientWatch":
@@ -110,6 +111,7 @@ class GradientWatch(Placed):
             self._backwards[-1].witness.append(norm_of(grad))
 
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._after_drop.close()
         self._of_step, self._backwards = self._backwards, []
         self._measured = self._reading = None
         self.is_dropped = self.is_clipped = False
@@ -239,9 +241,13 @@ class GradientWatch(Placed):
         self.is_dropped = True
         module, scaler = self.trainer.lightning_module, scaler_of(self.trainer)
         self._at_batch_end.callback(StepEnd.of(self.trainer).buffers.restore)
+        undo = self._at_batch_end.enter_context(self._after_drop)
         if scaler:  # which would halve its scale for each bad batch, until all gradients vanish
-            self._at_batch_end.callback(scaler.load_state_dict, scaler.state_dict())
-        hook, once = module.on_before_optimizer_step, self._at_batch_end.enter_context(ExitStack())
+            undo.callback(scaler.load_state_dict, scaler.state_dict())
+        for inner in all_optimizers(optimizer):  # which may count a step without gradients too
+            for group in inner.param_groups:
+                undo.callback(group.update, counters(inner, group))
+        hook, once = module.on_before_optimizer_step, undo.enter_context(ExitStack())
 
         def hook_and_drop(*args: Any, **kwargs: Any) -> None:
             once.close()

@@ -72,6 +72,15 @@ class SpikeGuard(Callback):
         self._stored: dict[str, Any] | None = None  # from a checkpoint, until training starts
         self._judged = self._logged = (-1, -1)
 
+    def start_afresh(self) -> None:
+        """Take the next step's weights as good, and learn anew what is usual.
+
+        Call it on all ranks when you change the weights or the loss on purpose. It has no effect
+        in the middle of trouble, where the weights may not be good.
+        """
+        if self._policy is not None:
+            self._policy.course.starts_afresh = True
+
     # The hooks of a fit
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -92,7 +101,9 @@ class SpikeGuard(Callback):
         self._reset()
         GradientWatch.of(trainer, guards=True).after_step.append(self._after_step)
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
         if self._policy is None:  # only now are all averages made and all optimizers loaded
             self._policy = Policy(self.limits, copies := Copies(trainer), self._tell)
             stored, self._stored = self._stored, None
@@ -100,6 +111,8 @@ class SpikeGuard(Callback):
                 self._policy.course = Course(**stored["course"])
             else:
                 copies.keep("good")
+        if batch_idx == 0 and internals.lightnings_callbacks(trainer, "ModelPruning"):
+            self.start_afresh()  # or going back would undo the last epoch's pruning
         if self._policy.before_step():
             StepEnd.of(trainer).buffers.save()  # again, as a dropped step puts them back
 

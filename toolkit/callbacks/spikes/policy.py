@@ -66,6 +66,7 @@ class Course:
     is_copy_cleared: bool = False  # by the check before this step
     copy_score: float = 0.0  # of its loss, in the last check that it failed
     is_parked: bool = False
+    starts_afresh: bool = False
     since_copy: int = 0  # normal steps
     has_candidate: bool = False  # the spare copy is waiting for its proof
     rollbacks: int = 0  # to the present good copy
@@ -91,9 +92,13 @@ class Policy:
 
     def before_step(self) -> bool:
         """Put the weights in place that the next step is for. Return whether they are others."""
+        if self.course.starts_afresh and self.course.is_calm:
+            self.course = Course()
+            self.copies.histories.clear()
+            self.copies.keep("good")
         course = self.course
         was_parked, is_check_due = course.is_parked, course.is_check_due
-        course.is_parked = course.is_check_due = False
+        course.is_parked = course.is_check_due = course.starts_afresh = False
         if was_parked:
             self.copies.restore("spare")
         if is_check_due:
@@ -114,6 +119,8 @@ class Policy:
         decision = Decision(verdict, history)
         if reading.is_scalers_overflow and (is_on_trial or verdict.score <= 1):
             return decision  # the scaler skips it, and it tells us nothing
+        if reading.loss is None and not reading.norm:  # as where training_step returned None
+            return decision
 
         if course.checked is not None or any(earlier.drops for earlier in self._decisions):
             decision = decision._replace(drops=True)
@@ -203,7 +210,7 @@ class Policy:
         if course.age < self.limits.trial_steps:
             if course.age >= course.next_check:
                 self._plan_check()
-        elif min(course.scores) > 2 * course.copy_score + 1:
+        elif course.severe and min(course.scores) > 2 * course.copy_score + 1:
             self._stop()  # as the trial does worse on the new data than the copy
         else:
             self._accept()

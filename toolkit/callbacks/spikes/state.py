@@ -1,8 +1,6 @@
 """Copy all that training changes to host memory, and put it back. Each rank takes its own part."""
 
 import copy
-import inspect
-import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +14,7 @@ from torch.optim import Optimizer
 
 from toolkit.callbacks.gradients.watch import scaler_of
 from toolkit.loop.buffers import can_be_restored
-from toolkit.optimization.build.inspection import all_optimizers
+from toolkit.optimization.build.inspection import all_optimizers, counters
 from toolkit.rules.names import join, parameter_names, without_wrappers
 from toolkit.support import lightning_internals as internals
 from toolkit.support.devices import local_shard
@@ -24,8 +22,6 @@ from toolkit.support.devices import local_shard
 # By kind, and then by name. The kinds are "weights", "passing" for the buffers that a checkpoint
 # leaves out, "optimizers" and "scaler".
 State = dict[str, dict[str, Any]]
-
-_SCHEDULED = re.compile("lr|momentum|decay")  # keys of a group that go on with the run
 
 
 @torch.no_grad()
@@ -38,7 +34,7 @@ def copy_state(trainer: Trainer, reusing: State) -> State:
         for key, entry in optimizer.state.items():
             live["optimizers"][f"{prefix} {names.get(key, key)}"] = entry
         for number, group in enumerate(optimizer.param_groups):
-            live["optimizers"][f"{prefix}, group {number}"] = _counters(optimizer, group)
+            live["optimizers"][f"{prefix}, group {number}"] = counters(optimizer, group)
     live["scaler"] = scaler.state_dict() if (scaler := scaler_of(trainer)) else {}
     return _copied(live, reusing, lambda tensor, _: local_shard(tensor).to("cpu", copy=True))
 
@@ -112,16 +108,6 @@ def _optimizers(trainer: Trainer) -> Iterator[tuple[str, Optimizer, dict[Any, st
         params = (param for group in optimizer.param_groups for param in group["params"])
         numbers = {param: f"parameter {place}" for place, param in enumerate(params)}
         yield f"optimizer {number}", optimizer, numbers | names
-
-
-def _counters(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """The numbers that an optimizer keeps in a group, as schedule-free ones and Prodigy do."""
-    settings = inspect.signature(type(optimizer)).parameters
-    return {
-        key: value
-        for key, value in group.items()
-        if type(value) in (int, float) and key not in settings and not _SCHEDULED.search(key)
-    }
 
 
 def _copied(source: Any, target: Any, new: Callable[[Tensor, Any], Tensor], key: Any = None) -> Any:

@@ -1,5 +1,7 @@
 """Look through optimizers that hold others: Combined, LARSWrapper, ZeRO, Lookahead and the like."""
 
+import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,6 +12,8 @@ from torch.utils.hooks import RemovableHandle
 from toolkit.optim import Traits
 from toolkit.optimization.build.combined import Combined
 from toolkit.optimization.build.foreign import guessed_traits
+
+_SCHEDULED = re.compile("lr|momentum|decay")  # in the keys that schedulers add to a group
 
 
 def parts(optimizer: Optimizer) -> list[Optimizer]:
@@ -55,6 +59,16 @@ def traits(part: Optimizer) -> Traits:
         exclusion=next((one.exclusion for one in each if one.exclusion is not None), None),
         originals=each[-1].originals,
     )
+
+
+def counters(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    """The numbers that an optimizer keeps in a group, as schedule-free ones and Prodigy do."""
+    settings = inspect.signature(type(optimizer)).parameters
+    return {
+        key: value
+        for key, value in group.items()
+        if type(value) in (int, float) and key not in settings and not _SCHEDULED.search(key)
+    }
 
 
 def is_zero(optimizer: object) -> bool:

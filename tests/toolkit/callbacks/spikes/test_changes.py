@@ -133,6 +133,17 @@ def test_the_bump_after_an_unfreezing_passes_without_a_rollback():
     )
 
 
+def test_a_change_of_the_weights_that_is_announced_stays():
+    class Reset(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 64:
+                module.net[3].weight.data.neg_()
+                guard.start_afresh()
+
+    guard = SpikeGuard()
+    assert_equal_runs(fit(DATA[:120], Reset(), guard), fit(DATA[:120], Reset()))
+
+
 def test_a_restart_of_the_lr_goes_on():
     class Restarting(Net):
         def configure_optimizers(self):

@@ -57,9 +57,9 @@ def schedule_free(params):
     ],
     ids=lambda one: getattr(one, "func", one).__name__,
 )
-def test_any_optimizer_goes_back_whole(optimizer):
-    guarded = fit(DATA, Corrupt(64), SpikeGuard(), module=Net(optimizer))
-    assert_equal_runs(guarded, fit(without(DATA, UNDONE), module=Net(optimizer)))
+def test_any_optimizer_skips_and_goes_back_whole(optimizer):
+    guarded = fit(poisoned(DATA, [80]), Corrupt(64), SpikeGuard(), module=Net(optimizer))
+    assert_equal_runs(guarded, fit(without(DATA, UNDONE, [80]), module=Net(optimizer)))
 
 
 def test_going_back_to_the_start_forgets_the_optimizers_state():
