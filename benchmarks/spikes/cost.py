@@ -62,9 +62,8 @@ def main() -> None:
         step, _, state = measure(side, steps)
         rows.append([side, f"{step:,.0f}", f"{guard:.1f}", against(100 * guard / step, at_most=2)])
     print_table(["Side, px", "Step, ms", "The guard, ms", "Added, %"], rows)
-    print(
-        f"\nCopies of the {state / 1e6:.0f} MB of state: {against(round(with_guard / state - 1, 2), at_most=2)}"
-    )
+    copies = against(round(with_guard / state - 1, 2), at_most=2)
+    print(f"\nCopies of the {state / 1e6:.0f} MB of state: {copies}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from toolkit.callbacks.gradients.history import History
-from toolkit.callbacks.spikes.state import State, copy_state, restore_state
+from toolkit.callbacks.spikes.state import State, copy_state, live_weights, restore_state
 from toolkit.support import lightning_internals as internals
 from toolkit.support.ranks import from_all_ranks
 
@@ -47,10 +47,11 @@ class Copies:
     def trust_spare(self) -> None:
         self.kept = {"good": self.kept["spare"], "spare": self.kept["good"]}
 
-    def grown_weights(self) -> dict[str, float]:
-        """The few tensors that are far larger in the spare copy, on any rank, and their peaks."""
+    def grown_weights(self, live: bool = False) -> dict[str, float]:
+        """The few tensors, spare or live, that are far past the good copy's, with their peaks."""
+        weights = live_weights(self.trainer) if live else self.kept["spare"].state["weights"]
         good, grown = self.kept["good"].state["weights"], {}
-        for name, weight in self.kept["spare"].state["weights"].items():
+        for name, weight in weights.items():
             if name in good and weight.is_floating_point() and weight.numel():
                 peak, earlier = (float(one.abs().max()) for one in (weight, good[name]))
                 if not peak <= _GROWTH * max(earlier, 0.1) and math.isfinite(earlier):

@@ -1,8 +1,9 @@
-"""What SpikeGuard has done, and why."""
+"""One thing that SpikeGuard has done, and the outlier that led to it."""
 
 import math
 from dataclasses import dataclass
 
+from toolkit.callbacks.gradients.history import Verdict
 from toolkit.callbacks.gradients.reading import Reading, Source, in_words
 from toolkit.callbacks.spikes.policy import Decision
 
@@ -38,22 +39,24 @@ class SpikeEvent:
 
 
 def describe_outlier(step: int, reading: Reading, decision: Decision, source: Source) -> SpikeEvent:
-    loss, log_norm, _ = decision.verdict
     if reading.is_finite or reading.is_scalers_overflow:
-        layers, found = decision.history.standing_out(reading), []
-        if loss.score >= min(1, log_norm.score):
-            found.append(f"the loss is {loss.value:.4g} against a usual {loss.usual:.4g}")
-        if log_norm.score >= min(1, loss.score):
-            ratio = math.exp(min(log_norm.value - log_norm.usual, 700))
-            found.append(f"the gradient is {ratio:,.1f} times its usual norm")
-        what, tail = ", and ".join(found), f". The gradients stand out in {in_words(layers)}"
+        what, layers = _rises(decision.verdict), decision.history.standing_out(reading)
+        where = f". The gradients stand out in {in_words(layers)}" if layers else ""
     else:
-        layers = decision.history.risen_lately()
-        what, tail = (
-            reading.non_finite_parts(),
-            f". The gradients had just risen in {in_words(layers)}",
-        )
-    cause = f"step {step}: {what} ({source}){tail if layers else ''}"
-    if reading.has_finite_loss and not reading.is_finite and not reading.is_scalers_overflow:
-        layers = {reading.non_finite_layers()[0]: math.inf} | layers
-    return SpikeEvent(step, "skip", source.epoch, source.batches, source.ranks, layers, cause)
+        what, layers = reading.non_finite_parts(), decision.history.risen_lately()
+        where = f". The gradients had just risen in {in_words(layers)}" if layers else ""
+        if reading.has_finite_loss:
+            layers = {reading.non_finite_layers()[0]: math.inf} | layers
+    cause, action = f"step {step}: {what} ({source}){where}", decision.news or "skip"
+    return SpikeEvent(step, action, source.epoch, source.batches, source.ranks, layers, cause)
+
+
+def _rises(verdict: Verdict) -> str:
+    """Say which of the loss and the gradient is an outlier, or else which is nearer to one."""
+    loss, log_norm, found = verdict.loss, verdict.log_norm, []
+    if loss.score >= min(1, log_norm.score):
+        found.append(f"the loss is {loss.value:.4g} against a usual {loss.usual:.4g}")
+    if log_norm.score >= min(1, loss.score):
+        ratio = math.exp(log_norm.value - log_norm.usual)
+        found.append(f"the gradient is {ratio:,.1f} times its usual norm")
+    return ", and ".join(found)

@@ -1,9 +1,8 @@
 """Keep a run alive through spikes of its loss and gradients."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
@@ -13,22 +12,12 @@ from toolkit.callbacks.gradients.watch import GradientWatch
 from toolkit.callbacks.non_finite import NonFiniteGuard
 from toolkit.callbacks.spikes.copies import Copies
 from toolkit.callbacks.spikes.events import SpikeEvent, describe_outlier
+from toolkit.callbacks.spikes.journal import Journal
 from toolkit.callbacks.spikes.policy import Action, Course, Limits, Policy
 from toolkit.errors import BadValue, RunDiverged, Unsupported
 from toolkit.loop.step_end import StepEnd
 from toolkit.support import lightning_internals as internals
 from toolkit.support.lightning_loop import is_last_step
-
-_MAX_EVENTS = 1000
-_OUTCOMES = {
-    "skip": "The step is skipped",
-    "admit": "Such batches keep coming, so they are learnt from now on",
-    "trial": "the data has changed, and is learnt on trial, until the old data returns",
-    "pass": "the trouble is the run's own, so it gets time to recover, with clipped gradients",
-    "accept": "the run goes on from here, with its present steps as the usual ones",
-    "rollback": "went back to the weights of step {good}",
-    "stop": "{why}. Stopped with the weights of step {good}",
-}
 
 
 class SpikeGuard(Callback):
@@ -65,12 +54,25 @@ class SpikeGuard(Callback):
         self._reset()
 
     def _reset(self) -> None:
-        self.events: list[SpikeEvent] = []
-        self.skipped = self.rollbacks = 0
-        self._origin: SpikeEvent | None = None  # the first outlier of the present trouble
+        self._journal = Journal()
         self._policy: Policy | None = None
         self._stored: dict[str, Any] | None = None  # from a checkpoint, until training starts
-        self._judged = self._logged = (-1, -1)
+        self._judged = (-1, -1)  # the latest step, and its optimizer
+
+    @property
+    def events(self) -> list[SpikeEvent]:
+        """What the guard has done in this run, up to the latest 1,000 events."""
+        return self._journal.events
+
+    @property
+    def skipped(self) -> int:
+        """The number of optimizer steps that were dropped, with those that tried the good copy."""
+        return self._journal.skipped
+
+    @property
+    def rollbacks(self) -> int:
+        """The number of times that the run has gone back."""
+        return self._journal.rollbacks
 
     def start_afresh(self) -> None:
         """Take the next step's weights as good, and learn anew what is usual.
@@ -129,12 +131,10 @@ class SpikeGuard(Callback):
             loss = decision.verdict.loss
             source = watch.source(loss.usual if loss.score > 1 else None)
             event = describe_outlier(step, reading, decision, source)
-            self._origin = event if was_calm else self._origin
-            is_repeated = self._policy.course.age >= self.limits.patience
-            event = replace(event, action=decision.news, outcome=_OUTCOMES[decision.news])
-            self._note(event, warns=not is_repeated)
+            is_new = self._policy.course.age < self.limits.patience
+            self._journal.note_outlier(event, is_first=was_calm, warns=is_new)
         if decision.drops:
-            self.skipped += 1
+            self._journal.skipped += 1
             watch.drop(optimizer)
         elif decision.clips:
             watch.clip(optimizer, decision.verdict.clip_factor)
@@ -144,7 +144,7 @@ class SpikeGuard(Callback):
             return
         trainer = policy.copies.trainer
         policy.after_step()
-        self._log(trainer)
+        self._journal.log(trainer)
         if is_last_step(trainer):  # before its validation and its checkpoint
             self._park()
 
@@ -155,70 +155,27 @@ class SpikeGuard(Callback):
     def _park(self) -> bool:
         if self._policy is None or not self._policy.park():
             return False
-        good, origin = self._policy.copies.kept["good"].step, self._origin
+        good, origin = self._policy.copies.kept["good"].step, self._journal.origin
         rank_zero_warn(
             f"the fit ends in the middle of trouble, so it ends with the weights of step {good}. "
             f"It began at {origin and origin.cause}"
         )
         return True
 
-    # Telling
-
     def _tell(self, action: Action) -> None:
-        assert self._policy is not None and self._origin is not None
-        copies, course = self._policy.copies, self._policy.course
-        trainer, origin = copies.trainer, self._origin
-        outcome = _OUTCOMES[action].format(good=copies.kept["good"].step, why=self._why(course))
-        if action in ("rollback", "stop") and (grown := copies.grown_weights()):
-            peaks = ", ".join(f"{name} had reached {peak:,.4g}" for name, peak in grown.items())
-            outcome += f" ({peaks})"
-        event = replace(origin, step=trainer.global_step - 1, action=action, outcome=outcome)
-        self.rollbacks += action == "rollback"
-        self._note(event, warns=action != "stop")
+        policy = self._policy
+        assert policy is not None
+        event = self._journal.note_action(action, policy.copies, policy.course)
         if action == "stop":
-            self._log(trainer)
-            self._policy.course = Course()  # for a resume, with other settings or other data
-            replace_last_checkpoints(trainer)
+            self._journal.log(policy.copies.trainer)
+            policy.course = Course()  # for a resume, with other settings or other data
+            replace_last_checkpoints(policy.copies.trainer)
             raise RunDiverged(str(event))
-
-    def _why(self, course: Course) -> str:
-        """Why the run stops, if it does."""
-        if course.phase == "trial":
-            return "training on the changed data makes it worse. Look at the data, or lower the lr"
-        if course.phase == "pass":
-            return (
-                "going back has not helped, and the run does not recover. Good weights find the "
-                "batches normal, so the steps do the harm: lower the lr, or warm up for longer"
-            )
-        return f"{course.age} steps have not been finite, even with good weights. Look at the data"
-
-    def _note(self, event: SpikeEvent, warns: bool) -> None:
-        self.events = [*self.events, event][-_MAX_EVENTS:]
-        if warns:
-            rank_zero_warn(str(event))
-
-    def _log(self, trainer: Trainer) -> None:
-        """Log the totals at the first step, and at each that changes them."""
-        totals = {"spikes/skipped": self.skipped, "spikes/rollbacks": self.rollbacks}
-        has_changed, self._logged = (
-            self._logged != tuple(totals.values()),
-            (self.skipped, self.rollbacks),
-        )
-        if has_changed or "spikes/skipped" not in trainer.callback_metrics:
-            trainer.callback_metrics.update({k: torch.tensor(float(v)) for k, v in totals.items()})
-        for logger in trainer.loggers if has_changed else ():
-            logger.log_metrics(dict(totals), step=trainer.global_step - 1)
 
     # In a checkpoint
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "skipped": self.skipped,
-            "rollbacks": self.rollbacks,
-            "events": [asdict(event) for event in self.events],
-            "origin": self._origin and asdict(self._origin),
-            "run": self._stored,
-        }
+        return self._journal.state_dict() | {"run": self._stored}
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -231,7 +188,5 @@ class SpikeGuard(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._reset()
-        self.skipped, self.rollbacks = state_dict["skipped"], state_dict["rollbacks"]
-        self.events = [SpikeEvent(**event) for event in state_dict["events"]]
-        self._origin = state_dict["origin"] and SpikeEvent(**state_dict["origin"])
+        self._journal.load_state_dict(state_dict)
         self._stored = state_dict["run"]

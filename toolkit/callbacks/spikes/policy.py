@@ -237,9 +237,13 @@ class Policy:
         course.scores = [*course.scores, score][-self.limits.patience :]
 
     def _plan_check(self) -> None:
-        if (course := self.course).has_candidate:  # which is in doubt now, and will be made again
+        self._give_up_candidate()
+        self.course.is_check_due = True
+
+    def _give_up_candidate(self) -> None:
+        """Free the spare copy. It is in doubt now, and is made again at the next normal step."""
+        if (course := self.course).has_candidate:
             course.has_candidate, course.since_copy = False, self.limits.copy_every_n_steps
-        course.is_check_due = True
 
     def _after_check(self, verdict: Verdict) -> None:
         course, copies = self.course, self.copies
@@ -321,9 +325,12 @@ class Policy:
         They are set aside, so that a resume goes on from them as the unbroken run does.
         """
         course = self.course
-        is_ruined = course.severe >= self.limits.patience and not course.recovered
-        if not is_ruined or course.is_parked or course.checked is not None:
+        if not course.severe or course.recovered or course.is_parked or course.checked is not None:
             return False
+        # One outlier is more likely a bad batch.
+        if course.severe < self.limits.patience and not self.copies.grown_weights(live=True):
+            return False
+        self._give_up_candidate()
         self.copies.keep("spare")
         self.copies.restore("good")
         course.is_parked = True

@@ -61,6 +61,11 @@ def restore_state(trainer: Trainer, state: State) -> None:
     getattr(trainer.lightning_module, "on_rollback", lambda: None)()
 
 
+def live_weights(trainer: Trainer) -> dict[str, Tensor]:
+    """This rank's part of the live tensors, by their names among a copy's "weights"."""
+    return {name: local_shard(tensor.detach()) for _, name, tensor in _tensors(trainer)}
+
+
 def _tensors(trainer: Trainer) -> Iterator[tuple[str, str, Tensor]]:
     """The kind and the name of each weight and buffer, in the module and in callbacks' averages."""
     module = trainer.lightning_module

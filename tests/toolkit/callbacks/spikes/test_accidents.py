@@ -172,6 +172,11 @@ def test_a_fit_that_ends_in_bad_data_ends_with_good_weights(ends_early):
     torch.testing.assert_close(torch.load("last.ckpt")["state_dict"], good.state_dict())
 
 
+def test_at_the_last_step_a_bad_batch_costs_nothing_and_a_bad_weight_is_undone():
+    assert_equal_runs(fit(poisoned(DATA, [119]), SpikeGuard()), fit(DATA[:119]))
+    assert_equal_runs(fit(DATA, Corrupt(119), SpikeGuard()), fit(DATA[:100]))
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_beside_a_non_finite_guard_it_goes_first(order):
     guards = [SpikeGuard(), Callback(), NonFiniteGuard()][::order]

@@ -1,7 +1,10 @@
 """All that a run holds goes back, and a resume decides as the unbroken run does."""
 
 import math
+import random
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -229,3 +232,27 @@ def test_the_module_hears_of_each_swap_of_its_weights():
     heard = []
     fit(DATA, Corrupt(64), SpikeGuard(), module=Caching())
     assert heard == [66, 68, 69]
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 6])
+def test_any_mix_of_accidents_leaves_finite_weights_and_resumes_alike(seed):
+    choose, data = random.Random(seed), batches(130)
+    for factor in choose.choices([3.0, 255.0, math.nan], k=3):
+        start = choose.randrange(6, 130)
+        data = poisoned(data, range(start, start + choose.choice([1, 2, 3, 8, 30])), factor)
+    corrupt = Corrupt(*choose.sample(range(6, 130), 2), value=choose.choice([3, 1e4, math.nan]))
+    start, saves = choose.randrange(6, 130), choose.sample(range(1, 130), 3)
+    raised = RaiseLR(range(start, start + choose.choice([0, 5, 99])))
+
+    def run(*callbacks, **settings):
+        guard, module = SpikeGuard(copy_every_n_steps=12, trial_steps=35), Taught(ADAM)
+        with suppress(FloatingPointError):
+            fit(data, corrupt, raised, guard, *callbacks, module=module, **settings)
+        return module, [str(event) for event in guard.events]
+
+    whole, events = run(SaveAt(*saves))
+    for path in Path().glob("*.ckpt"):
+        resumed, again = run(ckpt_path=path)
+        assert again == events
+        assert_equal_runs(resumed, whole)  # which no NaN passes
+    assert all(param.isfinite().all() for param in whole.parameters())
