@@ -268,7 +268,8 @@ class Policy:
         if course.phase == "trial" or not verdict.is_finite:
             copies.restore("spare")
             return
-        if fmean(course.scores) <= 2 * verdict.score:  # the weights are no worse than the copy
+        is_no_worse = fmean(course.scores) <= 2 * verdict.score
+        if is_no_worse and not copies.grown_weights():  # so the steps since the copy are not lost
             copies.restore("spare")
             copies.trust_spare()
             course.rollbacks = 0

@@ -78,21 +78,39 @@ def test_a_corrupted_weight_is_undone_and_named(value):
     assert guard.events[-1].batches == [64]
 
 
+def test_a_ruined_buffer_that_the_loss_depends_on_is_undone():
+    class Centred(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(2))
+
+        def training_step(self, batch):
+            return super().training_step((batch[0], batch[1] - self.centre))
+
+    class Ruin(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.centre += 1e3 * (trainer.global_step == 64)
+
+    guarded = fit(DATA, Ruin(), SpikeGuard(), module=Centred())
+    assert_equal_runs(guarded, fit(without(DATA, range(50, 69)), module=Centred()))
+
+
 def test_a_copy_from_just_before_the_trouble_is_not_trusted():
     guarded = fit(DATA, RaiseLR(range(49, 54)), SpikeGuard())  # the copy of step 50 is ruined
     assert_equal_runs(guarded, fit(without(DATA, range(25, 55))))
 
 
-def test_a_loss_that_climbs_ever_faster_is_caught():
+@pytest.mark.parametrize(("start", "good"), [(64, 50), (44, 25)])
+def test_a_loss_that_climbs_ever_faster_is_caught_and_undone_from_its_start(start, good):
     class Drift(Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
-            if index >= 64 and not guard.skipped:
-                module.net[3].bias.data += 0.03 * 1.4 ** (index - 64)
+            if index >= start and not guard.skipped:
+                module.net[3].bias.data += 0.03 * 1.4 ** (index - start)
 
     guarded = fit(DATA, Drift(), guard := SpikeGuard())
     first = guard.events[0].step
-    assert first < 78
-    assert_equal_runs(guarded, fit(without(DATA, range(50, first + 5))))
+    assert first < start + 14
+    assert_equal_runs(guarded, fit(without(DATA, range(good, first + 5))))
 
 
 @pytest.mark.parametrize("length", [2, 3, 5, 30, 150])

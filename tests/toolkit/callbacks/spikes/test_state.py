@@ -234,7 +234,7 @@ def test_the_module_hears_of_each_swap_of_its_weights():
     assert heard == [66, 68, 69]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 6])
+@pytest.mark.parametrize("seed", [0, 1, 6, 66])
 def test_any_mix_of_accidents_leaves_finite_weights_and_resumes_alike(seed):
     choose, data = random.Random(seed), batches(130)
     for factor in choose.choices([3.0, 255.0, math.nan], k=3):
