@@ -82,7 +82,7 @@ class History:
         past = self._past_norms(reading.names)
         # A layer that has just been unfrozen has no past, and is left out until it has one.
         known = 2 * np.count_nonzero(past, axis=0) > len(past)
-        if log_norm.value == 0 and (norm := math.hypot(*reading.norms[known])):
+        if log_norm.value == 0 and (norm := math.hypot(*reading.norms[known].tolist())):
             usual = math.log(median(np.linalg.norm(past[:, known], axis=1).tolist()))
             highest = max(self.norm_rises, default=0) + math.log(2)
             least = math.log(_LEAST_NORM_RATIO)

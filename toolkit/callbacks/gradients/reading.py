@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,9 +36,9 @@ class Reading:
     def has_finite_loss(self) -> bool:
         return self.loss is None or math.isfinite(self.loss)
 
-    @property
+    @cached_property
     def norm(self) -> float:
-        return math.hypot(*self.norms)
+        return math.hypot(*self.norms.tolist())
 
     @property
     def is_finite(self) -> bool:

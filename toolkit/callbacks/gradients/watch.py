@@ -23,7 +23,7 @@ from toolkit.optimization.build.inspection import all_optimizers, counters
 from toolkit.rules.names import parameter_names
 from toolkit.support import lightning_internals as internals
 from toolkit.support.batches import rows_in
-from toolkit.support.devices import as_vector, local_shard, multiply_all, upload
+from toolkit.support.devices import as_vector, constant, local_shard, multiply_all, upload
 from toolkit.support.ranks import from_all_ranks
 from toolkit.support.shadowing import shadowed
 
@@ -206,10 +206,12 @@ class GradientWatch(Placed):
         """The weighted sum of the losses, the sum of their weights, and that of their samples."""
         if not self._of_step:
             return like.new_zeros(3)
-        columns = [(one.loss, one.weight, one.samples) for one in self._of_step]
-        table = as_vector([value for row in columns for value in row], like).view(-1, 3)
-        table[:, 0] *= table[:, 1]
-        return table.sum(dim=0)
+        _, losses, weights, samples, _ = zip(*self._of_step, strict=True)
+        if any(isinstance(count, Tensor) for count in weights):
+            counts = as_vector([*weights, *samples], like).view(2, -1)
+        else:
+            counts = constant((weights, samples), like.dtype, like.device)
+        return torch.cat([counts[:1] @ torch.stack(losses).to(like), counts.sum(dim=1)])
 
     def source(self, usual_loss: float | None = None) -> Source:
         """Find the step's worst batches and ranks, together. `suspects` tells the argument."""
