@@ -10,6 +10,7 @@ from unittest import mock
 import timm
 import torch
 from lightning.pytorch import Callback
+from torch.utils._pytree import tree_leaves
 
 import recipes.run.callbacks.record
 from recipes.augment import Augment
@@ -24,7 +25,9 @@ from tests.optimizer_cases import CASES, parameters, take_steps
 from tests.released.runs import Inputs
 from tests.simulated_gpu.device import GPU, OnGPU, SimulatedGPU
 from tests.toolkit.batch_sizes import masked
-from toolkit import param_groups
+from tests.toolkit.callbacks.spikes import runs as spikes
+from toolkit import OptimizerMixin, param_groups
+from toolkit.callbacks import SpikeGuard
 
 
 def count(events):
@@ -152,6 +155,29 @@ def weighted(loss, accumulation, schedule, on_the_gpu=True):
         settings = {"accumulate_grad_batches": accumulation, "callbacks": [phases := Phases(gpu)]}
         trainer(max_epochs=1, **device, **settings).fit(model, masked.Batches(batches))
         return phases.summary()["syncs"], masked.weights(model.net).cpu(), model.trained_samples()
+
+
+class _Counting(OptimizerMixin, spikes.Net):
+    configure_optimizers = spikes.Net.configure_optimizers
+
+    def training_step(self, batch):
+        return self.weighted(super().training_step(batch), (batch[0][:, 0] > -2).sum())
+
+
+def guarded(on_the_gpu=True):
+    """Bad data before the first copy, which has no optimizer state yet, and then a bad weight."""
+    data = spikes.poisoned(spikes.batches(70), [10, 11])
+    with SimulatedGPU() as gpu:
+        callbacks = spikes.Corrupt(50), (guard := SpikeGuard()), (phases := Phases(gpu))
+        device = {"strategy": "gpu"} if on_the_gpu else {}
+        model = spikes.fit(data, *callbacks, module=_Counting(spikes.ADAM), **device)
+        copies = [copy.state for copy in guard._policy.copies.kept.values()]
+        return {
+            "syncs": phases.summary()["syncs"],
+            "actions": [(event.step, event.action) for event in guard.events],
+            "weight": model.net[3].weight.detach().cpu(),
+            "kept on": {leaf.device.type for leaf in tree_leaves(copies) if torch.is_tensor(leaf)},
+        }
 
 
 def fit(arguments, *, on_the_gpu=True, save_at=(), report=False):
