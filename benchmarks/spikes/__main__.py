@@ -95,7 +95,7 @@ def draw(results: Results, path: Path) -> None:
         axes.set(title=title, xlabel="step", ylim=(1.2, 5))
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("training loss, median of 9 steps")
-    panels[-1].legend(frameon=False)
+    panels[0].legend(frameon=False, loc="upper right", fontsize=9, handlelength=1)
     figure.savefig(path, dpi=110)
 
 
