@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from toolkit.callbacks.gradients.history import History
+from toolkit.callbacks.gradients.history import FEWEST, History
 from toolkit.callbacks.spikes.state import State, copy_state, live_weights, restore_state
 from toolkit.support import lightning_internals as internals
 from toolkit.support.ranks import from_all_ranks
@@ -43,6 +43,13 @@ class Copies:
     def restore(self, name: str) -> None:
         restore_state(self.trainer, self.kept[name].state)
         self.histories = _own(self.kept[name].histories)
+
+    def complete_good_history(self) -> None:
+        """Give a copy without a past the steps that followed it, so that it can judge a check."""
+        of_copy = self.kept["good"].histories
+        for index, history in self.histories.items():
+            if len(of_copy[index].samples) <= FEWEST:
+                of_copy[index] = copy.copy(history)
 
     def trust_spare(self) -> None:
         self.kept = {"good": self.kept["spare"], "spare": self.kept["good"]}

@@ -183,6 +183,7 @@ class Policy:
         course, interval = self.course, self.limits.copy_every_n_steps
         course.episodes = [age + 1 for age in course.episodes if age < 2 * WINDOW]
         course.since_copy += 1
+        self.copies.complete_good_history()
         if course.has_candidate and course.since_copy >= min(_PROOF, interval):
             self.copies.trust_spare()
             course.has_candidate, course.rollbacks = False, 0

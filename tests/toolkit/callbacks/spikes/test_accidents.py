@@ -129,6 +129,12 @@ def test_a_burst_of_bad_data_leaves_no_trace_and_costs_no_earlier_step(length, f
     assert_equal_runs(guarded, fit(without(data, range(64, ends[0]))))
 
 
+def test_the_first_copy_can_tell_bad_data_too():
+    guarded = fit(poisoned(DATA, range(16, 24)), guard := SpikeGuard())
+    assert actions(guard)[-2:] == ["trial", "rollback"]
+    assert_equal_runs(guarded, fit(DATA[29:]))
+
+
 def test_damaged_weights_are_not_kept_when_the_data_is_bad_as_well():
     data = poisoned(DATA, range(64, 80), 5.0)
     guarded = fit(data, Corrupt(64), guard := SpikeGuard())

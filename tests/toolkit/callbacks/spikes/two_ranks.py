@@ -68,7 +68,7 @@ for kind in KINDS:
         "guarded": run(kind, bad_data, corrupt, SaveAt(*steps), guard := SpikeGuard())
     }
     found["events"] = [asdict(event) for event in guard.events]
-    found["oracle"] = run(kind, without(DATA, [12], range(16, 29), range(54, 71)))
+    found["oracle"] = run(kind, without(DATA, range(29), range(54, 71)))
     found["resumed"] = [
         run(kind, bad_data, corrupt, SpikeGuard(), ckpt_path=f"{n}.ckpt") for n in steps
     ]
