@@ -97,7 +97,7 @@ def test_trust_ratios_are_those_of_whole_tensors(ranks, folder, name):
 def test_the_guard_acts_on_all_ranks(ranks):
     for results in ranks:
         assert results["stop"].startswith("NonFiniteStep: step 11")
-        assert "6 of 6 gradients (epoch 2, batch 3, rank 1)" in results["stop"]
+        assert "6 of 6 gradients of net (epoch 2, batch 3, rank 1)" in results["stop"]
     eleven_steps = Optimization(**vars(OPTIMIZATION) | {"total_steps": 12})
     model, _ = fit(eleven_steps, max_steps=11)
     weights = torch.cat([param.flatten() for param in model.parameters()]).tolist()

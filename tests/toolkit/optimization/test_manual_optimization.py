@@ -167,7 +167,7 @@ def test_the_guard_skips_only_the_optimizer_whose_step_is_bad():
             batch[0].fill_(torch.nan)  # which only the critic sees
 
     model, before = gan(), list(gan().parameters())
-    with pytest.warns(UserWarning, match="critic.0.weight"), pytest.raises(FloatingPointError):
+    with pytest.warns(UserWarning, match="gradients of critic"), pytest.raises(FloatingPointError):
         factors(model, max_epochs=1, callbacks=[Poison(), NonFiniteGuard("skip", max_skips=7)])
     assert_same(model.critic.parameters(), before[4:])
     assert model.generator[0].weight.isfinite().all()

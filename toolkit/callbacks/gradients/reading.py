@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,9 @@ class Reading:
         if len(bad) == 1:
             parts.append(f"the gradient of {bad[0]}")
         elif bad and (parts or len(bad) == np.count_nonzero(self.norms)):
-            parts.append(f"{len(bad)} of {np.count_nonzero(self.norms)} gradients")
+            owner = commonprefix(bad).rpartition(".")[0]
+            count = f"{len(bad)} of {np.count_nonzero(self.norms)} gradients"
+            parts.append(f"{count} of {owner}" if owner else count)
         elif bad:
             parts.append(f"the gradient of {bad[0]} and of {len(bad) - 1} earlier tensors")
         return f"NaN or infinity in {' and in '.join(parts)}"
