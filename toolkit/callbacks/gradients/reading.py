@@ -56,7 +56,7 @@ class Reading:
         if len(bad) == 1:
             parts.append(f"the gradient of {bad[0]}")
         elif bad and (parts or len(bad) == np.count_nonzero(self.norms)):
-            owner = commonprefix(bad).rpartition(".")[0]
+            owner = commonprefix(bad).rpartition(".")[0]  # noqa: RUF071 (names, not paths)
             count = f"{len(bad)} of {np.count_nonzero(self.norms)} gradients"
             parts.append(f"{count} of {owner}" if owner else count)
         elif bad:
