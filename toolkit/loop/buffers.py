@@ -37,7 +37,7 @@ class BufferBackup:
         pairs = []
         for place, buffer in self._buffers():
             copy = self._copies.get(place)
-            if copy is None or not _fits(copy, buffer):
+            if copy is None or not fits(copy, buffer):
                 self._copies[place] = local_shard(buffer).detach().clone()
                 if buffer.numel() > _SMALL:
                     self._still[place] = _stamp(buffer)
@@ -53,7 +53,7 @@ class BufferBackup:
             [
                 (local_shard(buffer), copy)
                 for place, buffer in self._buffers()
-                if (copy := self._copies.get(place)) is not None and _fits(copy, buffer)
+                if (copy := self._copies.get(place)) is not None and fits(copy, buffer)
                 if self._has_moved(place, buffer) or not local_shard(buffer).isfinite().all()
             ]
         )
@@ -64,7 +64,7 @@ class BufferBackup:
             f"{self._layers[layer]}.{name}".lstrip("."): copy
             for (layer, name), buffer in self._buffers()
             if (copy := self._copies.get((layer, name))) is not None
-            if local_shard(buffer) is buffer and _fits(copy, buffer) and not copy.equal(buffer)
+            if local_shard(buffer) is buffer and fits(copy, buffer) and not copy.equal(buffer)
         }
 
     def _has_moved(self, place: Place, buffer: Tensor) -> bool:
@@ -110,8 +110,9 @@ def _stamp(buffer: Tensor) -> tuple[int, int]:
     return local_shard(buffer).data_ptr(), buffer._version
 
 
-def _fits(copy: Tensor, buffer: Tensor) -> bool:
-    return (copy.shape, copy.dtype) == (local_shard(buffer).shape, buffer.dtype)
+def fits(one: Tensor, other: Tensor) -> bool:
+    """Whether this rank's parts of two tensors have the same shape and dtype."""
+    return (local_shard(one).shape, one.dtype) == (local_shard(other).shape, other.dtype)
 
 
 @torch.no_grad()

@@ -110,9 +110,8 @@ class History:
         if reading.loss is not None:
             if self.losses:
                 rises = self.loss_rises[1 - WINDOW :]
-                place = (
-                    -_LAG if loss.score > 1 else len(rises)
-                )  # an outlier that is let in counts now
+                # An outlier that is let in widens the margin at once.
+                place = -_LAG if loss.score > 1 else len(rises)
                 rises.insert(place, (loss.value - loss.usual) / noise)
                 self.loss_rises = rises
             self.losses = [*self.losses, reading.loss][-RECENT:]

@@ -118,7 +118,7 @@ class GradientWatch(Placed):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._at_batch_end.close()
-        if not self.after_step or StepEnd.of(trainer).is_in_step:
+        if self.is_guarded and StepEnd.of(trainer).is_in_step:
             return
         for listener in self.after_step:
             listener()

@@ -76,7 +76,7 @@ class Copies:
         shards = {}
         for name in names:
             step, histories, state = self.kept[name]
-            shared = {kind: state[kind] for kind in state.keys() - {"passing", *own_kinds}}
+            shared = {kind: state[kind] for kind in state.keys() - {"unsaved", *own_kinds}}
             data["kept"][name] = step, _as_data(histories), shared
             shards[name] = {kind: state[kind] for kind in own_kinds}
         if not own_kinds:
@@ -98,7 +98,7 @@ class Copies:
             return False
         self.histories = _from_data(data["histories"])
         for name, (step, histories, shared) in data["kept"].items():
-            state = {"passing": {}, **shared, **shards.get(name, {})}
+            state = {"unsaved": {}, **shared, **shards.get(name, {})}
             self.kept[name] = Copy(step, _from_data(histories), copy.deepcopy(state))
         return True
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit.callbacks.gradients.watch import scaler_of
-from toolkit.loop.buffers import can_be_restored
+from toolkit.loop.buffers import can_be_restored, fits
 from toolkit.optimization.build.inspection import all_optimizers, counters
 from toolkit.rules.names import join, parameter_names, without_wrappers
 from toolkit.support import lightning_internals as internals
 from toolkit.support.devices import local_shard
 
-# By kind, and then by name. The kinds are "weights", "passing" for the buffers that a checkpoint
+# By kind, and then by name. The kinds are "weights", "unsaved" for the buffers that a checkpoint
 # leaves out, "optimizers" and "scaler".
 State = dict[str, dict[str, Any]]
 
@@ -27,7 +27,7 @@ State = dict[str, dict[str, Any]]
 @torch.no_grad()
 def copy_state(trainer: Trainer, reusing: State) -> State:
     """Copy the state into the tensors of an earlier copy, as far as they fit."""
-    live: State = {"weights": {}, "passing": {}, "optimizers": {}}
+    live: State = {"weights": {}, "unsaved": {}, "optimizers": {}}
     for kind, name, tensor in _tensors(trainer):
         live[kind][name] = tensor
     for prefix, optimizer, names in _optimizers(trainer):
@@ -81,7 +81,7 @@ def _tensors(trainer: Trainer) -> Iterator[tuple[str, str, Tensor]]:
             if isinstance(value, nn.Module):
                 found += _of_module(value, prefix)
             elif isinstance(value, Tensor) and has_a_model:  # such as the count of SWA's models
-                found.append(("passing", prefix, value))
+                found.append(("unsaved", prefix, value))
             elif isinstance(value, dict):  # an average as people write it, by the weights' names
                 found += [
                     ("weights", f"{prefix}.{name}", one)
@@ -99,7 +99,7 @@ def _of_module(module: nn.Module, prefix: str) -> Iterator[tuple[str, str, Tenso
     for path, layer in module.named_modules(prefix=prefix):
         own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
         for name, tensor in own:
-            kind = "passing" if name in layer._non_persistent_buffers_set else "weights"
+            kind = "unsaved" if name in layer._non_persistent_buffers_set else "weights"
             yield kind, without_wrappers(join(path, name)), tensor
 
 
@@ -133,9 +133,8 @@ def _copied(source: Any, target: Any, new: Callable[[Tensor, Any], Tensor], key:
 
 
 def _fits(one: Any, other: Any) -> bool:
-    if not all(isinstance(side, Tensor) and side.layout is torch.strided for side in (one, other)):
-        return False
-    return (local_shard(one).shape, one.dtype) == (local_shard(other).shape, other.dtype)
+    dense = all(isinstance(side, Tensor) and side.layout is torch.strided for side in (one, other))
+    return dense and fits(one, other)
 
 
 def _beside(param: Any, group: dict[str, Any], kept: Tensor, key: Any) -> Tensor:
