@@ -19,7 +19,7 @@ from toolkit.callbacks.polling import poll
 from toolkit.loop.order import Place, Placed, in_order
 from toolkit.loop.step_end import StepEnd
 from toolkit.loop.weighting import Count, weighted_batch
-from toolkit.optimization.build.inspection import all_optimizers, counters
+from toolkit.optimization.build.inspection import counters
 from toolkit.rules.names import parameter_names
 from toolkit.support import lightning_internals as internals
 from toolkit.support.batches import rows_in
@@ -246,9 +246,8 @@ class GradientWatch(Placed):
         undo = self._at_batch_end.enter_context(self._after_drop)
         if scaler:  # which would halve its scale for each bad batch, until all gradients vanish
             undo.callback(scaler.load_state_dict, scaler.state_dict())
-        for inner in all_optimizers(optimizer):  # which may count a step without gradients too
-            for group in inner.param_groups:
-                undo.callback(group.update, counters(inner, group))
+        for group, counted in counters(optimizer):  # which a step without gradients may advance
+            undo.callback(group.update, counted)
         hook, once = module.on_before_optimizer_step, undo.enter_context(ExitStack())
 
         def hook_and_drop(*args: Any, **kwargs: Any) -> None:

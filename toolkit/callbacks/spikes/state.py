@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from toolkit.callbacks.gradients.watch import scaler_of
 from toolkit.loop.buffers import can_be_restored, fits
-from toolkit.optimization.build.inspection import all_optimizers, counters
+from toolkit.optimization.build.inspection import all_optimizers, counters, parts
 from toolkit.rules.names import join, parameter_names, without_wrappers
 from toolkit.support import lightning_internals as internals
 from toolkit.support.devices import local_shard
@@ -33,8 +33,7 @@ def copy_state(trainer: Trainer, reusing: State) -> State:
     for prefix, optimizer, names in _optimizers(trainer):
         for key, entry in optimizer.state.items():
             live["optimizers"][f"{prefix} {names.get(key, key)}"] = entry
-        for number, group in enumerate(optimizer.param_groups):
-            live["optimizers"][f"{prefix}, group {number}"] = counters(optimizer, group)
+    live["optimizers"] |= {name: counted for name, _, counted in _groups(trainer)}
     live["scaler"] = scaler.state_dict() if (scaler := scaler_of(trainer)) else {}
     return _copied(live, reusing, lambda tensor, _: local_shard(tensor).to("cpu", copy=True))
 
@@ -45,17 +44,17 @@ def restore_state(trainer: Trainer, state: State) -> None:
     for kind, name, tensor in _tensors(trainer):
         if _fits(tensor, state[kind].get(name)):
             local_shard(tensor).copy_(state[kind][name])
+    entries = state["optimizers"]
     for prefix, optimizer, names in _optimizers(trainer):
-        entries, groups = state["optimizers"], optimizer.param_groups
-        homes = {param: group for group in groups for param in group["params"]}
+        homes = {param: group for group in optimizer.param_groups for param in group["params"]}
         for key in dict.fromkeys(chain(optimizer.state, homes)):
             if (kept := entries.get(f"{prefix} {names.get(key, key)}")) is None:
                 optimizer.state.pop(key, None)  # it had not been trained yet
             else:
                 new = partial(_beside, key, homes.get(key, {}))
                 optimizer.state[key] = _copied(kept, optimizer.state.get(key), new)
-        for number, group in enumerate(groups):
-            group.update(entries.get(f"{prefix}, group {number}", {}))
+    for name, group, _ in _groups(trainer):
+        group.update(entries.get(name, {}))
     if state["scaler"] and (scaler := scaler_of(trainer)):
         scaler.load_state_dict(state["scaler"])
     getattr(trainer.lightning_module, "on_rollback", lambda: None)()
@@ -113,6 +112,14 @@ def _optimizers(trainer: Trainer) -> Iterator[tuple[str, Optimizer, dict[Any, st
         params = (param for group in optimizer.param_groups for param in group["params"])
         numbers = {param: f"parameter {place}" for place, param in enumerate(params)}
         yield f"optimizer {number}", optimizer, numbers | names
+
+
+def _groups(trainer: Trainer) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Each group of each optimizer, with a name for it and with its counters."""
+    for index, optimizer in enumerate(trainer.optimizers):
+        for part_number, part in enumerate(parts(optimizer)):
+            for number, (group, counted) in enumerate(counters(part)):
+                yield f"group {index}.{part_number}.{number}", group, counted
 
 
 def _copied(source: Any, target: Any, new: Callable[[Tensor, Any], Tensor], key: Any = None) -> Any:

@@ -61,14 +61,20 @@ def traits(part: Optimizer) -> Traits:
     )
 
 
-def counters(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """The numbers that an optimizer keeps in a group, as schedule-free ones and Prodigy do."""
-    settings = inspect.signature(type(optimizer)).parameters
-    return {
-        key: value
-        for key, value in group.items()
-        if type(value) in (int, float) and key not in settings and not _SCHEDULED.search(key)
-    }
+def counters(optimizer: Optimizer) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each group, with the numbers that are counted in it, as by schedule-free optimizers.
+
+    An argument of any class that shares the groups is a setting, and no counter.
+    """
+    each = all_optimizers(optimizer)
+    kinds = {kind for one in each for kind in type(one).__mro__ if issubclass(kind, Optimizer)}
+    settings = {name for kind in kinds for name in inspect.signature(kind).parameters}
+
+    def is_counter(key: str, value: Any) -> bool:
+        return type(value) in (int, float) and key not in settings and not _SCHEDULED.search(key)
+
+    groups = {id(group): group for one in each for group in one.param_groups}
+    return [(g, {k: v for k, v in g.items() if is_counter(k, v)}) for g in groups.values()]
 
 
 def is_zero(optimizer: object) -> bool:

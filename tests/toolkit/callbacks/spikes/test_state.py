@@ -256,3 +256,18 @@ def test_any_mix_of_accidents_leaves_finite_weights_and_resumes_alike(seed):
         assert again == events
         assert_equal_runs(resumed, whole)  # which no NaN passes
     assert all(param.isfinite().all() for param in whole.parameters())
+
+
+class Subclassed(torch.optim.AdamW):
+    def __init__(self, params, **settings):
+        super().__init__(params, **settings)
+
+
+def test_going_back_keeps_a_setting_that_has_changed_since_the_copy():
+    class Change(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 60:
+                trainer.optimizers[0].param_groups[0]["eps"] = 0.002
+
+    module = fit(DATA, Change(), Corrupt(64), guard := SpikeGuard(), module=Net(Subclassed))
+    assert guard.rollbacks == 1 and module.trainer.optimizers[0].param_groups[0]["eps"] == 0.002
