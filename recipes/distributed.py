@@ -4,17 +4,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins import TorchSyncBatchNorm
 from numpy.typing import NDArray
-from timm.layers import convert_sync_batchnorm
-from torch import Tensor, nn
+from torch import Tensor
 
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+    from lightning.pytorch import Trainer
+
+Ranks: TypeAlias = "Trainer | Fabric | None"  # None is one process
 Result = TypeVar("Result")
 _alone = False  # a plain global, which torch.compile can trace
 
@@ -52,7 +54,7 @@ def among(processes: int) -> Iterator[None]:
 
 
 @contextmanager
-def barrier_without_timeout(trainer: Trainer | None) -> Iterator[None]:
+def barrier_without_timeout(trainer: Ranks) -> Iterator[None]:
     """Let all ranks leave together, even if one works for longer than collectives wait."""
     if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
         yield
@@ -72,7 +74,7 @@ def barrier_without_timeout(trainer: Trainer | None) -> Iterator[None]:
     dist.destroy_process_group(group)
 
 
-def on_rank_zero(trainer: Trainer | None, work: Callable[[], Result]) -> Result:
+def on_rank_zero(trainer: Ranks, work: Callable[[], Result]) -> Result:
     """Do the work on rank zero, however long it takes, and give every rank the result."""
     if trainer is None or trainer.world_size == 1 or not dist.is_initialized():
         return work()
@@ -82,7 +84,7 @@ def on_rank_zero(trainer: Trainer | None, work: Callable[[], Result]) -> Result:
 
 
 def shared_among_ranks(
-    trainer: Trainer | None, sets: Sequence[Any], work: Callable[[Any], NDArray]
+    trainer: Ranks, sets: Sequence[Any], work: Callable[[Any], NDArray]
 ) -> NDArray:
     """A row for each image of these sets. Each rank does the `work` for its share of each set."""
     if trainer is None or trainer.world_size == 1 or not (dist.is_initialized() and any(sets)):
@@ -92,6 +94,13 @@ def shared_among_ranks(
         own = [work(one.take(np.array_split(np.arange(len(one)), count)[rank])) for one in sets]
     dist.all_gather_object(everyones := [own] * count, own)
     return np.concatenate([rows for shares in zip(*everyones, strict=True) for rows in shares])
+
+
+def gather_on_rank_zero(value: Any) -> list[Any]:
+    """Every rank's value in their order on rank zero, and an empty list on the others."""
+    values = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object(value, values)
+    return values or []
 
 
 class _Gather(torch.autograd.Function):
@@ -108,24 +117,3 @@ class _Gather(torch.autograd.Function):
         total = grads[0].clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total.chunk(dist.get_world_size())[dist.get_rank()]
-
-
-class SyncNorms(TorchSyncBatchNorm):
-    """Trainer plugin for BatchNorm over all GPUs. On CPUs, where DDP rejects it, it does nothing.
-
-    torch's own conversion, and its reversal, drop the activation in timm's combined layers.
-    """
-
-    def apply(self, model: nn.Module) -> nn.Module:
-        # The weights are still on the CPU here, but the module already names their next device.
-        if cast(LightningModule, model).device.type == "cpu":
-            return model
-        kinds = {name: type(layer) for name, layer in model.named_modules(remove_duplicate=False)}
-        model = convert_sync_batchnorm(model)
-        for name, layer in model.named_modules():
-            if isinstance(layer, nn.SyncBatchNorm):
-                vars(layer).setdefault("replaced", kinds[name])  # for rules that name a type
-        return model
-
-    def revert(self, model: nn.Module) -> nn.Module:
-        return model

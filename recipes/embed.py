@@ -3,16 +3,24 @@
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import Dataset
 
-from recipes.downstream.inference import compute_rows, open_inputs
+from recipes.downstream.devices import Devices
+from recipes.downstream.inference import (
+    Inference,
+    Results,
+    cache_beside,
+    options_for_every_image,
+    write_rows,
+)
+from recipes.features.cached import CachedFeatures
+from recipes.process.hardware import Rank
 from recipes.support.data_options import options_without_section
-from recipes.support.outputs import claim_file
 
 
 @options_without_section
@@ -20,10 +28,13 @@ def embed(
     checkpoint: str | Path,
     images: str | Path | Dataset,
     output: str | Path,
-    batch_size: int = 128,
+    batch_size: int | None = None,
     num_workers: int | None = None,
     max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
+    *,
+    precision: str = "fp32",
+    devices: Devices = None,
     **options: Any,
 ) -> None:
     """Write an .npz with `features` and `paths`, one row for each readable image.
@@ -34,11 +45,14 @@ def embed(
         checkpoint: Any model: a checkpoint, an export, a weights file or a pretrained name.
         images: A folder, a CSV, shards or a Dataset.
         output: The file to write, which may not exist yet.
-        batch_size: Images in the model at a time.
+        batch_size: Images in the model at a time. By default a number that suits the device.
         num_workers: Processes that decode files. By default they follow the cores.
         max_bad_share: Unreadable files are left out up to this fraction; more is an error.
         backbone: For a weights file, the backbone's name. For one of your own, a module to put the
             weights in, or its class path.
+        precision: "fp32", or for speed "bf16", "fp16" or, on a GPU, "tf32".
+        devices: A number of GPUs or a list of them; without a GPU, a number of processes. By
+            default all GPUs, or the ranks that torchrun or srun has started.
         options: Any of `ImageData`'s that say how to read images, such as `image_size`,
             `intensity` and `image_column`. Those that the model knows are by default its own.
     """
@@ -47,14 +61,23 @@ def embed(
         "num_workers": num_workers,
         "max_bad_share": max_bad_share,
     }
-    with claim_file(output) as target:
-        extractor, found = open_inputs(checkpoint, images, backbone, options)
-        results = compute_rows(target, extractor, found, "Embedding")
-        count, text = len(results), np.dtype(f"<U{max(map(len, results.names()))}")
-        with target.writing() as file, zipfile.ZipFile(file, "w") as archive:
-            _add(archive, "features", np.dtype("<f4"), (count, extractor.width), results.chunks())
-            _add(archive, "paths", text, (count,), (np.array(n, text) for n in results.names()))
-    print(results.summary(f"rows of {extractor.width} features", target))
+    reading = options_for_every_image(options)
+    Inference(checkpoint, images, output, backbone, precision, reading).run(_embed, devices)
+
+
+def _embed(job: Inference, rank: Rank) -> None:
+    with job.claim(rank) as output:
+        features = CachedFeatures(*job.open(rank), cache_beside(output))
+        what = f"rows of {features.width} features"
+        write_rows(output, features, "Embedding", _write_arrays, what)
+
+
+def _write_arrays(file: BinaryIO, results: Results) -> None:
+    count, width = len(results), results.features.width
+    text = np.dtype(f"<U{max(map(len, results.names()))}")
+    with zipfile.ZipFile(file, "w") as archive:
+        _add(archive, "features", np.dtype("<f4"), (count, width), results.chunks())
+        _add(archive, "paths", text, (count,), (np.array(n, text) for n in results.names()))
 
 
 def _add(

@@ -9,12 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from recipes.downstream.inference import Results, compute_rows, open_inputs
+from recipes.downstream.devices import Devices
+from recipes.downstream.inference import (
+    Inference,
+    Results,
+    cache_beside,
+    options_for_every_image,
+    write_rows,
+)
 from recipes.encoder import Classifier
+from recipes.features.cached import CachedFeatures
+from recipes.process.hardware import Rank
 from recipes.support.csv_text import write_csv
 from recipes.support.data_options import option, options_without_section
 from recipes.support.limits import check_settings
-from recipes.support.outputs import claim_file
 from toolkit.errors import BadValue
 
 
@@ -26,6 +34,8 @@ def predict(
     *,
     top_k: int = 1,
     backbone: nn.Module | str | None = None,
+    precision: str = "fp32",
+    devices: Devices = None,
     **options: Any,
 ) -> None:
     """Write a CSV with the columns `path`, `class` and `probability`, for each readable image.
@@ -40,12 +50,17 @@ def predict(
         top_k: Give this many classes for each image, the likeliest first. The further columns are
             `class_2`, `probability_2` and so on.
     """
-    with claim_file(output) as target:
-        extractor, found = open_inputs(model, images, backbone, options)
+    job = Inference(model, images, output, backbone, precision, options_for_every_image(options))
+    job.run(partial(_predict, top_k), devices)
+
+
+def _predict(top_k: int, job: Inference, rank: Rank) -> None:
+    with job.claim(rank) as output:
+        extractor, found = job.open(rank)
         if (classifier := extractor.encoder.classifier) is None:
             raise BadValue(
-                f"{model} has no linear classifier. Fit one to some labelled images with "
-                f"`layerwise evaluate {model} DATA --save DIR`, and predict with DIR"
+                f"{job.model} has no linear classifier. Fit one to some labelled images with "
+                f"`layerwise evaluate {job.model} DATA --save DIR`, and predict with DIR"
             )
         most = len(classifier.classes)
         check_settings((option("top_k"), top_k, 1 <= top_k <= most, f"1 to its {most:,} classes"))
@@ -53,10 +68,9 @@ def predict(
             print("Using the run's online probe. `layerwise evaluate --save` fits a better one.")
         best = partial(_likeliest, classifier, top_k)
         settings = classifier.weight, classifier.bias, torch.tensor([top_k])
-        results = compute_rows(target, extractor, found, "Predicting", best, settings)
-        with target.writing() as file:
-            _write_table(file, results, classifier.classes, top_k)
-    print(results.summary("predictions", target))
+        rows = CachedFeatures(extractor, found, cache_beside(output), best, settings)
+        write = partial(_write_table, classes=classifier.classes, count=top_k)
+        write_rows(output, rows, "Predicting", write, "predictions")
 
 
 def _likeliest(classifier: Classifier, count: int, features: Tensor) -> Tensor:

@@ -12,11 +12,17 @@ from typing import TYPE_CHECKING, Any
 from recipes.cli.commands import RECIPE_COMMANDS, parser
 from recipes.config.arguments import Arguments
 from recipes.process.allocator import keep_freed_memory
+from recipes.process.cluster import find_cluster
 from recipes.process.failures import errors_in_one_line
 from recipes.process.signals import supervised
 from recipes.support import paths
 from recipes.support.catalogue import print_configs
-from recipes.support.data_options import DataOptions, options_with_dashes, options_without_section
+from recipes.support.data_options import (
+    DataOptions,
+    check_precision_name,
+    options_with_dashes,
+    options_without_section,
+)
 from recipes.support.outputs import claim_export, claim_file, claim_report
 
 if TYPE_CHECKING:
@@ -70,8 +76,10 @@ def _run_recipe(words: Sequence[str]) -> None:
 @options_without_section
 def _check(given: dict[str, Any]) -> None:
     """Check the paths and outputs of a command that uses a model."""
+    check_precision_name(given.get("precision", "fp32"))
+    cluster = find_cluster()
     for key, claim in _OUTPUTS.items():
-        if key in given:
+        if key in given and not (cluster and cluster.rank):  # or the ranks' claims would collide
             with claim(given[key]):
                 pass
     for model in given.get("models") or [given.get("model") or given["checkpoint"]]:
@@ -93,6 +101,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         _check(given)
     with _quick_imports():
         function = getattr(import_module(f"recipes.{command}"), command)
+    keep_freed_memory()
     if len(given.get("models", ())) == 1:
         (given["models"],) = given["models"]
     if function(**given) is False:  # the doctor has found a problem

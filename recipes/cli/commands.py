@@ -9,11 +9,19 @@ RECIPE_COMMANDS = ("fit", "validate", "test")  # which RecipeCLI parses
 _MODEL = "a checkpoint, an export, a weights file, a timm name or a Hugging Face model"
 _IMAGES = "a folder, a table, parquet files or tar shards"
 _BACKBONE = "for a weights file, its backbone's name; or the class path of your own"
+_DEVICES = "how many GPUs, or which; without one, how many processes (all GPUs)"
 _BALANCED = "weigh rare classes up, so that each class counts the same (false)"
 
 
 def boolean(text: str) -> bool:
     return bool(["false", "true"].index(text.lower()))
+
+
+def devices(text: str) -> Any:
+    """A number, `auto`, or GPUs as Lightning spells them: `[0,2]` or `0,2`."""
+    if "," in text or "[" in text:
+        return [int(index) for index in text.strip("[], ").split(",")]
+    return text if text == "auto" else int(text)
 
 
 # The fields of `DataOptions`.
@@ -36,7 +44,7 @@ DATA_OPTIONS: dict[str, tuple[str, Any, str]] = {
     "intensity": ("[LOW,HIGH]", json.loads, "the values that become 0 and 1"),
     "mean": ("X", json.loads, "the mean to subtract: one number, or a list"),
     "std": ("X", json.loads, "the standard deviation to divide by"),
-    "batch_size": ("N", int, "images in the model at a time (128)"),
+    "batch_size": ("N", int, "images in the model at a time (by the device)"),
     "num_workers": ("N", int, "processes that decode files (by the cores)"),
     "max_bad_share": ("FRACTION", float, "the share of unreadable files to skip (0.1)"),
 }
@@ -101,5 +109,7 @@ def parser() -> argparse.ArgumentParser:
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--backbone", metavar="NAME", help=_BACKBONE)
+    add("--precision", metavar="fp32|tf32|bf16|fp16", help="of the model's products (fp32)")
+    add("--devices", metavar="N|[I,J]", type=devices, help=_DEVICES)
     for name, (metavar, kind, meaning) in DATA_OPTIONS.items():
         add(f"--{name}", metavar=metavar, type=kind, help=meaning)

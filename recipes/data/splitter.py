@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 from recipes.data.cache import Cache, key_of
 from recipes.data.images import NO_GROUP, Images, Indices, Mask
@@ -24,7 +23,7 @@ from recipes.data.splits.holdout import held_out
 from recipes.data.splits.near_copies import THUMBNAIL, Thumbnails, copy_keys
 from recipes.data.splits.sides import Splits, given_splits
 from recipes.data.splits.stored import EarlierSplit, StoredSplit, listing_key
-from recipes.distributed import on_rank_zero, shared_among_ranks
+from recipes.distributed import Ranks, on_rank_zero, shared_among_ranks
 from recipes.support.data_options import DataOptions, option
 from recipes.support.progress import silent, slow_progress
 from recipes.support.summary import counted
@@ -48,10 +47,10 @@ class Splitter:
         """The splits that the source gives, for a model with the `known` classes. None is read."""
         return given_splits(self.parts, self.where, self.options.labelled, known)
 
-    def for_evaluation(self, trained_on: TrainedOn) -> Splits:
+    def for_evaluation(self, trained_on: TrainedOn, ranks: Ranks = None) -> Splits:
         """The splits for `evaluate`. Without a given one or a `holdout`, all stay in `train`."""
         splits = self.listed()
-        splits = self._with_digests(splits, self._compare(splits, self.options.near_copies, None))
+        splits = self._with_digests(splits, self._compare(splits, self.options.near_copies, ranks))
         if not splits.unsplit:
             return _with_fair_score(splits, trained_on)
         return self._with_hold_out(splits, trained_on)[0] if self.options.holdout else splits
@@ -61,7 +60,7 @@ class Splitter:
         listed: Splits,
         trained_on: TrainedOn,
         earlier: EarlierSplit | None = None,
-        trainer: Trainer | None = None,
+        trainer: Ranks = None,
     ) -> tuple[Splits, StoredSplit]:
         """A run's splits, and what its checkpoints keep of them. Only a hold-out is searched."""
         holdout = 0 if earlier and earlier.holdout == 0 else self.options.holdout
@@ -85,9 +84,7 @@ class Splitter:
             splits, holdout, *self._compared[key], validates, listing, key
         )
 
-    def with_test_images(
-        self, splits: Splits, trained_on: TrainedOn, trainer: Trainer | None
-    ) -> Splits:
+    def with_test_images(self, splits: Splits, trained_on: TrainedOn, trainer: Ranks) -> Splits:
         """The splits with the one that is named test in place of the validation images."""
         assert splits.test is not None
         test = Splits(splits.test.labelled_as(splits.classes, "test"))
@@ -134,9 +131,10 @@ class Splitter:
             return f"too few to hold any out (if they differ, set {option('near_copies')} to false)"
         return "too few to hold any out"
 
-    def _compare(self, splits: Splits, searches: bool, trainer: Trainer | None) -> Compared:
+    def _compare(self, splits: Splits, searches: bool, trainer: Ranks) -> Compared:
         """Read the labelled images, each rank its share, and perhaps search for near-copies."""
-        shows = trainer is None or bool(trainer.progress_bar_callback and trainer.is_global_zero)
+        has_bar = getattr(trainer, "progress_bar_callback", True)  # only a Trainer turns it off
+        shows = bool(has_bar) and (trainer is None or trainer.is_global_zero)
 
         def read(images: Images) -> Thumbnails:
             workers = worker_count(self.options.num_workers, images, trainer)

@@ -11,6 +11,7 @@ from recipes.data.cache import NO_KEY, Cache, Entries, key_of
 from recipes.data.cache.records import HEADER_BYTES
 from recipes.data.images import Images, Indices
 from recipes.features.extractor import Extractor, bytes_of
+from recipes.features.streams import Batches
 
 
 class CachedFeatures:
@@ -35,10 +36,13 @@ class CachedFeatures:
     def lacking_bytes(self) -> int:
         return len(self.entries.lacking(self.rows)) * (4 * self.width + HEADER_BYTES)
 
-    def fill(self, progress: str | None, shard: slice = slice(None)) -> None:
-        """Compute features until the cache has all of the `shard`, or takes no more."""
-        with self.entries.filling(shard.start or 0):
-            lacking = self.entries.lacking(self.rows[shard])
+    def fill(self, progress: str | None, rows: Indices | None = None, shard: int = 0) -> None:
+        """Compute features until the cache has these rows, by default all, or takes no more.
+
+        Each process that fills the cache at the same time must give its own `shard`.
+        """
+        with self.entries.filling(shard):
+            lacking = self.entries.lacking(self.rows if rows is None else rows)
             for _ in self._compute(lacking, progress, skips_known=True):
                 if self.entries.cache.problem:
                     break
@@ -60,22 +64,24 @@ class CachedFeatures:
     def _compute(
         self, rows: Indices, progress: str | None, skips_known: bool
     ) -> Iterator[tuple[Indices, NDArray[np.float32]]]:
-        """Compute and cache rows. An image without a key gets one from its pixels."""
-        extractor, entries, rows = self.extractor, self.entries, rows[self.is_readable[rows]]
-        if not len(rows):
-            return
-        was_read = np.zeros(len(self.images), bool)
-        with extractor.in_use():
-            for (pixels,), batch_rows, _ in extractor.batches(self.images, rows, progress):
-                was_read[batch := batch_rows.numpy()] = True
-                if (has_no_key := entries.keys[batch] == NO_KEY).any():
-                    keys = [key_of([bytes_of(image)]) for image in pixels[torch.tensor(has_no_key)]]
-                    entries.set_keys(batch[has_no_key], np.array(keys, np.uint64))
-                if skips_known and has_no_key.any():
-                    is_new = np.isin(batch, entries.lacking(batch))
-                    batch, pixels = batch[is_new], pixels[torch.tensor(is_new)]
-                if len(batch):
-                    values = extractor.checked(pixels, self.row_of).numpy()
-                    entries.add(batch, values)
-                    yield batch, values
+        """Compute and cache rows."""
+        if len(rows := rows[self.is_readable[rows]]):
+            batches = self._with_keys(rows, progress, skips_known)
+            for batch, values in self.extractor.computed(batches, self.row_of):
+                self.entries.add(batch, values.numpy())
+                yield batch, values.numpy()
+
+    def _with_keys(self, rows: Indices, progress: str | None, skips_known: bool) -> Batches:
+        """Read the rows' pixels. An image without a key gets one from them."""
+        entries, was_read = self.entries, np.zeros(len(self.images), bool)
+        for batch, pixels in self.extractor.batches(self.images, rows, progress):
+            was_read[batch] = True
+            if (has_no_key := entries.keys[batch] == NO_KEY).any():
+                keys = [key_of([bytes_of(image)]) for image in pixels[torch.tensor(has_no_key)]]
+                entries.set_keys(batch[has_no_key], np.array(keys, np.uint64))
+            if skips_known and has_no_key.any():
+                is_new = np.isin(batch, entries.lacking(batch))
+                batch, pixels = batch[is_new], pixels[torch.tensor(is_new)]
+            if len(batch):
+                yield batch, pixels
         self.is_readable[rows] = was_read[rows]

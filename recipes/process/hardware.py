@@ -1,12 +1,31 @@
 """The devices of a run, and whether torch can use them."""
 
 import warnings
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from recipes.support.summary import counted
 from toolkit.errors import BadValue
 from toolkit.support.devices import device_name
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+
+class Rank(NamedTuple):
+    """A process that computes features: its device, and Fabric if it shares the work."""
+
+    device: torch.device
+    fabric: "Fabric | None" = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.fabric is None or self.fabric.is_global_zero
+
+    @property
+    def world_size(self) -> int:
+        return self.fabric.world_size if self.fabric else 1
 
 
 def cuda_problem(index: int = 0) -> str | None:
@@ -33,18 +52,21 @@ def _serves(target: str, major: int, minor: int) -> bool:
     return built <= (major, minor) and (kind == "compute" or built[0] == major)
 
 
-def best_device() -> torch.device:
-    problem = cuda_problem() if torch.cuda.device_count() else None
+def best_device(index: int | None = None) -> torch.device:
+    """The GPU with this index, by default the current one, or else the CPU."""
+    problem = cuda_problem(index or 0) if torch.cuda.device_count() else None
     if problem:
         print(f"Using the CPU: there is a GPU, but {problem}")
-    return torch.device("cuda" if torch.cuda.device_count() and not problem else "cpu")
+    if problem or not torch.cuda.device_count():
+        return torch.device("cpu")
+    return torch.device("cuda" if index is None else f"cuda:{index}")
 
 
-def check_usable(device: torch.device) -> None:
+def check_usable(device: torch.device, way_out: str = "add --trainer.accelerator cpu") -> None:
     if device.type == "cuda" and (problem := cuda_problem(device.index or 0)):
         raise BadValue(
             f"there is a GPU, but {problem}. Install a torch that suits the GPU and its driver "
-            "(see pytorch.org), or add --trainer.accelerator cpu"
+            f"(see pytorch.org), or {way_out}"
         )
 
 

@@ -53,12 +53,23 @@ def quiet_lightning() -> Iterator[None]:
 
 
 @contextmanager
+def variables_restored(*names: str) -> Iterator[None]:
+    variables = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+@contextmanager
 def left_as_found() -> Iterator[None]:
-    variables = {name: os.environ.get(name) for name in _VARIABLES}
     deterministic, warn_only = _determinism()
     benchmark, on_ctrl_c = torch.backends.cudnn.benchmark, signal.getsignal(signal.SIGINT)
     try:
-        yield
+        with variables_restored(*_VARIABLES):
+            yield
     except SystemExit as stop:
         # Lightning answers Ctrl-C with an exit, and ignores the next one.
         if isinstance(stop.__context__, KeyboardInterrupt):
@@ -70,9 +81,6 @@ def left_as_found() -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmark
         if (deterministic, warn_only) != _determinism():
             torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
-        for name, value in variables.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
 
 
 def _determinism() -> tuple[bool, bool]:

@@ -13,7 +13,6 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from recipes.config.keys import as_list
 from recipes.config.stored_run import StoredRun
-from recipes.distributed import SyncNorms
 from recipes.process.failures import as_bad_setting
 from recipes.run.callbacks.best import BestCheckpoint
 from recipes.run.callbacks.metrics_file import MetricsFile
@@ -28,6 +27,7 @@ from recipes.run.callbacks.monitors import (
 from recipes.run.callbacks.precision import MixedPrecisionOnGPUs
 from recipes.run.callbacks.record import RunRecord
 from recipes.run.callbacks.rescue import Rescue
+from recipes.run.sync_norms import SyncNorms
 from toolkit.callbacks import NoiseScaleMonitor, SafeCheckpoint, SpikeGuard
 from toolkit.errors import BadValue
 

@@ -13,6 +13,7 @@ from recipes.support.paths import as_root, describe, is_folder, is_named, local_
 from toolkit.errors import BadValue, MissingFile
 
 NO_COLUMN = "none"
+_PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 _NEGATIVE = (None, "unlabelled", "classes")
 _dashes, _section = ContextVar("dashes", default=""), ContextVar("section", default="data.")
 
@@ -22,6 +23,11 @@ def option(name: str) -> str:
     if name == "root" and not _section.get():
         return "the images"
     return f"{_dashes.get()}{_section.get()}{name}"
+
+
+def check_precision_name(precision: str) -> None:
+    names = "fp32, tf32, bf16 or fp16"
+    check_settings((option("precision"), precision, precision in _PRECISIONS, names))
 
 
 @contextmanager
@@ -58,7 +64,7 @@ class DataOptions:
     intensity: inputs.Ranges | None = None
     mean: inputs.Numbers | None = None
     std: inputs.Numbers | None = None
-    batch_size: int = 128
+    batch_size: int | None = None  # by default one that suits the device
     num_workers: int | None = None
     max_bad_share: float = 0.1
 
@@ -67,10 +73,11 @@ class DataOptions:
         if self.image_size is not None:
             check_sizes(MAX_SIDE, **{option("image_size"): self.image_size})
         most, negative, held = MAX_PROCESSES, self.negative_labels, self.holdout
+        batch = self.batch_size
         check_settings(
             (option("eval_crop"), crop, crop is None or 0 < crop <= 1, "in (0, 1]"),
             (option("holdout"), held, held is None or 0 < held < 1, "between 0 and 1"),
-            (option("batch_size"), self.batch_size, self.batch_size >= 1, "positive"),
+            (option("batch_size"), batch, batch is None or batch >= 1, "positive"),
             (option("num_workers"), workers, 0 <= workers <= most, f"0 to {most}"),
             (option("max_bad_share"), bad, 0 <= bad <= 1, "a fraction from 0 to 1"),
             (option("negative_labels"), negative, negative in _NEGATIVE, "unlabelled or classes"),

@@ -87,7 +87,7 @@ class NewFile:
 
     def forget_progress(self) -> None:
         for file in self.path.parent.glob(f"{glob.escape(self.progress_prefix)}*"):
-            file.unlink()
+            file.unlink(missing_ok=True)  # another rank may be removing it too
 
 
 @contextmanager

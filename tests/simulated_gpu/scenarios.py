@@ -268,5 +268,4 @@ class _UnseenInputs(Inputs):
 
 
 def use_the_gpu(patches):
-    for module in ("downstream.scoring.each_model", "downstream.inference"):
-        patches.enter_context(mock.patch(f"recipes.{module}.best_device", lambda: GPU))
+    patches.enter_context(mock.patch("recipes.downstream.devices.best_device", lambda _: GPU))

@@ -15,6 +15,16 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
 
 
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for products in `dtype`, and oneDNN to use them."""
+    natives = {
+        torch.float32: True,
+        torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
+        torch.float16: torch.cpu._is_amx_fp16_supported(),
+    }
+    return natives.get(dtype, False) and torch.backends.mkldnn.is_available()
+
+
 def sum_dtype(device: torch.device) -> torch.dtype:
     """The dtype for sums: float64 but on MPS, as float32 drifts and squares of 1e-21 underflow."""
     return torch.float32 if device.type == "mps" else torch.float64

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -30,7 +31,7 @@ def sum_over_replicas(trainer: Trainer, count: float | Tensor) -> float | Tensor
     return total if copies == 1 else total / copies
 
 
-def from_all_ranks(trainer: Trainer, value: Any) -> list[Any]:
+def from_all_ranks(trainer: Trainer | Fabric, value: Any) -> list[Any]:
     """Gather each rank's value, in their order. All ranks must call it together."""
     values = [value] * trainer.world_size
     if trainer.world_size > 1 and dist.is_initialized():

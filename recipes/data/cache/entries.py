@@ -8,11 +8,11 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
 
 from recipes.data.cache import records
 from recipes.data.cache.folder import Cache
+from recipes.support.rank_zero import rank_zero_warn
 
 Keys = NDArray[np.uint64]
 Rows = Sequence[int] | NDArray[np.int64]

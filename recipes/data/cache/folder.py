@@ -11,10 +11,10 @@ from typing import Self
 
 import torch
 from filelock import FileLock, Timeout
-from lightning.pytorch.utilities import rank_zero_info
 
 from recipes.support.data_options import option
 from recipes.support.paths import local_path
+from recipes.support.rank_zero import rank_zero_info
 from toolkit.errors import BadValue
 
 CACHE_FOLDER, DEFAULT_CACHE_GB = "layerwise-cache", 50.0

@@ -7,11 +7,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
-
 from recipes.data.images import Images
 from recipes.data.splits.sides import Splits
+from recipes.distributed import Ranks
 
 _MAX_WORKERS = 16
 _MAX_PREFETCHED_BYTES = 8 << 30  # each worker keeps two batches ready
@@ -21,7 +19,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 def worker_count(
     setting: int | None,
     images: Images | Splits,
-    trainer: Trainer | None = None,
+    trainer: Ranks = None,
     batch_bytes: int = 1,
 ) -> int:
     """The user's setting, or else one for each of this rank's cores but the one that trains."""
@@ -42,13 +40,15 @@ def usable_cores() -> int:
     return cores
 
 
-def _cores_of_this_rank(trainer: Trainer | None) -> int:
+def _cores_of_this_rank(trainer: Ranks) -> int:
     if trainer is None:
         return usable_cores()
+    from lightning.fabric.plugins.environments import SLURMEnvironment
+
     environment = getattr(trainer.strategy, "cluster_environment", None)
     if isinstance(environment, SLURMEnvironment) and "SLURM_CPUS_PER_TASK" in os.environ:
         return int(os.environ["SLURM_CPUS_PER_TASK"])  # srun has shared them out already
-    return usable_cores() // trainer.num_devices
+    return usable_cores() // len(getattr(trainer.strategy, "parallel_devices", None) or [None])
 
 
 def _can_start_workers() -> bool:

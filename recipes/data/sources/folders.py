@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_warn
 
 from recipes.data.cache import CACHE_FOLDER
 from recipes.data.images import UNLABELLED, Images, prefix_of
@@ -17,6 +16,7 @@ from recipes.data.sources.labels import class_name, in_order
 from recipes.data.sources.part import Part
 from recipes.data.sources.split_names import GIVEN, TRAIN, VALIDATION, split_named, splits_in
 from recipes.support.data_options import option
+from recipes.support.rank_zero import rank_zero_warn
 from toolkit.errors import BadValue, MissingFile
 
 EXTENSIONS = (

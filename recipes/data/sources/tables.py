@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_warn
 
 from recipes.data.images import NO_GROUP, UNLABELLED, Files, Paths, prefix_of, some_of
 from recipes.data.sources.columns import (
@@ -25,6 +24,7 @@ from recipes.data.sources.part import Part
 from recipes.data.sources.split_names import GIVEN, TRAIN, VALIDATION
 from recipes.support.data_options import DataOptions
 from recipes.support.paths import JSON_TABLES
+from recipes.support.rank_zero import rank_zero_warn
 from toolkit.errors import BadValue
 
 _OWN_TABLES = ("_classes.csv", "metadata.jsonl", "metadata.csv")  # Roboflow's, Hugging Face's

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import ConcatDataset, Subset
 
 from recipes.data.images import UNLABELLED, Images, Mask, some_of
@@ -13,6 +12,7 @@ from recipes.data.sources.labels import class_name, doubt_about, mostly_have_one
 from recipes.data.sources.part import Part, validation_split
 from recipes.data.sources.split_names import GIVEN, TRAIN
 from recipes.support.data_options import NO_COLUMN, option
+from recipes.support.rank_zero import rank_zero_warn
 from recipes.support.summary import counted
 from toolkit.errors import BadValue
 

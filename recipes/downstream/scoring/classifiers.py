@@ -18,6 +18,7 @@ from recipes.encoder import Classifier
 from recipes.features.extractor import Extractor
 from recipes.features.logistic import Fitted, Guesses, class_weights, fit_logistic, folds
 from recipes.features.scores import scores
+from recipes.features.sharing import features_in_memory
 from recipes.support.progress import slow_progress
 from recipes.support.trained_on import TrainedOn
 from toolkit.errors import BadValue
@@ -34,8 +35,9 @@ class Features(NamedTuple):
 
     @classmethod
     def of(cls, extractor: Extractor, images: Images, which: str) -> "Features":
-        values, readable = extractor.features(images, f"Reading the {which} images")
-        if not len(readable):
+        """Compute the features on all ranks. Only rank zero gets any."""
+        values, readable = features_in_memory(extractor, images, f"Reading the {which} images")
+        if extractor.rank.is_first and not len(readable):
             raise BadValue(f"none of the {which} images can be read")
         images = replace(images, inputs=extractor.inputs).take(readable)
         return cls(images, values.to(extractor.device))

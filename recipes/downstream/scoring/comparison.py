@@ -11,6 +11,7 @@ import numpy as np
 from recipes.data.images import Images, Indices, some_of
 from recipes.data.splits.groups import group_numbers, have_digests, keys_of, with_their_groups
 from recipes.data.splitter import Splitter
+from recipes.distributed import Ranks
 from recipes.downstream.scoring.classifiers import (
     Answers,
     Classifiers,
@@ -19,7 +20,7 @@ from recipes.downstream.scoring.classifiers import (
     known_classes,
     out_of_fold,
 )
-from recipes.encoder import Classifier
+from recipes.encoder import Classifier, Encoder
 from recipes.encoder.stored import StoredEncoder
 from recipes.features.extractor import Extractor
 from recipes.features.logistic import Fitted
@@ -59,10 +60,11 @@ class Comparison:
         k: int,
         temperature: float,
         balanced: bool,
+        ranks: Ranks = None,
     ) -> None:
         self._splitter = splitter
         self._trained_on = reduce(or_, (model.trained_on for model in models))
-        self.splits = splits = splitter.for_evaluation(self._trained_on)
+        self.splits = splits = splitter.for_evaluation(self._trained_on, ranks)
         labelled = splits.changed(Images.labelled)
         self.train, self.val = labelled.train, labelled.val
         self.classifiers = Classifiers(splits.classes, k, temperature, balanced)
@@ -117,12 +119,17 @@ class Comparison:
                 f"favour one that was trained on them: give one model, or {option('val_root')}"
             )
 
-    def score(self, name: str, model: StoredEncoder, extractor: Extractor) -> Scored:
-        classifiers, head = self.classifiers, extractor.encoder.classifier
-        sides = [train := Features.of(extractor, self.train, "training")]
-        sides += [Features.of(extractor, self.val, "validation")] if self.val else []
+    def features(self, extractor: Extractor) -> list[Features]:
+        """The features of the training images, and of any validation images."""
+        train = Features.of(extractor, self.train, "training")
+        return [train, Features.of(extractor, self.val, "validation")] if self.val else [train]
+
+    def score(
+        self, name: str, model: StoredEncoder, encoder: Encoder, sides: Sequence[Features]
+    ) -> Scored:
+        classifiers, head, train = self.classifiers, encoder.classifier, sides[0]
         counts = train.labels.bincount(minlength=len(classifiers.classes)).tolist()
-        result: Result = {"model": name, "image_size": extractor.encoder.image_size}
+        result: Result = {"model": name, "image_size": encoder.image_size}
         result["trained_on_known_images"] = model.is_ours and model.trained_on.is_complete
         result |= {"training_images": sum(counts), "validation_images": 0, "folds": 0}
         result["training_counts"] = dict(zip(classifiers.classes, counts, strict=True))

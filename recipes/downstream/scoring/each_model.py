@@ -1,41 +1,46 @@
 """Score several models one after another."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import nn
 
+from recipes.data.images import Images
+from recipes.distributed import barrier_without_timeout
 from recipes.downstream.scoring.comparison import Comparison, Result
 from recipes.downstream.scoring.report import Report
 from recipes.encoder import Encoder
 from recipes.encoder.stored import StoredEncoder
 from recipes.features.extractor import Extractor
-from recipes.features.float32 import full_float32
-from recipes.process.hardware import best_device
-from recipes.support.data_options import DataOptions
+from recipes.features.precision import float32_products
 from recipes.support.summary import format_summary
 
 
 def score_each(
     models: Sequence[tuple[str, StoredEncoder]],
     comparison: Comparison,
-    options: DataOptions,
+    extractor_for: Callable[[StoredEncoder, Images], Extractor],
     backbone: nn.Module | str | None,
     page: Report | None,
     saves: bool,
 ) -> tuple[list[Result], tuple[str, Encoder] | None]:
-    """Score each model. If one is to be saved, also return the best with its regression."""
+    """Score each model. If one is to be saved, also return the best with its regression.
+
+    All ranks compute the features, and rank zero alone gets the results.
+    """
     results: list[Result] = []
     best, most = None, -1.0
-    for name, stored in models:
-        encoder = Encoder.from_stored(stored, backbone, options.image_size)
-        extractor = Extractor.for_fitting(encoder, comparison.train, options, best_device())
-        rows = extractor.describe(comparison.train)
-        machine = {} if results else {"Machine": rows["Machine"]}
+    for number, (name, stored) in enumerate(models):
+        extractor = extractor_for(stored, comparison.train)
+        encoder, rows = extractor.encoder, extractor.describe(comparison.train)
+        machine = {} if number else {"Machine": rows["Machine"]}
         print(format_summary(machine | {"Input": f"{name}: {rows['Input']}"}))
-        with full_float32():
-            scored = comparison.score(name, stored, extractor)
+        sides = comparison.features(extractor)
+        with barrier_without_timeout(extractor.rank.fabric), float32_products():
+            if not extractor.rank.is_first:
+                continue
+            scored = comparison.score(name, stored, encoder, sides)
             merit = comparison.merit(scored) if saves and len(models) > 1 else 0.0
             if page:  # about the classifier that the user will have
                 is_finished = encoder.classifier and not (saves or encoder.classifier.is_probe)

@@ -16,11 +16,10 @@ from recipes.distributed import barrier_without_timeout
 from recipes.encoder import Encoder
 from recipes.features.cached import CachedFeatures
 from recipes.features.extractor import Extractor
+from recipes.process.hardware import Rank
 from recipes.support.data_options import DataOptions
 from recipes.support.inputs import Inputs
 from toolkit.errors import BadValue
-
-_PIXELS_IN_A_BATCH = 64 * 224**2
 
 
 class Teacher:
@@ -29,10 +28,8 @@ class Teacher:
     def __init__(
         self, encoder: Encoder, data: ImageData | OwnData, folder: str | None, trainer: Trainer
     ) -> None:
-        self.trainer, device = trainer, trainer.strategy.root_device
-        options = DataOptions(
-            batch_size=min(max(_PIXELS_IN_A_BATCH // encoder.image_size**2, 1), 128)
-        )
+        # The ranks share the work through the cache, so each extractor stands alone.
+        self.trainer, rank, options = trainer, Rank(trainer.strategy.root_device), DataOptions()
         try:
             if isinstance(data, ImageData):
                 inputs, listed = data.images.plan.inputs, data.images.plan.listed
@@ -43,10 +40,10 @@ class Teacher:
                     num_workers=worker_count(data.options.num_workers, listed, trainer),
                     max_bad_share=data.options.max_bad_share,
                 )
-                self.extractor = Extractor.for_fitting(encoder, listed.train, options, device)
+                self.extractor = Extractor.for_fitting(encoder, listed.train, options, rank)
             else:
                 inputs = encoder.inputs.with_normalisation(None, None, "export's --")
-                self.extractor = Extractor(encoder, inputs, device, options)
+                self.extractor = Extractor(encoder, inputs, rank, options)
         except BadValue as error:
             raise BadValue(f"the teacher cannot be used: {error}") from error
         self.extractor.memory_advice = "Lower model.teacher_size, or take a smaller teacher"
@@ -69,7 +66,7 @@ class Teacher:
             shards.append(slice(None))  # to find the others' rows, and keys that come from pixels
         for shard in shards:
             with barrier_without_timeout(trainer):
-                features.fill(progress, shard)
+                features.fill(progress, features.rows[shard], shard.start or 0)
         features.entries.warn_if_full("rows of the teacher's features", features.rows)
         return features
 

@@ -23,7 +23,9 @@ from recipes.encoder.backbones import OWN, Architecture
 from recipes.evaluate import evaluate
 from recipes.export import export
 from recipes.features.extractor import Extractor
+from recipes.features.sharing import features_in_memory
 from recipes.predict import predict
+from recipes.process.hardware import Rank
 from recipes.support.data_options import DataOptions
 from recipes.support.inputs import Inputs, Resizing
 from tests.model_families import save_transformers
@@ -115,8 +117,8 @@ def test_it_prepares_the_pixels_that_embed_does(inputs, files):
     pixels = torch.nn.Flatten()
     encoder = Encoder(Architecture(OWN, "pixels"), 16, 0.8, pixels, inputs)
     found = Images.from_files(paths := sorted(map(str, files.iterdir())))
-    extractor = Extractor.for_each_image(encoder, found, DataOptions(num_workers=0), CPU)
-    ours, _ = extractor.features(found, None)
+    extractor = Extractor.for_each_image(encoder, found, DataOptions(num_workers=0), Rank(CPU))
+    ours, _ = features_in_memory(extractor, found, None)
     # Pillow and torch round differently, and only one of them resizes for a pretrained model.
     levels = 0.01 if inputs.resizing and inputs.channels == 3 else 1.01
     for path, expected in zip(paths, ours, strict=True):

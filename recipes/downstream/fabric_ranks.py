@@ -1,0 +1,180 @@
+"""Ranks for inference on Lightning Fabric: a cluster job's, or new ones on this machine."""
+
+import atexit
+import contextvars
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, redirect_stdout
+from functools import partial
+from io import StringIO
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.strategies import DDPStrategy
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+
+from recipes.process.cluster import Cluster
+from recipes.process.failures import lost_process, one_line
+from recipes.process.hardware import Rank, check_usable
+from recipes.process.state import quiet_lightning, variables_restored
+from recipes.support.data_options import option, options_without_section
+from toolkit.errors import BadValue, LostProcess
+from toolkit.support.ranks import from_all_ranks
+
+Result = TypeVar("Result")
+_SECONDS_TO_STOP = 3
+_joined: Fabric | None = None  # a job's ranks cannot meet twice, so later commands use it again
+
+
+def join(cluster: Cluster | None, indices: list[int] | None, is_asked: bool) -> Fabric | None:
+    """Join the ranks that run this program too. Return None if this process works alone.
+
+    A program that has made its own process group may call us on one of its ranks only, so there
+    the user must ask.
+    """
+    global _joined
+    is_ours = _joined is not None and dist.is_initialized()
+    if dist.is_initialized() and not (is_ours or is_asked):
+        return None
+    ranks = cluster.ranks if cluster else dist.get_world_size()
+    per_node = cluster.ranks_per_node if cluster else len(indices or ()) or _on_this_node(ranks)
+    if indices and len(indices) == 1 and (per_node > 1 or not cluster):
+        return None
+    if (indices and len(indices) != per_node) or ranks % per_node:
+        raise BadValue(
+            f"this job has {ranks} ranks, which {option('devices')} does not match: unset it, and "
+            "start the same number of ranks on each machine"
+        )
+    if ranks > 1 and not is_ours:
+        if cluster and cluster.launcher == "srun":  # Lightning refuses a plain --ntasks
+            os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(per_node))
+        with quiet_lightning():
+            _joined = _fabric(indices or range(per_node), ranks // per_node)
+            _joined.launch()
+        atexit.register(_leave)
+    return _joined if ranks > 1 else None
+
+
+def _leave() -> None:
+    """End the group before Python does: gloo's threads would abort an interpreter that exits."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _on_this_node(ranks: int) -> int:
+    return min(torch.cuda.device_count() or ranks, ranks)
+
+
+def _fabric(indices: Sequence[int], nodes: int = 1, **strategy: Any) -> Fabric:
+    gpus = torch.cuda.device_count()
+    devices = [torch.device("cuda", n % gpus) if gpus else torch.device("cpu") for n in indices]
+    # NCCL refuses ranks that share a GPU.
+    backend = "gloo" if len(set(devices)) < len(devices) else None
+    return Fabric(
+        accelerator="cuda" if gpus else "cpu",
+        strategy=DDPStrategy(parallel_devices=devices, process_group_backend=backend, **strategy),
+        num_nodes=nodes,
+    )
+
+
+def run_as_rank(work: Callable[[Rank], Result], fabric: Fabric, call: Sequence[Any] = ()) -> Result:
+    """Do this rank's part of the work. Only rank zero prints and warns."""
+    check_usable(fabric.device, "set CUDA_VISIBLE_DEVICES to nothing")
+    names = [os.fspath(name) for name in call if isinstance(name, str | os.PathLike)]
+    if any(other != names for other in from_all_ranks(fabric, names)):
+        return work(Rank(fabric.device))
+    with ExitStack() as stack:
+        if not fabric.is_global_zero:
+            stack.enter_context(redirect_stdout(StringIO()))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+        try:
+            return work(Rank(fabric.device, fabric))
+        except RuntimeError as error:
+            if lost := lost_process(error):
+                raise LostProcess(lost) from error
+            raise
+
+
+class _ThisMachine(LightningEnvironment):
+    """An environment for new ranks, whatever job the variables that they inherit may describe."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        with socket.create_server((self.main_address, 0)) as free:
+            self._port = free.getsockname()[1]
+
+    @property
+    def main_address(self) -> str:
+        return "127.0.0.1"
+
+    @property
+    def main_port(self) -> int:
+        return self._port
+
+    def node_rank(self) -> int:
+        return 0
+
+
+def start(work: Callable[[Rank], Result], indices: list[int], forks: bool) -> Result:
+    """Start a rank for each device, and return rank zero's result or raise the first error."""
+    method, others = "fork" if forks else "spawn", set(multiprocessing.active_children())
+    with (
+        quiet_lightning(),
+        variables_restored("MASTER_PORT"),
+        tempfile.TemporaryDirectory() as folder,
+        # From a new thread: one that has used OpenMP would wait for its lost team after a fork.
+        ThreadPoolExecutor(1) as launcher,
+    ):
+        fabric = _fabric(indices, start_method=method, cluster_environment=_ThisMachine())
+        outcome = Path(folder, "outcome")
+        rank = partial(_run_new_rank, work, outcome)
+        launched = launcher.submit(contextvars.copy_context().run, fabric.launch, rank)
+        try:
+            launched.result()
+        except KeyboardInterrupt:  # which a notebook sends to this process alone
+            wait([launched], _SECONDS_TO_STOP)
+            for process in set(multiprocessing.active_children()) - others:
+                process.terminate()
+            raise
+        except ProcessExitedException as error:
+            raise LostProcess(f"a rank died: {error}") from error
+        except ProcessRaisedException:
+            if not outcome.exists():  # a bug, whose traceback this holds
+                raise
+        if not outcome.exists():  # a rank ends in silence at Ctrl-C
+            raise KeyboardInterrupt
+        result = pickle.loads(outcome.read_bytes())
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+@options_without_section
+def _run_new_rank(work: Callable[[Rank], Any], outcome: Path, fabric: Fabric) -> None:
+    """Work, and leave the outcome in a file. Fabric's queue would block on a large result."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # torch sends it if the parent dies
+    try:
+        result = run_as_rank(work, fabric)
+    except Exception as error:
+        if one_line(error) and not isinstance(error, LostProcess):
+            _publish(error, outcome, fabric.global_rank)
+        raise
+    if fabric.is_global_zero:
+        _publish(result, outcome, 0)
+
+
+def _publish(result: Any, outcome: Path, rank: int) -> None:
+    own = outcome.with_suffix(f".{rank}")
+    own.write_bytes(pickle.dumps(result))
+    own.replace(outcome)

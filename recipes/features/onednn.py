@@ -1,0 +1,66 @@
+"""Send a CPU's matrix products to oneDNN.
+
+torch gives linear layers to MKL, and on one thread 1 x 1 convolutions too. On AMD's processors MKL
+leaves AVX-512 unused, and is then half as fast.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from toolkit.support.devices import cpu_multiplies
+
+_FEWEST_ROWS = 128  # oneDNN rearranges the weights at each call, which fewer would not repay
+
+
+def gains_by_onednn(device: torch.device) -> bool:
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return device.type == "cpu" and has_avx512 and torch.backends.mkldnn.is_available()
+
+
+class ProductsByOneDNN(TorchFunctionMode):
+    """While it is active, this thread's linear layers and 1 x 1 convolutions run in oneDNN."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        # As nn.Linear and nn.Conv2d call them.
+        if func is functional.linear and len(args) == 3 and _suits_linear(*args[:2]):
+            return _linear(*args)
+        if func is functional.conv2d and len(args) == 7 and _is_pointwise(*args):
+            return _pointwise(*args[:3])
+        return func(*args, **kwargs or {})
+
+
+def _suits_linear(rows: Tensor, weight: Tensor) -> bool:
+    is_float32 = rows.dtype == weight.dtype == torch.float32
+    if not is_float32 or weight.ndim != 2 or not weight.numel():
+        return False
+    return rows.shape[-1] == weight.shape[1] and rows.shape[:-1].numel() >= _FEWEST_ROWS
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer, as the convolution of one channels-last image with a pixel for each row."""
+    image = rows.contiguous().view(1, -1, 1, rows.shape[-1]).permute(0, 3, 1, 2)
+    result = _pointwise(image, weight[:, :, None, None], bias)
+    return result.permute(0, 2, 3, 1).contiguous().view(*rows.shape[:-1], -1)
+
+
+def _is_pointwise(
+    images: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, __: Any, groups: int
+) -> bool:
+    is_plain = (weight.shape[2:], stride, padding, groups) == ((1, 1), (1, 1), (0, 0), 1)
+    is_batch = images.ndim == 4 and images.numel() > 0
+    return is_plain and is_batch and images.dtype == weight.dtype and cpu_multiplies(weight.dtype)
+
+
+def _pointwise(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mkldnn_convolution(images, weight, bias, (0, 0), (1, 1), (1, 1), 1)
