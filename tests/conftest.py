@@ -17,6 +17,8 @@ os.environ["PYTHONPATH"] = f"{TESTS.parent}{os.pathsep}{TESTS / 'startup'}"
 # Or Lightning would take the GPU for tests that are written for the CPU.
 if not os.environ.get("LAYERWISE_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Default precisions follow the processor, and a test must mean the same on all: hide bfloat16.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -53,16 +55,10 @@ def _isolated(tmp_path, monkeypatch):
     os.environ.update(environment)
 
 
-@pytest.fixture(autouse=True)
-def _processor(monkeypatch):
-    """Muon's "auto" follows the processor, and a test must mean the same on all."""
-    monkeypatch.setattr(orthogonal, "cpu_multiplies_bfloat16", lambda: False)
-
-
 @pytest.fixture(params=["float32", "bfloat16"])
-def muon_precision(request, _processor, monkeypatch):
+def muon_precision(request, monkeypatch):
     """What "auto" chooses on each kind of processor. torch emulates products that one lacks."""
-    monkeypatch.setattr(orthogonal, "cpu_multiplies_bfloat16", lambda: request.param == "bfloat16")
+    monkeypatch.setattr(orthogonal, "cpu_multiplies", lambda _: request.param == "bfloat16")
     return request.param
 
 

@@ -99,9 +99,9 @@ def _dispatch(arguments: Sequence[str]) -> None:
         return print_configs()
     if command != "doctor":
         _check(given)
+    keep_freed_memory(of_all_threads=True)
     with _quick_imports():
         function = getattr(import_module(f"recipes.{command}"), command)
-    keep_freed_memory()
     if len(given.get("models", ())) == 1:
         (given["models"],) = given["models"]
     if function(**given) is False:  # the doctor has found a problem

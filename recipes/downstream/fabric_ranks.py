@@ -8,9 +8,11 @@ import pickle
 import signal
 import socket
 import tempfile
+import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from io import StringIO
@@ -128,46 +130,64 @@ class _ThisMachine(LightningEnvironment):
 
 def start(work: Callable[[Rank], Result], indices: list[int], forks: bool) -> Result:
     """Start a rank for each device, and return rank zero's result or raise the first error."""
-    method, others = "fork" if forks else "spawn", set(multiprocessing.active_children())
+    method = "fork" if forks else "spawn"
     with (
         quiet_lightning(),
         variables_restored("MASTER_PORT"),
         tempfile.TemporaryDirectory() as folder,
-        # From a new thread: one that has used OpenMP would wait for its lost team after a fork.
-        ThreadPoolExecutor(1) as launcher,
     ):
         fabric = _fabric(indices, start_method=method, cluster_environment=_ThisMachine())
         outcome = Path(folder, "outcome")
-        rank = partial(_run_new_rank, work, outcome)
-        launched = launcher.submit(contextvars.copy_context().run, fabric.launch, rank)
         try:
-            launched.result()
-        except KeyboardInterrupt:  # which a notebook sends to this process alone
-            wait([launched], _SECONDS_TO_STOP)
-            for process in set(multiprocessing.active_children()) - others:
-                process.terminate()
-            raise
+            _launch(fabric, partial(_run_new_rank, work, outcome))
         except ProcessExitedException as error:
-            raise LostProcess(f"a rank died: {error}") from error
+            if not outcome.exists():
+                raise LostProcess(f"a rank has ended early: {error}") from error
         except ProcessRaisedException:
             if not outcome.exists():  # a bug, whose traceback this holds
                 raise
-        if not outcome.exists():  # a rank ends in silence at Ctrl-C
-            raise KeyboardInterrupt
         result = pickle.loads(outcome.read_bytes())
     if isinstance(result, Exception):
         raise result
     return result
 
 
+def _launch(fabric: Fabric, function: Callable[[Fabric], None]) -> None:
+    """Launch from a new thread. One that has used OpenMP would wait for its team after a fork."""
+    launched, others = Future[None](), set(multiprocessing.active_children())
+
+    def launch() -> None:
+        try:
+            launched.set_result(fabric.launch(function))
+        except BaseException as error:
+            launched.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[launch], daemon=True).start()
+    try:
+        launched.result()
+    except KeyboardInterrupt:  # which a notebook sends to this process alone
+        wait([launched], _SECONDS_TO_STOP)
+        for process in set(multiprocessing.active_children()) - others:
+            process.terminate()
+        wait([launched], _SECONDS_TO_STOP)
+        raise
+
+
 @options_without_section
 def _run_new_rank(work: Callable[[Rank], Any], outcome: Path, fabric: Fabric) -> None:
     """Work, and leave the outcome in a file. Fabric's queue would block on a large result."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # torch sends it if the parent dies
+    # torch sends the first if the parent dies, and the second if another rank fails.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         result = run_as_rank(work, fabric)
+    except KeyboardInterrupt:
+        raise SystemExit(1) from None  # torch would take it for success
+    except LostProcess:
+        time.sleep(_SECONDS_TO_STOP)  # so that the parent reports the rank that has caused it
+        raise SystemExit(1) from None
     except Exception as error:
-        if one_line(error) and not isinstance(error, LostProcess):
+        if one_line(error):
             _publish(error, outcome, fabric.global_rank)
         raise
     if fabric.is_global_zero:

@@ -50,7 +50,9 @@ class Forward:
             torch.autocast(self.device.type, dtype, dtype != torch.float32),
             ProductsByOneDNN() if by_onednn else nullcontext(),
         ):
-            return self.encoder.model(images.contiguous(memory_format=layout)).float()
+            features = self.encoder.model(images.contiguous(memory_format=layout))
+        # A copy: a ViT's features are a view that would keep all its tokens alive.
+        return features.to(torch.float32, copy=True)
 
     @property
     def _layout(self) -> torch.memory_format:

@@ -18,8 +18,8 @@ _FEWEST_ROWS = 128  # oneDNN rearranges the weights at each call, which fewer wo
 
 
 def gains_by_onednn(device: torch.device) -> bool:
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return device.type == "cpu" and has_avx512 and torch.backends.mkldnn.is_available()
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return device.type == "cpu" and is_x86 and cpu_multiplies(torch.float32)
 
 
 class ProductsByOneDNN(TorchFunctionMode):

@@ -16,7 +16,7 @@ Batches = Generator[tuple[Indices, Tensor], None, None]  # rows, with their pixe
 Encode = Callable[[Tensor], Tensor]
 
 # In a batch. On a CPU they are for each thread, as more would fall out of its cache.
-_CPU_PIXELS, _GPU_PIXELS = 4 * 224**2, 128 * 224**2
+_CPU_PIXELS, _GPU_PIXELS = 6 * 224**2, 128 * 224**2
 _CPU_IMAGES, _GPU_IMAGES = 128, 1024
 _MAX_STREAMS = 16  # more would wait for Python's lock
 

@@ -19,6 +19,7 @@ _LOGGERS += [
     f"lightning.pytorch.{name}"
     for name in ("utilities.rank_zero", "accelerators.cuda", "trainer.connectors.signal_connector")
 ]
+_ENDING_RANKS = "torch.multiprocessing.spawn"  # lists those that it ends after one has failed
 _NEEDLESS_WARNINGS = (
     ".*does not have many workers",  # images in memory need none
     ".*in eval mode at",  # as a frozen backbone is meant to be
@@ -31,6 +32,8 @@ _NEEDLESS_WARNINGS = (
 
 
 def _is_of_use(record: logging.LogRecord) -> bool:
+    if record.name == _ENDING_RANKS:
+        return False
     return record.levelno > logging.INFO or not _CHATTER.search(record.pathname)
 
 
@@ -41,14 +44,14 @@ def ignore_needless_warnings() -> None:
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Leave out what the user cannot act on."""
-    for name in _LOGGERS:
+    for name in (*_LOGGERS, _ENDING_RANKS):
         logging.getLogger(name).addFilter(_is_of_use)
     try:
         with warnings.catch_warnings():
             ignore_needless_warnings()
             yield
     finally:
-        for name in _LOGGERS:
+        for name in (*_LOGGERS, _ENDING_RANKS):
             logging.getLogger(name).removeFilter(_is_of_use)
 
 

@@ -24,7 +24,7 @@ from recipes.run.callbacks.monitors import (
     ShortProgressBar,
     Throughput,
 )
-from recipes.run.callbacks.precision import MixedPrecisionOnGPUs
+from recipes.run.callbacks.precision import DefaultPrecision
 from recipes.run.callbacks.record import RunRecord
 from recipes.run.callbacks.rescue import Rescue
 from recipes.run.sync_norms import SyncNorms
@@ -42,7 +42,7 @@ def trainer_settings(
         if stored:
             precision = stored.state.precision
         else:
-            callbacks.insert(0, MixedPrecisionOnGPUs())
+            callbacks.insert(0, DefaultPrecision())
     if settings.sync_batchnorm:
         plugins.append(SyncNorms())
     # A run has only a few input sizes, so cuDNN's search for each pays.

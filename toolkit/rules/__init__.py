@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from toolkit.errors import BadType, BadValue
 from toolkit.rules.exclusion import excluded_parameters, marked_parameters
 from toolkit.rules.grouping import Settings, apply_lr_scale, gather
-from toolkit.rules.matching import Match, Names, check_match, matching
+from toolkit.rules.matching import Match, Matcher, Names, check_match
 from toolkit.rules.names import parameter_names
 from toolkit.rules.roles import roles
 from toolkit.schedules import Schedule
@@ -121,12 +121,15 @@ def decide(
     """The settings of each parameter in `names`."""
     excluded = excluded_parameters(module) if excludes else set()
     marked = marked_parameters(module) - excluded if excludes and excludes_marked else set()
-    settings = {p: Settings(0.0, False) if p in excluded else Settings() for p in names}
+    plain, plain_excluded, matcher = Settings(), Settings(0.0, False), Matcher(module, names)
+    settings = {p: plain_excluded if p in excluded else plain for p in names}
     settings |= {p: Settings(0.0, False, unmarked=Settings()) for p in names if p in marked}
     for rule in rules:
         changes = {field.name: getattr(rule, field.name) for field in fields(Rule)[1:]}
-        for param in matching(rule.match, module, names, "the rule for"):
-            settings[param] = settings[param].after(changes)
+        params = matcher.require(rule.match, "the rule for")
+        before = {id(settings[param]): settings[param] for param in params}  # most are shared
+        after = {key: shared.after(changes) for key, shared in before.items()}
+        settings |= {param: after[id(settings[param])] for param in params}
     for param, role in roles(module).items():
         # A rule's `adapt` overrides the choice of AdamW.
         if param in settings and not (role in FOR_ADAMW and settings[param].adapt_is_asked):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ class Settings:
         given["unmarked"] = self.unmarked and self.unmarked.after(changes)
         return replace(self, **given, adapt_is_asked=self.adapt_is_asked or "adapt" in given)
 
-    @property
+    @cached_property
     def key(self) -> tuple[Any, ...]:
         plain = (self.weight_decay, self.adapt, self.lr_scale, repr(sorted(self.options.items())))
         unmarked = self.unmarked.key if self.unmarked and self.is_marked else None

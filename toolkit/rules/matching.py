@@ -1,8 +1,10 @@
 """Which parameters a pattern, a module type or a predicate stands for."""
 
 import difflib
+import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +14,9 @@ from toolkit.rules.names import named_modules
 
 Match = type[nn.Module] | str | Callable[[str, Tensor], bool]
 Names = dict[nn.Parameter, list[str]]
+
+_WILDCARD = re.compile(r"[*?[]")
+_ESCAPED = re.compile(r"\[([*?[])]")  # as glob.escape writes one
 
 
 def as_list(one_or_more: Any) -> list[Any]:
@@ -27,30 +32,47 @@ def check_match(matches: object, what: str) -> None:
             )
 
 
-def matching(
-    matches: Match | list[Match], module: nn.Module, names: Names, what: str
-) -> list[nn.Parameter]:
-    """The parameters that any match, in the order of `names`. Each match must find one."""
-    found = {param for match in as_list(matches) for param in _matching(match, module, names, what)}
-    return [param for param in names if param in found]
+class Matcher:
+    """Finds parameters among `names`. A pattern without a wildcard is looked up, not searched."""
 
+    def __init__(self, module: nn.Module, names: Names) -> None:
+        self.module, self.names = module, names
 
-def _matching(match: Match, module: nn.Module, names: Names, what: str) -> list[nn.Parameter]:
-    hint = ""
-    if isinstance(match, str):
-        found = [p for p, known in names.items() if any(fnmatchcase(n, match) for n in known)]
-        if not found:
-            every = [name for known in names.values() for name in known]
-            hint = f". Near names: {', '.join(difflib.get_close_matches(match, every, cutoff=0))}"
-    elif isinstance(match, type):
-        owners = (owner for _, owner in named_modules(module) if _is_a(owner, match))
-        inside = {param for owner in owners for param in owner.parameters()}
-        found = [param for param in names if param in inside]
-    else:
-        found = [p for p, known in names.items() if any(match(name, p) for name in known)]
-    if not found:
-        raise BadValue(f"{what} {match!r} matches no parameter{hint}")
-    return found
+    @cached_property
+    def _places(self) -> dict[nn.Parameter, int]:
+        return {param: place for place, param in enumerate(self.names)}
+
+    @cached_property
+    def _by_name(self) -> dict[str, nn.Parameter]:
+        return {name: param for param, known in self.names.items() for name in known}
+
+    def require(self, matches: Match | list[Match], what: str) -> list[nn.Parameter]:
+        """The parameters that any match, in the order of `names`. Each match must find one."""
+        found: set[nn.Parameter] = set()
+        for match in as_list(matches):
+            if not (params := self.find(match)):
+                raise BadValue(f"{what} {match!r} matches no parameter{self._hint(match)}")
+            found.update(params)
+        return sorted(found, key=self._places.__getitem__)
+
+    def find(self, match: Match) -> list[nn.Parameter]:
+        """The parameters that match, in any order. A tied one may come several times."""
+        by_name = self._by_name
+        if isinstance(match, str):
+            if _WILDCARD.search(_ESCAPED.sub("", match)):
+                return [param for name, param in by_name.items() if fnmatchcase(name, match)]
+            name = _ESCAPED.sub(r"\1", match)
+            return [by_name[name]] if name in by_name else []
+        if isinstance(match, type):
+            owners = (owner for _, owner in named_modules(self.module) if _is_a(owner, match))
+            return [p for owner in owners for p in owner.parameters() if p in self.names]
+        return [param for name, param in by_name.items() if match(name, param)]
+
+    def _hint(self, match: Match) -> str:
+        if not isinstance(match, str):
+            return ""
+        near = difflib.get_close_matches(match, self._by_name, cutoff=0)
+        return f". Near names: {', '.join(near)}"
 
 
 def _is_a(module: nn.Module, kind: type) -> bool:

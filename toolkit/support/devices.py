@@ -1,5 +1,6 @@
 """Getting tensors and models onto a device."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# The instruction sets to which oneDNN can be limited, and in which it emulates 16-bit products.
+_BEFORE_16_BITS = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
+
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
@@ -17,12 +21,16 @@ def device_name(device: torch.device) -> str:
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether this CPU has instructions for products in `dtype`, and oneDNN to use them."""
-    natives = {
-        torch.float32: True,
-        torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
-        torch.float16: torch.cpu._is_amx_fp16_supported(),
-    }
-    return natives.get(dtype, False) and torch.backends.mkldnn.is_available()
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):  # type: ignore[attr-defined]
+        return False
+    if (
+        dtype is torch.float32
+        or os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _BEFORE_16_BITS
+    ):
+        return dtype is torch.float32
+    if dtype is torch.bfloat16:
+        return torch.cpu._is_avx512_bf16_supported()
+    return dtype is torch.float16 and torch.cpu._is_amx_fp16_supported()
 
 
 def sum_dtype(device: torch.device) -> torch.dtype:

@@ -77,6 +77,7 @@ class ReaderPool:
         self._loader = worker_loader(
             reader,
             workers,
+            persist=True,
             batch_size=None,
             sampler=self._tasks,
             pin_memory=pin,
@@ -93,8 +94,13 @@ class ReaderPool:
             yield batch
 
 
-def worker_loader(batches: Dataset, workers: int, **settings: Any) -> DataLoader:
-    """A loader for a data set that makes whole batches itself."""
+def worker_loader(
+    batches: Dataset, workers: int, persist: bool = False, **settings: Any
+) -> DataLoader:
+    """A loader for a data set that makes whole batches itself. Workers end with each pass.
+
+    With `persist` they stay until they are stopped, and hold their memory meanwhile.
+    """
     if workers and _SHARED.is_dir() and not shutil.disk_usage(_SHARED).free:
         raise FileProblem(
             "data workers cannot start, as shared memory (/dev/shm) is full: enlarge it"
@@ -104,7 +110,7 @@ def worker_loader(batches: Dataset, workers: int, **settings: Any) -> DataLoader
         num_workers=workers,
         collate_fn=_for_delivery,
         worker_init_fn=_obey_only_the_parent,
-        persistent_workers=workers > 0,
+        persistent_workers=persist and workers > 0,
         **settings,
     )
 

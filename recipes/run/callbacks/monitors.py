@@ -31,7 +31,7 @@ class RecipeKNN(KNNMonitor):
         data = module.data
         if not data.can_evaluate:
             return {}
-        if self.bank is None:  # the same loaders every time, and with them the same workers
+        if self.bank is None:  # the same loaders every time
             if isinstance(data, ImageData):
                 self.bank, self.queries = data.bank_dataloader(), _monitored(data)
             else:

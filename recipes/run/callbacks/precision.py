@@ -1,24 +1,43 @@
 """The precision of a run that has not set one."""
 
-from typing import Final
+from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import MixedPrecision, Precision
 
+from recipes.encoder.backbones import Architecture
+from toolkit.support.devices import cpu_multiplies
 
-class MixedPrecisionOnGPUs(Callback):
-    """Chooses bf16-mixed if every rank's GPU has bfloat16 natively, and else 16-mixed.
+_MOSTLY_PRODUCTS = ("resnet", "vit", "deit", "dinov2")  # how such stock models' names begin
+
+
+class DefaultPrecision(Callback):
+    """Chooses bf16-mixed if every rank's device gains by it, and else 16-mixed on a GPU.
 
     It asks once the ranks have started, since CUDA does not survive the fork that starts them in
     a notebook.
     """
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        strategy = trainer.strategy
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        strategy, device = trainer.strategy, trainer.strategy.root_device.type
         # FSDP and DeepSpeed bring precision plugins of their own.
-        if strategy.root_device.type == "cuda" and type(strategy.precision_plugin) is Precision:
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-            on_all_ranks = strategy.reduce_boolean_decision(native, all=True)
-            precision: Final = "bf16-mixed" if on_all_ranks else "16-mixed"
-            strategy.precision_plugin = MixedPrecision(precision, "cuda")
+        if device not in ("cuda", "cpu") or type(strategy.precision_plugin) is not Precision:
+            return
+        if device == "cuda":
+            gains = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            gains = cpu_multiplies(torch.bfloat16) and _gains_on_a_cpu(pl_module.architecture)
+        if strategy.reduce_boolean_decision(gains, all=True):
+            strategy.precision_plugin = MixedPrecision("bf16-mixed", device)
+        elif device == "cuda":
+            strategy.precision_plugin = MixedPrecision("16-mixed", device)
+
+
+def _gains_on_a_cpu(backbone: Architecture) -> bool:
+    """Whether it is a stock ResNet or ViT. On a CPU bfloat16 speeds up products, and little else.
+
+    The shallow ResNet of `cifar10/fast`, with GELU in place of ReLU, is slower in it.
+    """
+    is_stock = not backbone.is_own and "act_layer" not in backbone.args
+    return is_stock and backbone.name.startswith(_MOSTLY_PRODUCTS)

@@ -142,7 +142,7 @@ def test_embed_keeps_no_tokens(images):
 
     with nn.modules.module.register_module_forward_hook(note):
         embed(ROOT / "tests/released/0.1.0/mocov3/last.ckpt", images, "out.npz", batch_size=4)
-    assert len(sources) == 1 + 9 and np.load("out.npz")["features"].shape == (33, 24)
+    assert len(sources) == 2 + 9 and np.load("out.npz")["features"].shape == (33, 24)
 
 
 @pytest.fixture

@@ -21,9 +21,7 @@ from tests.modules import Record, Regressor, SaveAt, dataset, trainer
 from tests.toolkit.optimization.by_hand import SCENARIOS, errors, share
 from toolkit import Optimization, Rule, WarmupCosine
 from toolkit.optim import LARS, Muon
-from toolkit.optim.engine import orthogonal
 
-orthogonal.cpu_multiplies_bfloat16 = lambda: False  # as conftest.py does
 RANK = int(os.environ["RANK"])
 DDP = {"devices": 2, "strategy": "ddp_find_unused_parameters_true"}
 

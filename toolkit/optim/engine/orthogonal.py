@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
+from toolkit.support.devices import cpu_multiplies
+
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 
 # Each iteration maps a singular value s to as + bs³ + cs⁵.
@@ -70,11 +72,7 @@ def iteration_dtype(precision: Precision, like: Tensor) -> torch.dtype:
         return torch.float64
     if like.is_cuda:
         return torch.float16  # all values are near 1, so it beats bfloat16 by three bits
-    return torch.bfloat16 if like.is_cpu and cpu_multiplies_bfloat16() else torch.float32
-
-
-def cpu_multiplies_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+    return torch.bfloat16 if like.is_cpu and cpu_multiplies(torch.bfloat16) else torch.float32
 
 
 def stacks(matrices: Sequence[Matrix]) -> Iterator[list[int]]:

@@ -23,7 +23,7 @@ from toolkit.optimization.build.inspection import (
 )
 from toolkit.rules import Rule, decide
 from toolkit.rules.grouping import Group, Settings, apply_lr_scale, gather
-from toolkit.rules.matching import Match, Names, as_list, matching
+from toolkit.rules.matching import Matcher, Names, as_list
 from toolkit.rules.names import parameter_names
 from toolkit.support.lightning_internals import is_lightnings
 from toolkit.support.omegaconf import unpacked
@@ -71,9 +71,9 @@ class Assembly:
         known = parameter_names(self.module)
         unseen = [param for param in params if param not in self.names]
         new = {p: known.get(p, [f"unnamed.{len(self.names) + n}"]) for n, p in enumerate(unseen)}
-        fitting = []
+        fitting, matcher = [], Matcher(self.module, new)
         for rule in self.optimization.rules:
-            if matches := [one for one in as_list(rule.match) if _finds(one, self.module, new)]:
+            if matches := [one for one in as_list(rule.match) if matcher.find(one)]:
                 fitting.append(replace(rule, match=matches))
         self.names |= new
         self.settings |= self._decide(new, fitting)
@@ -190,16 +190,10 @@ def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {k: plain(v) for k, v in group.items() if k not in IDENTITY and isinstance(v, kinds)}
 
 
-def _finds(match: Match, module: nn.Module, names: Names) -> bool:
-    with suppress(BadValue):
-        return bool(matching(match, module, names, ""))
-    return False
-
-
 def _chosen(optimization: Optimization, module: nn.Module) -> Names:
     names, wanted = parameter_names(module), optimization.parameters
     if not names:
         raise BadValue(f"{type(module).__name__} has no parameters to train")
     if wanted is None:
         return names
-    return {param: names[param] for param in matching(wanted, module, names, "parameters")}
+    return {param: names[param] for param in Matcher(module, names).require(wanted, "parameters")}

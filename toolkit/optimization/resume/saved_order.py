@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from toolkit.errors import BadValue
 from toolkit.optim.engine.loading import StateDict
 from toolkit.optimization.build.assembly import Assembly
-from toolkit.rules.matching import matching
+from toolkit.rules.matching import Matcher
 from toolkit.rules.names import without_wrappers
 
 Owners = dict[Any, nn.Parameter]  # by the entry's key
@@ -48,7 +48,8 @@ def _as_stated(order: Any, keys: list[Any], assembly: Assembly) -> Owners:
         if not all(param in assembly.names for param in params):
             raise BadValue("saved_order gave parameters that this Optimization does not train")
     else:
-        found = (matching(text, assembly.module, assembly.names, "saved_order's") for text in order)
+        matcher = Matcher(assembly.module, assembly.names)
+        found = (matcher.require(text, "saved_order's") for text in order)
         params = list(dict.fromkeys(param for some in found for param in some))
     if len(params) != len(keys):
         params = [param for param in params if param.requires_grad]
