@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
+from toolkit.optim.engine.products import multiplied, symmetric_product
 from toolkit.support.devices import cpu_multiplies
 
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
@@ -23,8 +24,6 @@ _NEGLIGIBLE = 1e-11
 _GRAM_STEPS = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 5, torch.float64: 5}
 # Elements in one stack, which must keep all the threads or the whole GPU busy.
 _CPU_STACK, _GPU_STACK = 1 << 22, 1 << 26
-_BAND = 96  # rows; thinner products lose more speed than their triangle saves
-_MIN_BANDED = 10**8  # multiplications for each thread
 
 
 class Iteration(NamedTuple):
@@ -132,36 +131,13 @@ def _iterate(x: Tensor, coefficients: Sequence[tuple[float, float, float]]) -> T
     Since the next A is ZAZ, the Zs can be multiplied up without touching X.
     """
     tall = x.shape[1] > x.shape[2]
-    gram = _symmetric_product(x.mT, x) if tall else _symmetric_product(x, x.mT)
+    gram = symmetric_product(x.mT, x) if tall else symmetric_product(x, x.mT)
     product = None
     for done, (a, b, c) in enumerate(coefficients, start=1):
-        factor = _symmetric_product(gram, gram, (b, c))
+        factor = symmetric_product(gram, gram, (b, c))
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else _symmetric_product(factor, product)
+        product = factor if product is None else symmetric_product(factor, product)
         if done < len(coefficients):
-            gram = _symmetric_product(_symmetric_product(factor, gram), factor)
+            gram = symmetric_product(symmetric_product(factor, gram), factor)
     assert product is not None
-    return x @ product.mT if tall else product @ x
-
-
-def _symmetric_product(
-    left: Tensor, right: Tensor, weights: tuple[float, float] | None = None
-) -> Tensor:
-    """LR, or with `weights` bL + cLR. A CPU computes one triangle of it, in bands of rows."""
-    b, c = weights or (0, 1)
-    side = left.shape[1]
-    is_large = side > 2 * _BAND and left.numel() * side >= _MIN_BANDED * torch.get_num_threads()
-    if not (left.is_cpu and left.itemsize >= 4 and is_large):
-        return torch.baddbmm(left, left, right, beta=b, alpha=c) if weights else left @ right
-    result = left.new_empty(len(left), side, side)
-    for start in range(0, side, _BAND):
-        end = start + _BAND
-        rows, band = left[:, start:end], result[:, start:end, start:]
-        added = rows[:, :, start:] if weights else band  # which is not read if b is 0
-        terms = added, rows, right[:, :, start:]
-        if len(left) == 1:
-            torch.baddbmm(*terms, beta=b, alpha=c, out=band)
-        else:  # only a contiguous result lets each thread take whole matrices
-            band.copy_(torch.baddbmm(*terms, beta=b, alpha=c))
-        result[:, end:, start:end] = band[:, :, _BAND:].mT
-    return result
+    return multiplied(x, product.mT) if tall else multiplied(product, x)
