@@ -26,18 +26,7 @@ reference: .venv/.base
 	$(BIN)/python docs/make_reference.py
 
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks.optimizer_step
-	$(BIN)/python -m benchmarks.muon_step --float32-only
-	$(BIN)/python -m benchmarks.muon_ranks
-	$(BIN)/python -m benchmarks.augmentation
-	$(BIN)/python -m benchmarks.sources
-	$(BIN)/python -m benchmarks.monitor_cost
-	$(BIN)/python -m benchmarks.spikes.cost
-	$(BIN)/python -m benchmarks.mixin_overhead
-	$(BIN)/python -m benchmarks.weighted
-	$(BIN)/python -m benchmarks.embed_memory
-	$(BIN)/python -m benchmarks.peer_losses
-	$(BIN)/python -m benchmarks.training_speed --root $(CIFAR)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 # Installs nothing, so it runs offline: with .venv if there is one, or else with $(PYTHON).
 gpu-check:

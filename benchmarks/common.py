@@ -58,7 +58,7 @@ def print_machine(device: str = "cpu") -> None:
 
 
 def silence_lightning() -> None:
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     warnings.filterwarnings("ignore", "the warm-up")  # a test of speed ends before it does

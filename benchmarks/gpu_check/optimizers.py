@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.common import median_seconds
 from benchmarks.gpu_check import Checks, require
-from benchmarks.step_overhead import LAYOUTS, python_seconds
+from benchmarks.gpu_check.step_overhead import LAYOUTS, python_seconds
 from toolkit.optim import LAMB, LARS, Adamax, LaProp
 from toolkit.optim.engine.backends import kernel_problem, kernels_of
 from toolkit.optim.engine.self_check import OPTIMIZERS

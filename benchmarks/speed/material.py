@@ -13,7 +13,8 @@ from timm.models._hub import save_for_hf
 
 from benchmarks.common import CLOTHES, photo
 
-CLASSES = 5
+_CLASSES = 5
+_SWIN: dict[str, Any] = {"depths": [2, 2, 4, 2], "embed_dim": 64, "num_heads": [2, 4, 8, 16]}
 
 
 @cache
@@ -24,11 +25,11 @@ def images(scratch: Path, count: int, size: tuple[int, int]) -> Path:
     """
     root, random = scratch / f"images-{count}-{size[0]}", np.random.default_rng(0)
     with np.load(CLOTHES) as arrays:
-        garments, labels = arrays["train_images"], arrays["train_labels"] % CLASSES
-    by_class, scene = [np.flatnonzero(labels == label) for label in range(CLASSES)], photo()
+        garments, labels = arrays["train_images"], arrays["train_labels"] % _CLASSES
+    by_class, scene = [np.flatnonzero(labels == label) for label in range(_CLASSES)], photo()
     grain = random.normal(0, 6, (size[1], size[0], 3)).astype(np.float32)
     for number in range(count):
-        turn, label = divmod(number, CLASSES)
+        turn, label = divmod(number, _CLASSES)
         garment = Image.fromarray(garments[by_class[label][turn % len(by_class[label])]])
         left, top = random.integers(0, 250, 2)
         behind = scene.resize(size, box=(left, top, left + 250, top + 250))
@@ -46,8 +47,8 @@ def model(scratch: Path, name: str, side: int = 224) -> str:
         return name
     folder = scratch / f"{name}-{side}"
     torch.manual_seed(0)
-    if name in _OF_TRANSFORMERS:
-        config = transformers.AutoConfig.for_model(name, **_OF_TRANSFORMERS[name])
+    if name == "swin":
+        config = transformers.AutoConfig.for_model(name, **_SWIN)
         transformers.AutoModel.from_config(config).save_pretrained(folder)
         transformers.BitImageProcessor().save_pretrained(folder)
     else:
@@ -65,9 +66,3 @@ def for_its_library(model: str) -> str:
         config := Path(model, "config.json")
     ).exists() and "pretrained_cfg" in config.read_text()
     return f"local-dir:{model}" if is_timms else model
-
-
-_OF_TRANSFORMERS: dict[str, dict[str, Any]] = {
-    "dinov2": {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518},
-    "swin": {"depths": [2, 2, 4, 2], "embed_dim": 64, "num_heads": [2, 4, 8, 16]},
-}

@@ -6,7 +6,9 @@ model without a classifier. In a program of your own, use `Model`.
 
 import json
 import math
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,17 @@ import onnxruntime
 from PIL import Image, ImageOps
 
 MODEL = Path(__file__).with_name("model.onnx")
+MAX_AT_ONCE = 16  # images
 LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
 
 class Model:
-    def __init__(self, path: str | Path = MODEL) -> None:
-        self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    """The exported model. Each call uses `threads` threads, by default one for each core."""
+
+    def __init__(self, path: str | Path = MODEL, threads: int = 0) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self.settings = json.loads(self.session.get_modelmeta().custom_metadata_map["settings"])
 
     def run(self, output: str, path: str | Path) -> np.ndarray:
@@ -40,8 +47,11 @@ class Model:
 def prepare(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
     """The network's input for one file: float32, channels first."""
     values = square(read(path, settings), settings)
-    values = values / 255 if values.dtype == np.uint8 else values
-    return ((values - settings["mean"]) / settings["std"]).transpose(2, 0, 1).astype(np.float32)
+    top = 255 if values.dtype == np.uint8 else 1
+    mean, std = (
+        top * np.array(settings[key], np.float32)[:, None, None] for key in ("mean", "std")
+    )
+    return (values.transpose(2, 0, 1).astype(np.float32, order="C") - mean) / std
 
 
 def read(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
@@ -52,19 +62,22 @@ def read(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
             raise ValueError(f"Pillow cannot read {path} as this model needs: prepare it yourself")
         if not settings["resizing"]:  # a large JPEG is decoded at a smaller scale
             image.draft(None, (math.ceil(2 * settings["input_size"] / settings["eval_crop"]),) * 2)
-        upright = ImageOps.exif_transpose(image)
+        ImageOps.exif_transpose(image, in_place=True)
+    is_plain = image.mode == "RGB" and not image.has_transparency_data
+    if is_plain and settings["channels"] == 3 and not settings["intensity"]:
+        return np.asarray(image)
     opacity: Any = 1
     if has_high_depth:
-        values = np.asarray(upright, np.float32)[..., None]
+        values = np.asarray(image, np.float32)[..., None]
     else:
-        rgba = np.asarray(upright.convert("RGBA"), np.float32)
+        rgba = np.asarray(image.convert("RGBA"), np.float32)
         values, opacity = rgba[..., :3], rgba[..., 3:] / 255
         values = values @ LUMA if settings["channels"] == 1 else values
 
     if settings["intensity"] and settings["deep"] == has_high_depth:
         low, high = np.array(settings["intensity"], np.float32).T
     else:
-        low, high = 0, 1 if upright.mode == "F" else 65535 if has_high_depth else 255
+        low, high = 0, 1 if image.mode == "F" else 65535 if has_high_depth else 255
         if values.min() < low or values.max() > high + 0.001:
             raise ValueError(f"the values of {path} are not from 0 to {high}")
     values = np.nan_to_num((values - low) / (high - low)).clip(0, 1)
@@ -108,6 +121,8 @@ def square(values: np.ndarray, settings: dict[str, Any]) -> np.ndarray:
 
 def resized(values: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
     mode = Image.Resampling[interpolation.upper()]
+    if values.dtype == np.uint8 and values.shape[2] == 3:
+        return np.asarray(Image.fromarray(values).resize((width, height), mode))
     planes = [
         Image.fromarray(one).resize((width, height), mode) for one in values.transpose(2, 0, 1)
     ]
@@ -121,8 +136,16 @@ def centre(values: np.ndarray, side: int, rounds_down: bool) -> np.ndarray:
     return values[top : top + side, left : left + side]
 
 
+def main(names: list[str]) -> None:
+    """Give each core images of its own, which is faster than all cores on each image."""
+    cores = min(os.cpu_count() or 1, MAX_AT_ONCE)
+    is_many = len(names) >= cores
+    model = Model(threads=(os.cpu_count() or 1) // cores if is_many else 0)
+    work: Any = model.classify if model.settings["classes"] else model.features
+    with ThreadPoolExecutor(cores if is_many else 1) as pool:
+        for name, result in zip(names, pool.map(work, names), strict=True):
+            print(name, *result, sep="\t")
+
+
 if __name__ == "__main__":
-    model = Model()
-    for name in sys.argv[1:]:
-        result = model.classify(name) if model.settings["classes"] else model.features(name)
-        print(name, *result, sep="\t")
+    main(sys.argv[1:])

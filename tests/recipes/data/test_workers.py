@@ -1,5 +1,4 @@
 import multiprocessing
-import os
 import subprocess
 import sys
 
@@ -28,13 +27,10 @@ class Workers(Callback):
 
 
 @pytest.mark.slow
-def test_workers_stay_for_the_whole_run_whatever_others_send_them(images):
-    starts = []
-    os.register_at_fork(after_in_parent=lambda: starts.append(1))
+def test_only_trainings_workers_stay_whatever_others_send_them(images):
     more = ["--trainer.max_epochs=3", "--trainer.check_val_every_n_epoch=1"]
     run(tiny(images, *STREAMED, *more), workers := Workers())
-    # For training, validation, the kNN's two sides and the collapse monitor.
-    assert workers.seen == [workers.seen[0]] * 3 and len(workers.seen[0]) == len(starts) == 5
+    assert workers.seen == [workers.seen[0]] * 3 and len(workers.seen[0]) == 1
     assert set(multiprocessing.active_children()) <= workers.others
 
 

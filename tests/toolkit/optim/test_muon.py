@@ -15,6 +15,7 @@ from tests.reference import optimizers as reference
 from toolkit import Optimization, Rule, WarmupCosine, param_groups
 from toolkit.callbacks import NonFiniteGuard, TrustRatioMonitor
 from toolkit.optim import LAMB, Muon
+from toolkit.optim.engine import products
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -98,6 +99,22 @@ def test_matrices_large_enough_to_be_multiplied_in_bands(count, shape, dtype, bo
 
     update = update_of(muon, gradient)
     assert reference.norm(update - exact) < bound * reference.norm(exact)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("weights", [None, (-4.775, 2.0315)])
+def test_a_triangle_in_16_bits_gives_the_whole_product(count, weights, monkeypatch):
+    monkeypatch.setattr(products, "_MIN_TERMS_IN_16_BITS", 300)  # as a CPU may emulate these
+    monkeypatch.setattr(products, "_MIN_BANDED", 0)
+    square = torch.randn(count, 300, 300)
+    left = ((square + square.mT) / 30).bfloat16()
+    b, c = weights or (0, 1)
+    exact = b * left.double() + c * left.double() @ left.double()
+    with torch.profiler.profile() as profile:
+        result = products.symmetric_product(left, left, weights)
+    calls = {event.key: event.count for event in profile.key_averages()}
+    assert calls["aten::addmm" if count == 1 else "aten::baddbmm"] == 3
+    torch.testing.assert_close(result.double(), exact, rtol=2**-7, atol=2**-7)
 
 
 @on_each_device
