@@ -56,7 +56,7 @@ def model(scratch: Path, name: str, side: int = 224) -> str:
         with torch.no_grad():  # BatchNorm's statistics, without which the features fade to nothing
             for _ in range(20):
                 built(torch.randn(4, 3, 64, 64))
-        save_for_hf(built, folder, safe_serialization=True)
+        save_for_hf(built, str(folder), safe_serialization=True)
     return str(folder)
 
 

@@ -32,7 +32,8 @@ class PlainLoaders:
         images = splits.val or splits.train
         rows = np.arange(len(images))
         rows = rows if splits.val else evenly(rows, _WITHOUT_VALIDATION)
-        return self.of(images, self._padded(rows) if padded else rows)
+        # Lightning holds on to its iterator, and only workers that persist can then be stopped.
+        return self.of(images, self._padded(rows) if padded else rows, persist=padded)
 
     def test(self) -> DataLoader:
         images, found = self.images.test, self.images.found
@@ -67,6 +68,7 @@ class PlainLoaders:
         workers: bool = True,
         blank_with_nan: bool = False,
         strict: bool = True,
+        persist: bool = False,
     ) -> DataLoader:
         """A loader of these rows. With `strict`, too many bad files are an error."""
         plan, count = self.images.plan, 0
@@ -79,4 +81,4 @@ class PlainLoaders:
         if strict:
             plain.unreadable = self.images.storage.unreadable(images)
             plain.readers = max(count, 1) * self._processes
-        return worker_loader(plain, count, batch_size=self.batch_size)
+        return worker_loader(plain, count, persist, batch_size=self.batch_size)

@@ -1,5 +1,6 @@
 """Encoders: backbones, and their weights and preprocessing from anywhere."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from recipes.encoder.stored import (
     check_fit,
     check_may_build,
 )
+from recipes.encoder.undrawn import UndrawnWeights
 from recipes.encoder.vit import with_positions_for
 from recipes.support.inputs import USUAL_SIDE, Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
@@ -79,7 +81,10 @@ class Encoder:
         if image_size is not None:
             check_sizes(MAX_SIDE, image_size=image_size)
             architecture = architecture.at_size(image_size)
-        with limit_model_size(ModelBudget.of_weights(weights, stored.name)):
+        with (
+            limit_model_size(ModelBudget.of_weights(weights, stored.name)),
+            nullcontext() if architecture.is_own else UndrawnWeights(),
+        ):
             model = backbone if isinstance(backbone, nn.Module) else architecture.build()
         size, wanted = image_size or stored.image_size, stored.inputs.channels
         if wanted != 3 or not architecture.is_own:

@@ -172,7 +172,8 @@ def check_weights(weights: Mapping[str, Any], name: str) -> None:
             continue
         if weight.is_sparse or weight.is_meta or weight.nbytes > weight.untyped_storage().nbytes():
             raise BadValue(f"{name} is damaged: {key} is larger than its stored values")
-        if weight.is_floating_point() and not weight.isfinite().all():
+        # A finite sum is the quick proof. One that overflows proves nothing.
+        if weight.is_floating_point() and not (weight.sum().isfinite() or weight.isfinite().all()):
             masks_out = "mask" in key and bool((weight.isfinite() | weight.isneginf()).all())
             if not masks_out:
                 raise BadValue(f"{name} has NaN or infinity in {key}: use an earlier checkpoint")

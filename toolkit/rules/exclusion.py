@@ -1,12 +1,12 @@
 """Which parameters get neither weight decay nor layer-wise adaptation by default."""
 
 import re
-from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from toolkit.rules.names import named_modules, parameter_names
+from toolkit.rules.matching import Matcher
+from toolkit.rules.names import named_modules, own_parameters, parameter_names
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _LINEAR_MAPS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
@@ -23,26 +23,22 @@ def excluded_parameters(module: nn.Module) -> set[Tensor]:
     """Biases, norm parameters, tokens, position tables, scale vectors, and what modules list."""
     excluded: set[Tensor] = set()
     for path, owner in named_modules(module):
-        excluded.update(
-            param
-            for name, param in owner.named_parameters(recurse=False)
-            if _is_excluded(owner, path.rpartition(".")[2], name, param)
-        )
+        for name, param in own_parameters(owner):
+            if _is_excluded(owner, path.rpartition(".")[2], name, param):
+                excluded.add(param)
         if callable(lister := getattr(owner, "no_weight_decay", None)):
             # The listed names are relative to their module, and may name a whole submodule.
-            patterns = [form for listed in lister() for form in (listed, f"{listed}.*")]
-            excluded.update(
-                param
-                for param, names in parameter_names(owner).items()
-                if any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
-            )
+            matcher = Matcher(owner, parameter_names(owner))
+            for listed in lister():
+                excluded.update(matcher.find(listed), matcher.find(f"{listed}.*"))
     return excluded
 
 
 def marked_parameters(module: nn.Module) -> set[Tensor]:
     """Parameters with Mamba's mark, or with one of Swin's keywords in their name."""
-    marked: set[Tensor] = {p for p in module.parameters() if getattr(p, "_no_weight_decay", False)}
+    marked: set[Tensor] = set()
     for _, owner in named_modules(module):
+        marked.update(p for _, p in own_parameters(owner) if getattr(p, "_no_weight_decay", False))
         if callable(lister := getattr(owner, "no_weight_decay_keywords", None)):
             keywords = lister()
             marked.update(
@@ -54,11 +50,11 @@ def marked_parameters(module: nn.Module) -> set[Tensor]:
 
 
 def _is_excluded(owner: nn.Module, owner_name: str, name: str, param: Tensor) -> bool:
-    if _BIAS.search(name) or isinstance(owner, _NORMS):
+    if isinstance(owner, _NORMS) or _BIAS.search(name):
         return True
     if isinstance(owner, _LINEAR_MAPS) and "weight" in name:
-        is_table = _POSITIONS.search(owner_name) or _BIAS.search(owner_name)
-        return isinstance(owner, nn.Embedding) and bool(is_table)
+        is_table = isinstance(owner, nn.Embedding)
+        return is_table and bool(_POSITIONS.search(owner_name) or _BIAS.search(owner_name))
     if is_lazy(param):  # it has no shape yet
         return "Norm" in type(owner).__name__
     # Scale vectors come as (C,), or as (C, 1, 1) to broadcast over an image.

@@ -1,9 +1,9 @@
 """Which parameters a pattern, a module type or a predicate stands for."""
 
 import difflib
+import fnmatch
 import re
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -60,7 +60,8 @@ class Matcher:
         by_name = self._by_name
         if isinstance(match, str):
             if _WILDCARD.search(_ESCAPED.sub("", match)):
-                return [param for name, param in by_name.items() if fnmatchcase(name, match)]
+                fits = re.compile(fnmatch.translate(match)).match
+                return [param for name, param in by_name.items() if fits(name)]
             name = _ESCAPED.sub(r"\1", match)
             return [by_name[name]] if name in by_name else []
         if isinstance(match, type):

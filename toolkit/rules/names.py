@@ -6,6 +6,7 @@ from torch import nn
 
 # The children under which torch.compile, activation checkpointing and FSDP1 keep a module.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def join(prefix: str, name: str) -> str:
@@ -17,10 +18,12 @@ def without_wrappers(name: str) -> str:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, _PARALLEL):
         return unwrap(module.module)
-    wrapped = [child for name, child in module.named_children() if name in _WRAPPED]
-    return unwrap(wrapped[0]) if wrapped else module
+    for name in _WRAPPED:
+        if (wrapped := module._modules.get(name)) is not None:
+            return unwrap(wrapped)
+    return module
 
 
 def children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -32,16 +35,23 @@ def children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
 
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module under each of its names."""
-    module = unwrap(module)
-    yield prefix, module
-    for name, child in children(module, prefix):
-        yield from named_modules(child, name)
+    waiting = [(prefix, unwrap(module))]
+    while waiting:
+        name, module = waiting.pop()
+        yield name, module
+        if module._modules:
+            waiting += reversed(list(children(module, name)))
+
+
+def own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """A module's own parameters, under each of their names. `named_parameters` is far slower."""
+    return [(name, param) for name, param in module._parameters.items() if param is not None]
 
 
 def parameter_names(module: nn.Module) -> dict[nn.Parameter, list[str]]:
     """Every parameter once, in the model's order. A tied one has several names."""
     names: dict[nn.Parameter, list[str]] = {}
     for prefix, owner in named_modules(module):
-        for name, param in owner.named_parameters(recurse=False, remove_duplicate=False):
+        for name, param in own_parameters(owner):
             names.setdefault(param, []).append(join(prefix, name))
     return names

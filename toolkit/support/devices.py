@@ -21,7 +21,7 @@ def device_name(device: torch.device) -> str:
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether this CPU has instructions for products in `dtype`, and oneDNN to use them."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):  # type: ignore[attr-defined]
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     if (
         dtype is torch.float32

@@ -8,6 +8,7 @@ from recipes.downstream.exporting.comparing import are_alike, noise_for, prepare
 from recipes.downstream.exporting.contents import HEAD, export_files
 from recipes.encoder import Encoder
 from recipes.encoder.pretrained.transforms import timms_transform
+from recipes.encoder.undrawn import UndrawnWeights
 from recipes.support.outputs import NewFolder
 
 
@@ -25,7 +26,8 @@ def stage(output: NewFolder, encoder: Encoder, more: dict[str, bytes]) -> str | 
     output.stage(export_files(encoder.as_stored(name), config, head) | more)
     ours = encoder.model(images := noise_for(encoder))
     try:
-        opened = timm.create_model(f"local-dir:{output.unfinished}", pretrained=True).eval()
+        with UndrawnWeights():
+            opened = timm.create_model(f"local-dir:{output.unfinished}", pretrained=True).eval()
         theirs = opened(images)
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError):
         return None

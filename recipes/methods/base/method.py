@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 import toolkit
 from recipes.data import ImageData
@@ -29,6 +30,7 @@ from recipes.support.limits import MAX_SIDE, check_settings, check_sizes
 from recipes.support.out_of_memory import oom_hint
 from toolkit import Optimization, Rule, micro_batched
 from toolkit.errors import BadValue
+from toolkit.support.loaders import stop_workers
 
 
 class Method(EncoderModule):
@@ -235,6 +237,11 @@ class Method(EncoderModule):
             views, labels = views_and_labels(batch)
             labels = without_repeats(labels, self.trainer.val_dataloaders, batch_idx)
             classifier.score_batch(self, self.accuracy_name, views[0], labels)
+
+    def on_validation_epoch_end(self) -> None:
+        loader = self.trainer.val_dataloaders
+        if isinstance(self.data, ImageData) and isinstance(loader, DataLoader):
+            stop_workers(loader)
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         if not self.plan.classes:

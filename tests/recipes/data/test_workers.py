@@ -27,8 +27,10 @@ class Workers(Callback):
 
 
 @pytest.mark.slow
-def test_only_trainings_workers_stay_whatever_others_send_them(images):
+@pytest.mark.parametrize("limit", [1, 1.0])
+def test_only_trainings_workers_stay_whatever_others_send_them(limit, images):
     more = ["--trainer.max_epochs=3", "--trainer.check_val_every_n_epoch=1"]
+    more.append(f"--trainer.limit_val_batches={limit}")
     run(tiny(images, *STREAMED, *more), workers := Workers())
     assert workers.seen == [workers.seen[0]] * 3 and len(workers.seen[0]) == 1
     assert set(multiprocessing.active_children()) <= workers.others

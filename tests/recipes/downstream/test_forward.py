@@ -159,7 +159,7 @@ def test_torchs_older_switches_stay_readable(tf32):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet", "resnet26"])
 def test_onednns_products_are_torchs(name):
-    model, images = timm.create_model(name, num_classes=0).eval(), torch.randn(2, 3, 160, 160)
+    model, images = timm.create_model(name, num_classes=0).eval(), torch.randn(6, 3, 160, 160)
     with torch.no_grad():
         expected = model(images)
         with ProductsByOneDNN(), torch.profiler.profile() as profile:
