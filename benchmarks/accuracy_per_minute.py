@@ -16,8 +16,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from matplotlib.figure import Figure
 
 from benchmarks.common import FIGURES, against, print_machine, print_table, quiet_trainer
-from benchmarks.lightly_simclr import LightlySimCLR, lightly_loader, recipe
-from benchmarks.training_speed import peer, peer_layouts
+from benchmarks.lightly_simclr import LightlySimCLR, fastest_layout, lightly_loader, recipe
 from recipes.cli import RecipeCLI
 from recipes.process.allocator import keep_freed_memory
 from toolkit.callbacks import KNNMonitor
@@ -103,8 +102,7 @@ def main() -> None:
         cli.model.load_state_dict(untrained)
         return curve(cli, cli.model, cores, steps, datamodule=data)
 
-    rates = {layout: peer(cli, 30, *layout) for layout in peer_layouts(cores)}
-    threads, workers = max(rates, key=rates.__getitem__)
+    threads, workers = fastest_layout(cli, cores)
     print(f"lightly is fastest with {threads} threads and {workers} workers")
     steps = cli.config.trainer.max_epochs * (len(data.splits.train) // data.batch_size)
     curves = {"layerwise": (full := our_curve(steps))}

@@ -99,3 +99,16 @@ def lightly_loader(cli: RecipeCLI, workers: int) -> DataLoader:
         num_workers=workers,
         persistent_workers=workers > 0,
     )
+
+
+def fastest_layout(cli: RecipeCLI, cores: int) -> tuple[int, int]:
+    """The threads and loader workers with which lightly's parts take 35 steps soonest."""
+
+    def seconds(layout: tuple[int, int]) -> float:
+        torch.set_num_threads(layout[0])
+        trainer = quiet_trainer(accelerator="cpu", max_steps=35, limit_val_batches=0)
+        start = time.perf_counter()
+        trainer.fit(LightlySimCLR(cli, minutes=10), lightly_loader(cli, layout[1]))
+        return time.perf_counter() - start
+
+    return min([(cores, 0), (cores, 1), (1, 1), (1, cores)], key=seconds)

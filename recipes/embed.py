@@ -51,8 +51,8 @@ def embed(
         backbone: For a weights file, the backbone's name. For one of your own, a module to put the
             weights in, or its class path.
         precision: "fp32", or for speed "bf16", "fp16" or, on a GPU, "tf32".
-        devices: A number of GPUs or a list of them; without a GPU, a number of processes. By
-            default all GPUs, or the ranks that torchrun or srun has started.
+        devices: A number of GPUs, a list of them, or "auto" for all; without a GPU, a number of
+            processes. By default one device, or the ranks that torchrun or srun has started.
         options: Any of `ImageData`'s that say how to read images, such as `image_size`,
             `intensity` and `image_column`. Those that the model knows are by default its own.
     """

@@ -22,7 +22,7 @@ import torch
 from benchmarks.common import print_machine, print_table
 from benchmarks.gpu_check import CheckFailed
 
-# A part's module, and the seconds that are planned for it on a GPU: 8 minutes in all.
+# A part's module, and the seconds that are planned for it on a GPU: 9 minutes in all.
 PARTS = {
     "kernels": ("optimizers", 80),
     "step_times": ("optimizers", 40),
@@ -30,7 +30,8 @@ PARTS = {
     "two_ranks": ("training", 40),
     "resume": ("training", 30),
     "compile": ("training", 120),
-    "inference": ("inference", 40),
+    "inference": ("inference", 50),
+    "inference_times": ("inference", 60),
 }
 _PATIENCE = {"cuda": 2, "cpu": 10}  # a part is ended after this many times its planned seconds
 Row = list[str]  # part, check, verdict and figures

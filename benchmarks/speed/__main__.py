@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 from dataclasses import replace
 from itertools import chain
@@ -41,7 +42,7 @@ def scaled(material: Material) -> Material:
     share = min(2 * 1024**3 / seconds / _USUAL_FLOPS, 1)
     return replace(
         material,
-        photos=max(round(share * material.photos), 10),
+        photos=max(round(share * material.photos), 20),
         photos_for_ranks=max(round(share * material.photos_for_ranks), 10),
         small_images=max(round(share * material.small_images), 400),
     )
@@ -84,17 +85,24 @@ def main() -> None:
     add("--minutes", type=float, default=28, help="after so many, no further row begins")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    deadline, rows = time.monotonic() + 60 * args.minutes, []
+    deadline, rows, failures = time.monotonic() + 60 * args.minutes, [], 0
     with tempfile.TemporaryDirectory() as scratch:
         material = replace(MATERIALS[args.material], scratch=Path(scratch))
         material = scaled(material) if args.material == "unseen" else material
         for contest in chain.from_iterable(part(material) for part in _PARTS):
             if re.search(args.only, " ".join(contest[:3])):
                 factors = (factor for factor in sorted(args.sizes) if time.monotonic() < deadline)
-                rows.append(cells(contest, {n: contest.run(n * contest.size) for n in factors}))
+                try:
+                    rows.append(cells(contest, {n: contest.run(n * contest.size) for n in factors}))
+                except Exception:  # the other rows are still worth their minutes
+                    traceback.print_exc()
+                    rows.append(cells(contest, {}))
+                    failures += 1
                 print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     print_machine()
     print_table(_HEADINGS, rows)
+    if failures:
+        raise SystemExit(f"{failures} of {len(rows)} rows have failed")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def inference_contests(material: Material) -> Contests:
         case = name if precision == "fp32" else f"{name}, {precision}"
         if name == small:
             return Contest(command, interface, case, material.small_images, "images of 32 px", run)
-        return Contest(command, interface, case, photos, "photos", run)
+        count = 2 * photos if command == "evaluate" else photos  # enough for five folds
+        return Contest(command, interface, case, count, "photos", run)
 
     for name in material.encoders[1:]:
         yield on_images("embed", COMMAND, name)

@@ -2,19 +2,15 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import timm
 import torch
-import transformers
 from PIL import Image
-from timm.models._hub import save_for_hf
 
 from benchmarks.common import CLOTHES, photo
+from benchmarks.random_models import save_swin, save_timms
 
 _CLASSES = 5
-_SWIN: dict[str, Any] = {"depths": [2, 2, 4, 2], "embed_dim": 64, "num_heads": [2, 4, 8, 16]}
 
 
 @cache
@@ -48,15 +44,9 @@ def model(scratch: Path, name: str, side: int = 224) -> str:
     folder = scratch / f"{name}-{side}"
     torch.manual_seed(0)
     if name == "swin":
-        config = transformers.AutoConfig.for_model(name, **_SWIN)
-        transformers.AutoModel.from_config(config).save_pretrained(folder)
-        transformers.BitImageProcessor().save_pretrained(folder)
+        save_swin(folder)
     else:
-        built: Any = timm.create_model(name, pretrained_cfg_overlay={"input_size": (3, side, side)})
-        with torch.no_grad():  # BatchNorm's statistics, without which the features fade to nothing
-            for _ in range(20):
-                built(torch.randn(4, 3, 64, 64))
-        save_for_hf(built, str(folder), safe_serialization=True)
+        save_timms(name, folder, side)
     return str(folder)
 
 

@@ -110,6 +110,6 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--backbone", metavar="NAME", help=_BACKBONE)
     add("--precision", metavar="fp32|tf32|bf16|fp16", help="of the model's products (fp32)")
-    add("--devices", metavar="N|[I,J]", type=devices, help=_DEVICES)
+    add("--devices", metavar="N|[I,J]", type=devices, default="auto", help=_DEVICES)
     for name, (metavar, kind, meaning) in DATA_OPTIONS.items():
         add(f"--{name}", metavar=metavar, type=kind, help=meaning)

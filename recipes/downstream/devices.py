@@ -29,22 +29,21 @@ def run_on_devices(work: Callable[[Rank], Result], devices: Devices, call: Seque
             ones have each a job of their own.
     """
     indices, cluster = _indices(devices), find_cluster()
-    is_training = dist.is_available() and dist.is_initialized()
-    if cluster or (is_training and dist.get_world_size() > 1):
+    if cluster or (_has_group() and dist.get_world_size() > 1):
         # Lightning takes seconds to import, so one process does without it.
         from recipes.downstream import fabric_ranks
 
-        if fabric := fabric_ranks.join(cluster, indices, devices is not None):
+        if fabric := fabric_ranks.join(cluster, indices, is_asked=devices is not None):
             return fabric_ranks.run_as_rank(work, fabric, call)
-        return work(Rank(best_device(indices[0] if indices else None)))
-    if indices is None:
-        may_start_ranks = devices is not None or can_fork()
-        indices = list(range(torch.cuda.device_count() if may_start_ranks else 1))
-    if len(indices) <= 1:
-        return work(Rank(best_device(indices[0] if indices and devices is not None else None)))
-    from recipes.downstream import fabric_ranks
+    elif devices is not None and len(indices := indices or [*range(torch.cuda.device_count())]) > 1:
+        from recipes.downstream import fabric_ranks
 
-    return fabric_ranks.start(work, indices, can_fork())
+        return fabric_ranks.start(work, indices, can_fork())
+    return work(Rank(best_device(devices[0] if isinstance(devices, list | tuple) else None)))
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def downloading_once(root: Any, rank: Rank) -> AbstractContextManager[Any]:
@@ -55,9 +54,11 @@ def downloading_once(root: Any, rank: Rank) -> AbstractContextManager[Any]:
 
 
 def can_fork() -> bool:
-    """Whether ranks can be forked, which is quick and does not run the user's script again."""
-    has_group = dist.is_available() and dist.is_initialized()
-    return sys.platform == "linux" and not (torch.cuda.is_initialized() or has_group)
+    """Whether ranks can be forked, which is quick and does not run the user's script again.
+
+    With GPUs they cannot: even `torch.cuda.is_available()` leaves CUDA unusable after a fork.
+    """
+    return sys.platform == "linux" and not (torch.cuda.device_count() or _has_group())
 
 
 def _indices(devices: Devices) -> list[int] | None:

@@ -1,7 +1,6 @@
 """Ranks for inference on Lightning Fabric: a cluster job's, or new ones on this machine."""
 
 import atexit
-import contextvars
 import multiprocessing
 import os
 import pickle
@@ -30,7 +29,7 @@ from recipes.process.cluster import Cluster
 from recipes.process.failures import lost_process, one_line
 from recipes.process.hardware import Rank, check_usable
 from recipes.process.state import quiet_lightning, variables_restored
-from recipes.support.data_options import option, options_without_section
+from recipes.support.data_options import option, options_with_dashes, options_without_section
 from toolkit.errors import BadValue, LostProcess
 from toolkit.support.ranks import from_all_ranks
 
@@ -53,7 +52,8 @@ def join(cluster: Cluster | None, indices: list[int] | None, is_asked: bool) -> 
     per_node = cluster.ranks_per_node if cluster else len(indices or ()) or _on_this_node(ranks)
     if indices and len(indices) == 1 and (per_node > 1 or not cluster):
         return None
-    if (indices and len(indices) != per_node) or ranks % per_node:
+    nodes = cluster.nodes if cluster else ranks // per_node
+    if (indices and len(indices) != per_node) or nodes * per_node != ranks:
         raise BadValue(
             f"this job has {ranks} ranks, which {option('devices')} does not match: unset it, and "
             "start the same number of ranks on each machine"
@@ -62,7 +62,7 @@ def join(cluster: Cluster | None, indices: list[int] | None, is_asked: bool) -> 
         if cluster and cluster.launcher == "srun":  # Lightning refuses a plain --ntasks
             os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(per_node))
         with quiet_lightning():
-            _joined = _fabric(indices or range(per_node), ranks // per_node)
+            _joined = _fabric(indices or range(per_node), nodes)
             _joined.launch()
         atexit.register(_leave)
     return _joined if ranks > 1 else None
@@ -139,7 +139,7 @@ def start(work: Callable[[Rank], Result], indices: list[int], forks: bool) -> Re
         fabric = _fabric(indices, start_method=method, cluster_environment=_ThisMachine())
         outcome = Path(folder, "outcome")
         try:
-            _launch(fabric, partial(_run_new_rank, work, outcome))
+            _launch(fabric, partial(_run_new_rank, work, outcome, option("") == "--"))
         except ProcessExitedException as error:
             if not outcome.exists():
                 raise LostProcess(f"a rank has ended early: {error}") from error
@@ -162,7 +162,7 @@ def _launch(fabric: Fabric, function: Callable[[Fabric], None]) -> None:
         except BaseException as error:
             launched.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[launch], daemon=True).start()
+    threading.Thread(target=launch, daemon=True).start()
     try:
         launched.result()
     except KeyboardInterrupt:  # which a notebook sends to this process alone
@@ -174,13 +174,15 @@ def _launch(fabric: Fabric, function: Callable[[Fabric], None]) -> None:
 
 
 @options_without_section
-def _run_new_rank(work: Callable[[Rank], Any], outcome: Path, fabric: Fabric) -> None:
+def _run_new_rank(
+    work: Callable[[Rank], Any], outcome: Path, is_command: bool, fabric: Fabric
+) -> None:
     """Work, and leave the outcome in a file. Fabric's queue would block on a large result."""
     # torch sends the first if the parent dies, and the second if another rank fails.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        result = run_as_rank(work, fabric)
+        result = (options_with_dashes(run_as_rank) if is_command else run_as_rank)(work, fabric)
     except KeyboardInterrupt:
         raise SystemExit(1) from None  # torch would take it for success
     except LostProcess:

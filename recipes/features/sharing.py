@@ -40,7 +40,8 @@ def _own_share(extractor: Extractor, fabric: "Fabric", rows: Indices) -> Indices
 def _check_same_job(extractor: Extractor, fabric: "Fabric", images: Images) -> None:
     """Refuse, on all ranks, a job whose ranks' rows would not fit together."""
     settings = extractor.encoder.eval_crop, extractor.inputs, extractor.precision
-    own = extractor.identity, repr(settings), key_of([checksums(images.every_key())])
+    pixels = (picture.values.tobytes() for picture in extractor.sample.pictures)
+    own = extractor.identity, repr(settings), key_of([checksums(images.every_key()), *pixels])
     if not fabric.strategy.reduce_boolean_decision(fabric.broadcast(own) == own):
         raise BadValue(
             "the ranks have different models, settings or images. For each to work alone, give it "
@@ -76,9 +77,7 @@ def features_in_memory(
         own = _own_share(extractor, rank.fabric, rows)
         with barrier_without_timeout(rank.fabric):
             batches = extractor.batches(images, own, progress if rank.is_first else None)
-            computed = [
-                (done, values.numpy().copy()) for done, values in extractor.computed(batches)
-            ]
+            computed = [(done, values.numpy()) for done, values in extractor.computed(batches)]
         pieces = math.ceil(len(images) * extractor.width / _VALUES_AT_ONCE)
         for piece in range(pieces):
             for done, values in chain.from_iterable(gather_on_rank_zero(computed[piece::pieces])):

@@ -1,6 +1,8 @@
 """Layer decay on other libraries' models, and on modules that hold them."""
 
+import cProfile
 import math
+import pstats
 
 import pytest
 import torch
@@ -126,3 +128,25 @@ def test_an_order_that_cannot_be_known_is_an_error():
     with pytest.raises(Refusal, match="runs adapter before its blocks or after"):
         layer_decay(nn.ModuleDict({"adapter": nn.Linear(2, 2), "net": build("timm/resnet18")}), 0.5)
     assert_powers(nn.ModuleDict({"decoder": stack(), "encoder": stack()}), {"encoder.0": 4})
+
+
+def test_the_work_grows_with_the_tensors_and_no_faster():
+    def calls(experts):
+        def block():
+            linears = nn.ModuleList(nn.Linear(1, 1) for _ in range(experts))
+            return nn.ModuleDict({"norm": nn.LayerNorm(1), "experts": linears})
+
+        model = nn.ModuleDict({"blocks": nn.ModuleList(block() for _ in range(experts))})
+        with cProfile.Profile() as profile:
+            powers(model)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(32) < 20 * calls(8)  # for 14 times the tensors, in 4 times the blocks
+
+
+def test_names_with_wildcards_in_them_are_taken_literally():
+    def block():
+        return nn.ModuleDict({name: nn.Linear(1, 1) for name in ("a*", "a[0]", "a?", "ab")})
+
+    model = nn.ModuleDict({"blocks": nn.ModuleList([block(), block()])})
+    assert_powers(model, {"blocks.0": 2, "blocks.1": 1})

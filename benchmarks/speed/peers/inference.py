@@ -67,13 +67,15 @@ def evaluate(name: str, folder: str) -> None:
     from sklearn.neighbors import KNeighborsClassifier
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
+    from threadpoolctl import threadpool_limits
 
     model, transform = _opened(name)
     sets = [ImageFolder(Path(folder, split), transform) for split in ("train", "val")]
     train, val = ((torch.cat(list(_outputs(model, one))).numpy(), one.targets) for one in sets)
     knn = KNeighborsClassifier(20, metric="cosine", weights=lambda far: np.exp((1 - far) / 0.07))
-    for classifier in (knn, make_pipeline(StandardScaler(), LogisticRegressionCV())):
-        print(classifier.fit(*train).score(*val))
+    with threadpool_limits(1):  # its OpenMP's threads and its BLAS's would hinder one another
+        for classifier in (knn, make_pipeline(StandardScaler(), LogisticRegressionCV())):
+            print(classifier.fit(*train).score(*val))
 
 
 def export(name: str, folder: str, onnx: str = "") -> None:

@@ -272,6 +272,18 @@ except ValueError as error:
     assert "different models, settings or images" in last_json(printed)["error"]
 
 
+@pytest.mark.slow
+def test_ranks_with_datasets_of_their_own_are_not_mixed(images):
+    code = """
+pixels = torch.full((8, 3, 20, 20), 100 * rank, dtype=torch.uint8)
+try:
+    embed(model, torch.utils.data.TensorDataset(pixels), "a.npz")
+except ValueError as error:
+    print(json.dumps({"error": str(error)}))
+"""
+    assert "different models" in last_json(on_two_ranks("-c", SCRIPT + code, images))["error"]
+
+
 @pytest.mark.parametrize(
     ("variables", "cluster"),
     [
@@ -306,17 +318,21 @@ def test_bad_devices_are_named(value, images):
 
 @pytest.mark.parametrize(
     ("text", "chosen"),
-    [(None, [*range(8)]), ("2", [0, 1]), ("[1,3]", [1, 3]), ("1", "cuda:0"), ("5,", "cuda:5")],
+    [("auto", [*range(8)]), ("2", [0, 1]), ("[1,3]", [1, 3]), (None, "cuda"), ("5,", "cuda:5")],
 )
 def test_which_gpus_are_taken(text, chosen, mocked_gpus, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(fabric_ranks, "start", lambda work, indices, forks: indices)
+    monkeypatch.setattr(fabric_ranks, "start", lambda work, indices, forks: forks or indices)
     given = text and parse_devices(text)
     assert devices.run_on_devices(lambda rank: str(rank.device), given, ()) == chosen
 
 
-def test_gpus_that_are_absent_or_in_use(mocked_gpus, monkeypatch):  # noqa: F811
+def test_gpus_that_are_absent(mocked_gpus):  # noqa: F811
     for value in (9, [8], [1, 1]):
         with pytest.raises(BadValue, match="but the GPUs here are"):
             devices.run_on_devices(print, value, ())
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # so nothing can be forked
-    assert devices.run_on_devices(lambda rank: str(rank.device), None, ()) == "cuda"
+
+
+def test_the_command_takes_all_gpus(mocked_gpus, images, monkeypatch, capsys):  # noqa: F811
+    monkeypatch.setattr(fabric_ranks, "start", lambda work, indices, forks: print(indices))
+    main(["embed", str(ENCODER), str(images), "a.npz"])
+    assert capsys.readouterr().out == f"{[*range(8)]}\n"

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from PIL import Image
 from torch.utils.data import Dataset, get_worker_info
@@ -208,3 +209,49 @@ def test_inference_uses_the_cores_too(command, cores, capsys):
     function("saved", Pictures(), *["output"] * (command != "evaluate"), batch_size=4)
     assert "CPU, float32, 2 loader workers" in capsys.readouterr().out
     assert np.load("workers.npy") == 2
+
+
+@pytest.fixture
+def bfloat16_cpu(monkeypatch):
+    """A processor that says that it has the instructions. torch emulates them if it has not."""
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+
+
+@pytest.mark.usefixtures("bfloat16_cpu", "no_report")
+@pytest.mark.parametrize(
+    ("config", "more", "precision"),
+    [
+        ("quickstart", [], "bf16-mixed"),
+        ("quickstart", ["--trainer.precision=32-true"], "32-true"),
+        ("quickstart", ["--model.backbone=test_efficientnet"], "32-true"),
+        ("cifar10/fast", [], "32-true"),
+        ("cifar10/simclr_resnet18", [], "bf16-mixed"),
+        ("cifar10/mocov3_vit", ["--model.backbone_args={depth: 1}"], "bf16-mixed"),
+    ],
+)
+def test_a_cpu_takes_bfloat16_where_it_gains(config, more, precision, images):
+    small = ["--trainer.limit_val_batches=0", "--data.batch_size=2"]
+    cli = runner_for(tiny(images, *more, *small, config=config))
+    seen = []
+
+    def stop_at_the_first_layer(layer, _, output):
+        if isinstance(layer, torch.nn.Conv2d) and cli.trainer.training and len(output) > 1:
+            seen.append(output.dtype)
+            raise InterruptedError
+
+    hook = torch.nn.modules.module.register_module_forward_hook(stop_at_the_first_layer)
+    with hook, pytest.raises(InterruptedError):
+        cli.fit()
+    assert cli.trainer.precision == precision
+    assert seen == [torch.bfloat16 if precision == "bf16-mixed" else torch.float32]
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("first", ["32-true", "bf16-mixed"])
+def test_a_run_keeps_its_precision_on_another_processor(first, images, bfloat16_cpu, monkeypatch):
+    arguments = tiny(images, "--run_dir=run", "--trainer.limit_val_batches=0")
+    for steps, is_native in ((1, first != "32-true"), (2, first == "32-true")):
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "ALL" if is_native else "avx2")
+        trainer = run([*arguments, f"--trainer.max_steps={steps}"]).trainer
+        assert (trainer.precision, trainer.global_step) == (first, steps)
