@@ -126,10 +126,8 @@ def decide(
     settings |= {p: Settings(0.0, False, unmarked=Settings()) for p in names if p in marked}
     for rule in rules:
         changes = {field.name: getattr(rule, field.name) for field in fields(Rule)[1:]}
-        params = matcher.require(rule.match, "the rule for")
-        before = {id(settings[param]): settings[param] for param in params}  # most are shared
-        after = {key: shared.after(changes) for key, shared in before.items()}
-        settings |= {param: after[id(settings[param])] for param in params}
+        for param in matcher.require(rule.match, "the rule for"):
+            settings[param] = settings[param].after(changes)
     for param, role in roles(module).items():
         # A rule's `adapt` overrides the choice of AdamW.
         if param in settings and not (role in FOR_ADAMW and settings[param].adapt_is_asked):

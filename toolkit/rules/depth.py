@@ -6,7 +6,6 @@ from torch import nn
 
 from toolkit.errors import BadValue
 from toolkit.rules import Rule
-from toolkit.rules.matching import Match
 from toolkit.rules.names import join, parameter_names, unwrap
 from toolkit.rules.stacks import OWN_RULES, measure
 
@@ -27,8 +26,8 @@ def layer_decay(module: nn.Module, decay: float, *, prefix: str = "") -> list[Ru
         raise BadValue(f"layer decay must be in (0, 1], got {decay}")
     if (stack := measure(unwrap(module))) is None:
         raise BadValue(f"found no stack of blocks in {type(module).__name__}: {OWN_RULES}")
-    by_power: dict[int, list[Match]] = {}
-    for param, names in parameter_names(module).items():
-        if power := stack.powers.get(param):
-            by_power.setdefault(power, []).append(glob.escape(join(prefix.rstrip("."), names[0])))
-    return [Rule(patterns, lr_scale=decay**power) for power, patterns in by_power.items()]
+    return [
+        Rule(glob.escape(join(prefix.rstrip("."), names[0])), lr_scale=decay**power)
+        for param, names in parameter_names(module).items()
+        if (power := stack.powers.get(param))
+    ]
