@@ -77,7 +77,7 @@ def check_inference(device: str, folder: Path) -> Checks:
         predict(folder / "classifier", images, output := folder / "classes.csv")
         with output.open(encoding="utf-8") as file:
             rows = list(csv.DictReader(file))
-        right = np.mean([Path(row["path"]).parent.name == row["class"] for row in rows])
+        right = sum(Path(row["path"]).parent.name == row["class"] for row in rows) / len(rows)
         return require(right > 0.2, f"{right:.0%} of the images that it was fitted on")
 
     for precision in _precisions(device):

@@ -19,7 +19,7 @@ from benchmarks.speed import Cost, Costs
 
 Job = Callable[[], Any]  # which may time itself, and then returns its Cost
 
-_SECONDS, _MAX_ROUNDS = 4, 41  # for which a contest is repeated
+_SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 4, 3, 41  # for which a contest is repeated
 # A command starts from this small process, since a child's peak begins at its parent's size.
 _MEASURE = """
 import resource, subprocess, sys
@@ -32,12 +32,13 @@ sys.exit(status)
 def race(jobs: Mapping[str, Job], warm_up: bool = True) -> Costs:
     """Each job's median time. They take turns, so that a slow moment hits them all alike.
 
-    A job's `prepare`, if it has one, runs before it and is not timed.
+    A job's `prepare`, if it has one, runs before it and is not timed. Without `warm_up` the first
+    turn counts, and is the only one of a slow job.
     """
     costs = {name: [_with_peak(job)] for name, job in jobs.items()}
     end = time.monotonic() + _SECONDS - sum(first.seconds for (first,) in costs.values())
     for done in range(_MAX_ROUNDS):
-        if time.monotonic() > end and (done or not warm_up):
+        if time.monotonic() > end and (done >= _MIN_ROUNDS or not warm_up):
             break
         for name, job in jobs.items():
             costs[name].append(_timed(job))
