@@ -170,6 +170,7 @@ class Extractor:
         """Each batch's features on the CPU, or `row_of` them. NaN and infinity are refused."""
         with (
             self.in_use(),
+            closing(batches),  # or an error's traceback would keep its workers alive
             closing(self.streams.features(self._forward, batches, self.device)) as computed,
         ):
             for rows, features in computed:

@@ -64,7 +64,8 @@ class Forward:
     def _can_be_tuned(self) -> bool:
         """Whether the model runs when it is tuned. One that calls `view` on an image may not."""
         size = self.encoder.image_size
-        blank = torch.zeros(1, self.inputs.channels, size, size, device=self.device)
+        # Two images, since more views are possible of one.
+        blank = torch.zeros(2, self.inputs.channels, size, size, device=self.device)
         try:
             with self._tuned_weights():
                 self._features(blank, tuned=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -33,16 +33,31 @@ class ProductsByOneDNN(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         # As nn.Linear and nn.Conv2d call them.
-        if func is functional.linear and len(args) == 3 and _suits_linear(*args[:2]):
-            return _linear(*args)
-        if func is functional.conv2d and len(args) == 7 and _is_pointwise(*args):
-            return _pointwise(*args[:3])
+        if func is functional.linear and len(args) == 3:
+            if _are_plain(*args) and _suits_linear(*args[:2]):
+                return _linear(*args)
+        elif func is functional.conv2d and len(args) == 7:
+            if _are_plain(*args[:3]) and _is_pointwise(*args):
+                return _pointwise(*args[:3])
         return func(*args, **kwargs or {})
 
 
+def _are_plain(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether they are dense tensors, in a dtype that oneDNN has and autocast would keep."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    return cpu_multiplies(dtype) and all(
+        type(one) in (Tensor, nn.Parameter)
+        and (one.layout, one.dtype) == (torch.strided, dtype)
+        and one.numel() > 0
+        for one in (inputs, weight, bias)
+        if one is not None
+    )
+
+
 def _suits_linear(rows: Tensor, weight: Tensor) -> bool:
-    is_float32 = rows.dtype == weight.dtype == torch.float32
-    if not is_float32 or weight.ndim != 2 or not weight.numel():
+    if weight.dtype != torch.float32 or weight.ndim != 2:  # torch gives oneDNN those in 16 bits
         return False
     return rows.shape[-1] == weight.shape[1] and rows.shape[:-1].numel() >= _FEWEST_ROWS
 
@@ -57,9 +72,8 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _is_pointwise(
     images: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, __: Any, groups: int
 ) -> bool:
-    is_plain = (weight.shape[2:], stride, padding, groups) == ((1, 1), (1, 1), (0, 0), 1)
-    is_batch = images.ndim == 4 and images.numel() > 0
-    return is_plain and is_batch and images.dtype == weight.dtype and cpu_multiplies(weight.dtype)
+    settings = weight.shape[2:], stride, padding, groups
+    return images.ndim == 4 and settings == ((1, 1), (1, 1), (0, 0), 1)
 
 
 def _pointwise(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -67,7 +67,7 @@ def evaluate(name: str, folder: str) -> None:
     from sklearn.neighbors import KNeighborsClassifier
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
-    from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+    from threadpoolctl import threadpool_limits
 
     model, transform = _opened(name)
     sets = [ImageFolder(Path(folder, split), transform) for split in ("train", "val")]

@@ -1,5 +1,6 @@
 """Features in the fast layout, on streams and in fewer bits, against the plain model's."""
 
+import multiprocessing
 import threading
 from pathlib import Path
 
@@ -57,6 +58,13 @@ class Viewing(Net):
         return maps.view(len(maps), -1)[:, ::324]
 
 
+class ViewingBatches(Net):
+    """It fails in that layout too, but not on one image."""
+
+    def pooled(self, maps):
+        return maps.view(len(maps) * 8, 18, 18).mean(dim=(1, 2)).view(-1, 8)
+
+
 class WithFlags(Net):
     def forward(self, images):
         with torch.backends.cudnn.flags(enabled=False):
@@ -72,7 +80,7 @@ def embedded(net, images, name="out.npz", **options):
         return torch.from_numpy(saved["features"]), normalize(pixels, MEAN, STD)
 
 
-@pytest.mark.parametrize("kind", [Net, Viewing, WithFlags])
+@pytest.mark.parametrize("kind", [Net, Viewing, ViewingBatches, WithFlags])
 def test_a_users_module_gives_its_own_features_and_stays_as_it_was(kind, images):
     net = kind()
     before = [(p.data_ptr(), p.stride(), p.dtype) for p in net.parameters()]
@@ -168,6 +176,19 @@ def test_onednns_products_are_torchs(name):
     assert "aten::addmm" not in {event.key for event in profile.key_averages()}
 
 
+def test_products_that_onednn_cannot_take_are_left_to_torch():
+    rows, weight, bias = torch.randn(200, 8), torch.randn(4, 8), torch.randn(200, 4)
+
+    def products():
+        with torch.autocast("cpu", torch.half):
+            halved = nn.functional.linear(rows, weight, None)
+        return halved, nn.functional.linear(rows, weight, bias)
+
+    with ProductsByOneDNN():
+        found = products()
+    torch.testing.assert_close(found, products(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("device", "side", "count", "is_safe", "expected"),
     [
@@ -228,3 +249,12 @@ def test_one_device_does_without_lightning(images):
     code += f"main(['evaluate', '{ENCODER}', '{images}', '--save=model'])\n"
     code += f"main(['predict', 'model', '{images}', 'out.csv'])\nmain(['export', 'model', 'again'])"
     assert "Wrote 33 predictions" in python("-c", code)
+
+
+def test_an_error_leaves_no_worker_and_the_module_as_it_was(images):
+    net, others = Net(), multiprocessing.active_children()
+    net.out.weight.data.fill_(1e6)
+    with pytest.raises(BadValue, match="NaN") as kept:  # as a notebook keeps the last error
+        embedded(net, images, precision="fp16", num_workers=1, batch_size=4)
+    assert kept.traceback and multiprocessing.active_children() == others
+    assert net.stem.weight.dtype == torch.float32 and net.stem.weight.is_contiguous()
