@@ -33,12 +33,12 @@ class ProductsByOneDNN(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         # As nn.Linear and nn.Conv2d call them.
-        if func is functional.linear and len(args) == 3:
-            if _are_plain(*args) and _suits_linear(*args[:2]):
-                return _linear(*args)
-        elif func is functional.conv2d and len(args) == 7:
-            if _are_plain(*args[:3]) and _is_pointwise(*args):
-                return _pointwise(*args[:3])
+        is_linear = func is functional.linear and len(args) == 3
+        if is_linear and _are_plain(*args) and _suits_linear(*args[:2]):
+            return _linear(*args)
+        is_convolution = func is functional.conv2d and len(args) == 7
+        if is_convolution and _are_plain(*args[:3]) and _is_pointwise(*args):
+            return _pointwise(*args[:3])
         return func(*args, **kwargs or {})
 
 
