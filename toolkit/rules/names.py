@@ -21,7 +21,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     if isinstance(module, _PARALLEL):
         return unwrap(module.module)
     for name in _WRAPPED:
-        if (wrapped := module._modules.get(name)) is not None:
+        if name in module._modules and (wrapped := module._modules[name]) is not None:
             return unwrap(wrapped)
     return module
 
