@@ -53,11 +53,12 @@ def dinos_features(paths):
 
 @pytest.fixture
 def taught():
-    """The number of images in each batch that a DINOv2 has seen, but for single trial ones."""
+    """The number of images in each batch that a DINOv2 has seen, but for its trials."""
     counts = []
 
     def count(layer, inputs):
-        if type(layer).__name__ == "Dinov2PatchEmbeddings" and len(inputs[0]) > 1:
+        is_stem = type(layer).__name__ == "Dinov2PatchEmbeddings"
+        if is_stem and len(inputs[0]) > 1 and inputs[0].any():
             counts.append(len(inputs[0]))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
