@@ -46,12 +46,10 @@ def join(cluster: Cluster | None, indices: list[int] | None, is_asked: bool) -> 
     """
     global _joined
     is_ours = _joined is not None and dist.is_initialized()
-    if dist.is_initialized() and not (is_ours or is_asked):
+    if (indices and len(indices) == 1) or (dist.is_initialized() and not (is_ours or is_asked)):
         return None
     ranks = cluster.ranks if cluster else dist.get_world_size()
     per_node = cluster.ranks_per_node if cluster else len(indices or ()) or _on_this_node(ranks)
-    if indices and len(indices) == 1 and (per_node > 1 or not cluster):
-        return None
     nodes = cluster.nodes if cluster else ranks // per_node
     if (indices and len(indices) != per_node) or nodes * per_node != ranks:
         raise BadValue(

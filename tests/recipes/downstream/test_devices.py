@@ -307,6 +307,10 @@ def test_devices_must_match_the_job(images):
     assert len(np.load("a.npz")["features"]) == 33
 
 
+def test_one_device_works_alone_also_with_one_rank_on_each_machine():
+    assert fabric_ranks.join(Cluster("srun", 0, 2, 2), [0], is_asked=True) is None
+
+
 # Which devices
 
 
