@@ -59,7 +59,7 @@ class Results:
 
 @dataclass(frozen=True)
 class Inference:
-    """What `embed` and `predict` were asked to do."""
+    """A call of `embed` or `predict`: its model, images, output and settings."""
 
     model: str | Path
     images: Any

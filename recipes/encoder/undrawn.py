@@ -11,7 +11,7 @@ _DRAWS |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}
 
 
 class UndrawnWeights(TorchFunctionMode):
-    """While it is active, parameters get zeros in place of random values. Load all of them next.
+    """A mode in which parameters get zeros in place of random values. Load all of them next.
 
     The meta device would be quicker still, but lose the buffers that no state dict holds.
     """

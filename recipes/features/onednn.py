@@ -23,7 +23,7 @@ def gains_by_onednn(device: torch.device) -> bool:
 
 
 class ProductsByOneDNN(TorchFunctionMode):
-    """While it is active, this thread's linear layers and 1 x 1 convolutions run in oneDNN."""
+    """A mode in which this thread's linear layers and 1 x 1 convolutions run in oneDNN."""
 
     def __torch_function__(
         self,
@@ -43,7 +43,7 @@ class ProductsByOneDNN(TorchFunctionMode):
 
 
 def _are_plain(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether they are dense tensors, in a dtype that oneDNN has and autocast would keep."""
+    """Whether the operands are dense, in a dtype that oneDNN has and autocast would keep."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
     if bias is not None and bias.shape != weight.shape[:1]:
         return False

@@ -33,7 +33,7 @@ from recipes.support.summary import format_summary, printable
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What `evaluate` was asked to do."""
+    """A call of `evaluate`: its models, images, outputs and settings."""
 
     models: list[Any]
     root: Any

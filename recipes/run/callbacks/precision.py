@@ -35,7 +35,7 @@ class DefaultPrecision(Callback):
 
 
 def _gains_on_a_cpu(backbone: Architecture) -> bool:
-    """Whether it is a stock ResNet or ViT. On a CPU bfloat16 speeds up products, and little else.
+    """Whether the backbone is a stock ResNet or ViT. A CPU's bfloat16 speeds up only products.
 
     The shallow ResNet of `cifar10/fast`, with GELU in place of ReLU, is slower in it.
     """
