@@ -58,9 +58,9 @@ def training(root: str, device: str, batch: int, micro_batch: int | None) -> tup
 def loss(device: str, batch: int) -> tuple[float, float]:
     """The memory that it and its gradient add, and their seconds."""
     first, second = (torch.randn(batch, 256, device=device, requires_grad=True) for _ in range(2))
-    nt_xent_loss(first[:8], second[:8], 0.2)
+    nt_xent_loss(first[:8], second[:8], temperature=0.2)
     before, start = peak_gigabytes(device), now(device)
-    nt_xent_loss(first, second, 0.2).backward()
+    nt_xent_loss(first, second, temperature=0.2).backward()
     return peak_gigabytes(device) - before, now(device) - start
 
 

@@ -20,7 +20,7 @@ def main() -> None:
         peer.memory_bank.bank.copy_(others)
         moco.append(peer(a[index, None], b[index, None]))
     pairs = {
-        "SimCLR": (simclr.nt_xent_loss(a, b, 0.2), lightly.NTXentLoss(0.2)(a, b)),
+        "SimCLR": (simclr.nt_xent_loss(a, b, temperature=0.2), lightly.NTXentLoss(0.2)(a, b)),
         "BYOL": (byol.byol_loss(a, b), 2 + 2 * lightly.NegativeCosineSimilarity()(a, b)),
         "MoCo v3": (mocov3.contrastive_loss(a, b, 0.2), 0.4 * torch.stack(moco).mean()),
         "Barlow Twins": (barlow.barlow_loss(a, b, 0.005), lightly.BarlowTwinsLoss(0.005)(a, b)),

@@ -222,7 +222,7 @@ class SimCLR(Task):
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         first, second = self.projector(self(torch.cat([inputs, targets]))).chunk(2)
         rank = self.global_rank if self.trainer.world_size > 1 else None
-        return nt_xent_loss(first, second, 0.2, rank=rank)
+        return nt_xent_loss(first, second, temperature=0.2, rank=rank)
 
     def score(self, is_changed: bool) -> float:
         images, labels = _clothes()

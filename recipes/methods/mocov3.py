@@ -20,7 +20,7 @@ PredictorEnd = Literal["bias", "plain", "batch_norm"]
 @in_float32
 def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float, offset: int = 0) -> Tensor:
     """InfoNCE times 2T. Query i belongs to key `offset` + i."""
-    targets = torch.arange(len(queries), device=queries.device) + offset
+    targets = torch.arange(len(queries), device=queries.device)[:, None] + offset
     return 2 * temperature * info_nce(normalize(queries), normalize(keys), temperature, targets)
 
 

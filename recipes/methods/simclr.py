@@ -14,21 +14,22 @@ from recipes.support.limits import MAX_WIDTH, check_sizes
 
 
 @in_float32
-def nt_xent_loss(
-    first: Tensor, second: Tensor, temperature: float, *, rank: int | None = None
-) -> Tensor:
-    """NT-Xent: each view must pick its partner out from all the other views of the batch.
+def nt_xent_loss(*views: Tensor, temperature: float, rank: int | None = None) -> Tensor:
+    """NT-Xent: each view must pick each other view of its image out from the other images' views.
 
-    With a `rank`, these are that process's images, and the others' views are candidates too.
+    With more than two views, this is SimCLR's multi-crop loss of Caron et al. 2020
+    (arXiv:2006.09882). With a `rank`, these are that process's images, and the other processes'
+    views are negatives too.
     """
-    embeddings = normalize(torch.cat([first, second]))
+    embeddings = normalize(torch.cat(views))
     candidates = embeddings if rank is None else gather(embeddings)
-    own = torch.arange(len(embeddings), device=first.device) + (rank or 0) * len(embeddings)
-    return info_nce(embeddings, candidates, temperature, own.roll(len(first)), own)
+    own = torch.arange(len(embeddings), device=embeddings.device) + (rank or 0) * len(embeddings)
+    partners = [own.roll(shift * len(views[0])) for shift in range(1, len(views))]
+    return info_nce(embeddings, candidates, temperature, torch.stack(partners, dim=1), own)
 
 
 class SimCLR(Method):
-    """Contrast two views of an image with the rest of the global batch.
+    """Contrast two or more views of an image with the rest of the global batch.
 
     Args:
         hidden_dim: The projector's hidden width.
@@ -36,6 +37,8 @@ class SimCLR(Method):
         temperature: Divides the cosine similarities.
         batch_norm: Use BatchNorm in the projector, as the paper does and solo-learn does not.
     """
+
+    view_count = None
 
     def __init__(
         self,
@@ -59,6 +62,6 @@ class SimCLR(Method):
 
     def loss(self, views: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
         features = [self(view) for view in views]
-        first, second = map(self.projector, features)
-        loss = nt_xent_loss(first, second, self.temperature, rank=own_rank())
+        embeddings = map(self.projector, features)
+        loss = nt_xent_loss(*embeddings, temperature=self.temperature, rank=own_rank())
         return mean_across_ranks(loss), features[0]

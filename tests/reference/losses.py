@@ -1,5 +1,7 @@
 """The losses in float64 NumPy, by loops over the terms of each paper's equations."""
 
+from itertools import permutations, product
+
 import numpy as np
 
 
@@ -16,6 +18,16 @@ def nt_xent(first, second, temperature):
     for i, row in enumerate(rows):
         scores = [np.exp(cosine(row, other) / temperature) for other in rows]
         terms.append(-np.log(scores[(i + n) % (2 * n)] / sum(scores[:i] + scores[i + 1 :])))
+    return np.mean(terms)
+
+
+def multi_crop_nt_xent(views, temperature):
+    """Caron et al. 2020, appendix A.6: one term for each ordered pair of an image's views."""
+    terms = []
+    for image, (one, other) in product(range(views.shape[1]), permutations(views, 2)):
+        negatives = np.delete(views, image, axis=1).reshape(-1, views.shape[2])
+        scores = [np.exp(cosine(one[image], row) / temperature) for row in (other[image], *negatives)]
+        terms.append(-np.log(scores[0] / sum(scores)))
     return np.mean(terms)
 
 

@@ -122,7 +122,11 @@ def test_a_short_name_holds_inside_a_whole_model_section(kind, option, images, n
     assert type(built) is kind and built.defaults["lr"] == 0.0123
 
 
-@pytest.mark.parametrize("loss", [simclr.nt_xent_loss, mocov3.contrastive_loss])
+def of_three_views(first, second, temperature):
+    return simclr.nt_xent_loss(first, second, first + second.square(), temperature=temperature)
+
+
+@pytest.mark.parametrize("loss", [simclr.nt_xent_loss, of_three_views, mocov3.contrastive_loss])
 @pytest.mark.parametrize("temperature", [0.2, 1e-3])
 @pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
 def test_blocks_give_the_loss_and_gradients_of_the_whole_square(
@@ -131,12 +135,20 @@ def test_blocks_give_the_loss_and_gradients_of_the_whole_square(
     sides = [torch.randn(23, 5, dtype=torch.float64, requires_grad=flag) for flag in trained]
 
     def outcome():
-        value = loss(*sides, temperature)
+        value = loss(*sides, temperature=temperature)
         return [value, *torch.autograd.grad(3 * value, [s for s in sides if s.requires_grad])]
 
     whole = outcome()
     monkeypatch.setattr(contrast, "BLOCK", 200)
     assert_same(outcome(), whole, 1e-10)
+
+
+@pytest.mark.parametrize("block", [1, 1000])
+def test_one_image_alone_has_no_contrastive_loss_and_no_gradient(block, monkeypatch):
+    monkeypatch.setattr(contrast, "BLOCK", block)
+    views = torch.randn(3, 1, 4, requires_grad=True)
+    loss = simclr.nt_xent_loss(*views, temperature=0.1)
+    assert loss == 0 and not torch.autograd.grad(loss, views)[0].any()
 
 
 def test_the_losss_memory_is_linear_in_the_batch(monkeypatch):
@@ -145,7 +157,7 @@ def test_the_losss_memory_is_linear_in_the_batch(monkeypatch):
     def peak(count):
         sides = torch.randn(2, count, 4, requires_grad=True)
         with Peak() as mode:
-            simclr.nt_xent_loss(*sides, 0.2).backward()
+            simclr.nt_xent_loss(*sides, temperature=0.2).backward()
         return mode.bytes
 
     assert peak(512) < 2 * peak(256) < 512 * 512 * 4

@@ -7,7 +7,16 @@ from tests.reference import losses
 generator = torch.Generator().manual_seed(0)
 A, B, C = 0.7 * torch.randn(3, 9, 5, generator=generator, dtype=torch.float64)
 CASES = {
-    "simclr": (simclr.nt_xent_loss, losses.nt_xent, (A, B, 0.2)),
+    "simclr": (
+        lambda a, b, temperature: simclr.nt_xent_loss(a, b, temperature=temperature),
+        losses.nt_xent,
+        (A, B, 0.2),
+    ),
+    "simclr, four views": (
+        lambda views, temperature: simclr.nt_xent_loss(*views, temperature=temperature),
+        losses.multi_crop_nt_xent,
+        (torch.stack([A, B, C, A + C]), 0.2),
+    ),
     "byol": (byol.byol_loss, losses.byol, (A, B)),
     "mocov3": (mocov3.contrastive_loss, losses.moco, (A, B, 0.2)),
     "barlow": (barlow.barlow_loss, losses.barlow, (A, B, 0.05)),

@@ -212,7 +212,7 @@ def test_a_run_on_an_object_asks_for_it_again():
 @pytest.mark.parametrize(
     ("model", "data", "cause"),
     [
-        ({}, Pipeline(views=3), "SimCLR takes 2 views, but Pipeline makes 3"),
+        ({"class_path": "BYOL"}, Pipeline(views=3), "BYOL takes 2 views, but Pipeline makes 3"),
         ({}, DataLoader(Colours(8).pixels, 4), "a view is torch.uint8"),
         ({}, Colours(8), r'Give a Dataset as data=\{"root"'),
         ({"mean": 0.5}, Pipeline(), "given together"),
