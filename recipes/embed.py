@@ -1,7 +1,7 @@
 """`layerwise embed`: features for images."""
 
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,8 @@ from recipes.downstream.inference import (
     options_for_every_image,
     write_rows,
 )
+from recipes.encoder.options import ModelOptions
+from recipes.encoder.stored import Network
 from recipes.features.cached import CachedFeatures
 from recipes.process.hardware import Rank
 from recipes.support.data_options import options_without_section
@@ -33,6 +35,8 @@ def embed(
     max_bad_share: float = 0.1,
     backbone: nn.Module | str | None = None,
     *,
+    backbone_args: Mapping[str, Any] | None = None,
+    network: Network | None = None,
     precision: str = "fp32",
     devices: Devices = None,
     **options: Any,
@@ -50,6 +54,9 @@ def embed(
         max_bad_share: Unreadable files are left out up to this fraction; more is an error.
         backbone: For a weights file, the backbone's name. For one of your own, a module to put the
             weights in, or its class path.
+        backbone_args: More arguments for that backbone's constructor.
+        network: "student" or "teacher", for a checkpoint with both. By default the one that its
+            method's paper scores.
         precision: "fp32", or for speed "bf16", "fp16" or, on a GPU, "tf32".
         devices: A number of GPUs, a list of them, or "auto" for all; without a GPU, a number of
             processes. By default one device, or the ranks that torchrun or srun has started.
@@ -62,12 +69,13 @@ def embed(
         "max_bad_share": max_bad_share,
     }
     reading = options_for_every_image(options)
-    Inference(checkpoint, images, output, backbone, precision, reading).run(_embed, devices)
+    opening = ModelOptions(backbone, backbone_args, network)
+    Inference(checkpoint, images, output, opening, precision, reading).run(_embed, devices)
 
 
 def _embed(job: Inference, rank: Rank) -> None:
     with job.claim(rank) as output:
-        features = CachedFeatures(*job.open(rank), cache_beside(output))
+        features = CachedFeatures(*job.open(rank, "features"), cache_beside(output))
         what = f"rows of {features.width} features"
         write_rows(output, features, "Embedding", _write_arrays, what)
 

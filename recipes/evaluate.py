@@ -1,31 +1,36 @@
 """`layerwise evaluate`: how well models' features tell some classes apart."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 from torch.utils.data import Dataset
 
 from recipes.downstream.devices import Devices, run_on_devices
 from recipes.downstream.scoring.evaluation import Evaluation
+from recipes.downstream.scoring.models import Model
+from recipes.encoder.options import ModelOptions
+from recipes.encoder.stored import Network
 from recipes.support.data_options import DataOptions, check_precision_name, options_without_section
 from recipes.support.limits import check_settings
 
 
 @options_without_section
 def evaluate(
-    models: str | Path | Sequence[str | Path],
+    models: Model | Sequence[Model],
     data: str | Path | Dataset,
     *,
     json: str | Path | None = None,
     save: str | Path | None = None,
     report: str | Path | None = None,
     balanced: bool = False,
-    k: int = 20,
+    k: int | Sequence[int] = 20,
     temperature: float = 0.07,
     backbone: nn.Module | str | None = None,
+    backbone_args: Mapping[str, Any] | None = None,
+    network: Network | None = None,
     precision: str = "fp32",
     devices: Devices = None,
     **options: Any,
@@ -38,22 +43,26 @@ def evaluate(
 
     Args:
         models: One model or several: checkpoints, exports, weights files or pretrained names.
+            A model may also be an `Encoder`, a method, or a module from images to features.
         data: Labelled images, as for `data.root`.
         json: A file to write the results to.
         save: A folder to export the model to, with the fitted classifier. Of several models it
             takes the one whose logistic regression scores best.
         report: A folder for a page that shows the mistakes, and for its tables.
         balanced: Weigh rare classes up in kNN and the regression, so that each counts the same.
-        k: The number of neighbours.
+        k: The number of neighbours. For several, the keys start with `knn_k10` and so on, and those
+            with `knn` alone are for the first.
         temperature: A neighbour's vote weighs exp(cosine similarity / temperature).
         options: Any of `ImageData`'s that say how to read images, such as `labels`, `val_root`,
             `group_column`, `holdout` and `image_size`.
     """
-    is_one = isinstance(models, str | os.PathLike)
+    is_one = isinstance(models, str | nn.Module) or not isinstance(models, Iterable)
+    ks = list(dict.fromkeys(np.ravel(k).tolist()))
+    are_counts = bool(ks) and all(type(one) is int and one >= 1 for one in ks)
     names: list[Any] = [models] if is_one else list(models)  # type: ignore[arg-type]
     check_settings(
         ("models", names, len(names) > 0, "one or more"),
-        ("k", k, k >= 1, "positive"),
+        ("k", k, are_counts, "positive, and a whole number or a list of them"),
         ("temperature", temperature, temperature > 0, "positive"),
     )
     check_precision_name(precision)
@@ -67,9 +76,9 @@ def evaluate(
         save=save,
         report=report,
         balanced=balanced,
-        k=k,
+        ks=ks,
         temperature=temperature,
-        backbone=backbone,
+        opening=ModelOptions(backbone, backbone_args, network),
         precision=precision,
     )
     return run_on_devices(job.run, devices, (*names, data, json, save, report))

@@ -1,5 +1,6 @@
 """`layerwise predict`: a class for each image, in a CSV."""
 
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -18,6 +19,8 @@ from recipes.downstream.inference import (
     write_rows,
 )
 from recipes.encoder import Classifier
+from recipes.encoder.options import ModelOptions
+from recipes.encoder.stored import Network
 from recipes.features.cached import CachedFeatures
 from recipes.process.hardware import Rank
 from recipes.support.csv_text import write_csv
@@ -34,6 +37,8 @@ def predict(
     *,
     top_k: int = 1,
     backbone: nn.Module | str | None = None,
+    backbone_args: Mapping[str, Any] | None = None,
+    network: Network | None = None,
     precision: str = "fp32",
     devices: Devices = None,
     **options: Any,
@@ -49,14 +54,16 @@ def predict(
         output: The file to write, which may not exist yet.
         top_k: Give this many classes for each image, the likeliest first. The further columns are
             `class_2`, `probability_2` and so on.
+        network: As for `embed`, but by default the student, to which a run's probe belongs.
     """
-    job = Inference(model, images, output, backbone, precision, options_for_every_image(options))
+    opening = ModelOptions(backbone, backbone_args, network)
+    job = Inference(model, images, output, opening, precision, options_for_every_image(options))
     job.run(partial(_predict, top_k), devices)
 
 
 def _predict(top_k: int, job: Inference, rank: Rank) -> None:
     with job.claim(rank) as output:
-        extractor, found = job.open(rank)
+        extractor, found = job.open(rank, "classifier")
         if (classifier := extractor.encoder.classifier) is None:
             raise BadValue(
                 f"{job.model} has no linear classifier. Fit one to some labelled images with "

@@ -9,6 +9,7 @@ RECIPE_COMMANDS = ("fit", "validate", "test")  # which RecipeCLI parses
 _MODEL = "a checkpoint, an export, a weights file, a timm name or a Hugging Face model"
 _IMAGES = "a folder, a table, parquet files or tar shards"
 _BACKBONE = "for a weights file, its backbone's name; or the class path of your own"
+_NETWORK = "for a checkpoint with both (the one that its method's paper scores)"
 _DEVICES = "how many GPUs, or which; without one, how many processes (all GPUs)"
 _BALANCED = "weigh rare classes up, so that each class counts the same (false)"
 
@@ -19,9 +20,19 @@ def boolean(text: str) -> bool:
 
 def devices(text: str) -> Any:
     """A number, `auto`, or GPUs as Lightning spells them: `[0,2]` or `0,2`."""
-    if "," in text or "[" in text:
-        return [int(index) for index in text.strip("[], ").split(",")]
-    return text if text == "auto" else int(text)
+    return text if text == "auto" else numbers(text)
+
+
+def numbers(text: str) -> int | list[int]:
+    """One number, or several as `10,20` or `[10,20]`."""
+    return [int(part) for part in text.strip("[], ").split(",")] if {*",["} & {*text} else int(text)
+
+
+def mapping(text: str) -> dict[str, Any]:
+    """A dict in YAML or JSON, as `fit` reads one."""
+    from recipes.support.yaml_text import parse_config  # whose parser is slow to import
+
+    return parse_config(text, "it")
 
 
 # The fields of `DataOptions`.
@@ -69,7 +80,7 @@ def parser() -> argparse.ArgumentParser:
     add("--json", metavar="FILE", help="write all the figures, those of each class too")
     add("--report", metavar="DIR", help="write a page that shows the mistakes, and its tables")
     add("--balanced", nargs="?", const=True, type=boolean, metavar="true|false", help=_BALANCED)
-    add("--k", metavar="N", type=int, help="the number of neighbours (20)")
+    add("--k", metavar="N[,N...]", type=numbers, help="the number of neighbours, or several (20)")
     add("--temperature", metavar="T", type=float, help="the temperature of their votes (0.07)")
     _add_reading(evaluate)
 
@@ -90,13 +101,8 @@ def parser() -> argparse.ArgumentParser:
     add("checkpoint", metavar="MODEL", help=_MODEL)
     add("folder", metavar="FOLDER", help="where to write model.safetensors and config.json")
     add("--onnx", action="store_true", help="add model.onnx, and a program that runs it")
-    either = export.add_mutually_exclusive_group().add_argument
-    either(
-        "--teacher", action="store_true", help="take the EMA teacher, as is the default for DINO"
-    )
-    either("--student", action="store_false", dest="teacher", help="take the student")
     add("--encoder_only", action="store_true", help="leave a trained classifier out")
-    add("--backbone", metavar="NAME", help=_BACKBONE)
+    _add_opening(export)
     for name in ("mean", "std", "eval_crop"):
         metavar, kind, _ = DATA_OPTIONS[name]
         add(f"--{name}", metavar=metavar, type=kind, help="record this in place of the model's own")
@@ -106,9 +112,16 @@ def parser() -> argparse.ArgumentParser:
     return whole
 
 
-def _add_reading(command: argparse.ArgumentParser) -> None:
+def _add_opening(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--backbone", metavar="NAME", help=_BACKBONE)
+    add("--backbone_args", metavar="'{NAME: VALUE}'", type=mapping, help="its arguments")
+    add("--network", choices=["student", "teacher"], help=_NETWORK)
+
+
+def _add_reading(command: argparse.ArgumentParser) -> None:
+    _add_opening(command)
+    add = command.add_argument
     add("--precision", metavar="fp32|tf32|bf16|fp16", help="of the model's products (fp32)")
     add("--devices", metavar="N|[I,J]", type=devices, default="auto", help=_DEVICES)
     for name, (metavar, kind, meaning) in DATA_OPTIONS.items():

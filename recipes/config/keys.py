@@ -7,7 +7,8 @@ Settings = dict[str, Any]
 
 # Another class keeps those of the earlier arguments that it takes. Elsewhere it replaces them.
 CLASS_SETTINGS = ("model", "data", "optimizer", "wrapper", "schedule", "weight_decay_schedule")
-PLAIN_DICTS = ("backbone_args", "options")  # values, and not sections: a new one replaces
+# Values, and not sections: a new one replaces.
+PLAIN_DICTS = ("backbone_args", "teacher_backbone_args", "options")
 
 
 def _joined(prefix: str, name: object) -> str:

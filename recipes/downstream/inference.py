@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
 
 from recipes.data.cache import Cache
 from recipes.data.images import Images, Indices
@@ -18,6 +17,8 @@ from recipes.data.sources import every_image
 from recipes.distributed import on_rank_zero
 from recipes.downstream.devices import Devices, downloading_once, run_on_devices
 from recipes.encoder import Encoder
+from recipes.encoder.options import ModelOptions
+from recipes.encoder.stored import Use
 from recipes.features.cached import CachedFeatures
 from recipes.features.extractor import Extractor
 from recipes.features.sharing import fill_cache
@@ -25,7 +26,7 @@ from recipes.process.hardware import Rank
 from recipes.support.data_options import DataOptions, check_precision_name, option
 from recipes.support.outputs import NewFile, claim_file
 from recipes.support.paths import describe, local_path
-from recipes.support.summary import counted, format_summary, printable
+from recipes.support.summary import counted, format_summary, printable, with_network
 from toolkit.errors import BadValue, FileProblem
 
 _AT_ONCE = 1024  # rows
@@ -64,7 +65,7 @@ class Inference:
     model: str | Path
     images: Any
     output: str | Path
-    backbone: nn.Module | str | None
+    opening: ModelOptions
     precision: str
     options: DataOptions
 
@@ -78,15 +79,16 @@ class Inference:
             return claim_file(self.output)
         return nullcontext(NewFile(local_path(self.output, "the output")))
 
-    def open(self, rank: Rank) -> tuple[Extractor, Images]:
+    def open(self, rank: Rank, use: Use) -> tuple[Extractor, Images]:
         """Open the model and the images, and print a summary."""
         options, root = self.options, self.options.checked_root(self.images)
-        encoder = Encoder.load(self.model, self.backbone, options.image_size)
+        stored = self.opening.read(self.model, use)
+        encoder = Encoder.from_stored(stored, self.opening, options.image_size)
         with downloading_once(root, rank):
             found = every_image(root, options)
         extractor = Extractor.for_each_image(encoder, found, options, rank, self.precision)
         images = f"{describe(root)}: {counted(len(found), 'image')}"
-        rows = {"Model": str(self.model), "Images": images}
+        rows = {"Model": with_network(self.model, encoder.network), "Images": images}
         print(format_summary(rows | extractor.describe(found)))
         return extractor, found
 

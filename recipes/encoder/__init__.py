@@ -1,9 +1,10 @@
 """Encoders: backbones, and their weights and preprocessing from anywhere."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -11,22 +12,20 @@ from recipes.encoder import hugging_face
 from recipes.encoder.backbones import Architecture
 from recipes.encoder.budget import ModelBudget, limit_model_size
 from recipes.encoder.classifier import Classifier
-from recipes.encoder.lookup import read_model
+from recipes.encoder.options import ModelOptions
 from recipes.encoder.preprocessing import Preprocessing
 from recipes.encoder.stem import change_channels, channels_of
 from recipes.encoder.stored import (
     KEY,
+    Network,
     StoredEncoder,
-    allowed_arguments,
     check_fit,
-    check_may_build,
 )
 from recipes.encoder.undrawn import UndrawnWeights
 from recipes.encoder.vit import with_positions_for
-from recipes.support.inputs import USUAL_SIDE, Inputs
+from recipes.support.inputs import Inputs
 from recipes.support.limits import MAX_SIDE, check_sizes
 from recipes.support.trained_on import NOTHING, TrainedOn
-from toolkit.errors import BadValue
 
 __all__ = ["KEY", "Classifier", "Encoder", "Inputs"]
 
@@ -43,6 +42,8 @@ class Encoder:
         inputs: How a file's values become that input.
         classifier: The layer from those features to logits, if the model came with one.
         trained_on: The images whose labels the backbone has learnt.
+        network: "student" or "teacher", if it was opened from a file that holds both.
+        is_ours: Whether it comes from a run or an export, which list the images in `trained_on`.
     """
 
     architecture: Architecture
@@ -52,6 +53,8 @@ class Encoder:
     inputs: Inputs = field(default_factory=Inputs)
     classifier: Classifier | None = None
     trained_on: TrainedOn = NOTHING
+    network: Network | None = None
+    is_ours: bool = False
 
     @classmethod
     def load(
@@ -59,6 +62,9 @@ class Encoder:
         path: str | Path,
         backbone: nn.Module | str | None = None,
         image_size: int | None = None,
+        *,
+        backbone_args: Mapping[str, Any] | None = None,
+        network: Network | None = None,
     ) -> "Encoder":
         """Open any model, in eval mode.
 
@@ -67,17 +73,19 @@ class Encoder:
             backbone: For a weights file, the backbone's name. For one of your own, a module to put
                 the weights in, or its class path.
             image_size: Another input size than the model's. A ViT's position table is resized.
+            backbone_args: More arguments for that backbone's constructor.
+            network: "student" or "teacher", for a checkpoint with both. By default the one that
+                its method's paper scores.
         """
-        return cls.from_stored(read_with_backbone(path, backbone), backbone, image_size)
+        options = ModelOptions(backbone, backbone_args, network)
+        return cls.from_stored(options.read(path), options, image_size)
 
     @classmethod
     def from_stored(
-        cls,
-        stored: StoredEncoder,
-        backbone: nn.Module | str | None = None,
-        image_size: int | None = None,
+        cls, stored: StoredEncoder, options: ModelOptions, image_size: int | None = None
     ) -> "Encoder":
-        architecture, weights = _chosen(stored, backbone), stored.weights
+        architecture, weights = options.architecture_of(stored), stored.weights
+        backbone = options.backbone
         if image_size is not None:
             check_sizes(MAX_SIDE, image_size=image_size)
             architecture = architecture.at_size(image_size)
@@ -98,7 +106,7 @@ class Encoder:
         check_fit(model, weights, stored.name)
         model.load_state_dict(weights)
         settings = stored.eval_crop, model.eval(), stored.inputs, stored.classifier
-        return cls(architecture, size, *settings, stored.trained_on)
+        return cls(architecture, size, *settings, stored.trained_on, stored.network, stored.is_ours)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -107,30 +115,3 @@ class Encoder:
     def as_stored(self, name: str) -> StoredEncoder:
         settings = self.architecture, self.image_size, self.eval_crop, self.model.state_dict()
         return StoredEncoder(name, *settings, self.inputs, self.classifier, self.trained_on)
-
-
-def read_with_backbone(path: str | Path, backbone: nn.Module | str | None) -> StoredEncoder:
-    return read_model(path, None if backbone is None else partial(_built, backbone))
-
-
-def _built(backbone: nn.Module | str) -> tuple[Architecture, nn.Module]:
-    architecture = Architecture.from_settings(backbone, USUAL_SIDE, False, None, None)
-    return architecture, backbone if isinstance(backbone, nn.Module) else architecture.build()
-
-
-def _chosen(stored: StoredEncoder, backbone: nn.Module | str | None) -> Architecture:
-    was = stored.architecture
-    if backbone is not None and backbone != was.as_settings()["backbone"]:
-        given = Architecture.from_settings(backbone, stored.image_size, False, None, None)
-        if given.is_own:
-            return given
-        if (given.library, given.name) != (was.library, was.name):
-            raise BadValue(
-                f"backbone is for a weights file or one of your own; {stored.name} knows its "
-                "stock model"
-            )
-    if not was.is_own:
-        return was
-    if backbone is None:
-        check_may_build(was.name, stored.name)
-    return replace(was, args=allowed_arguments(was.name, was.args, stored.name))

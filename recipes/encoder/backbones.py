@@ -31,6 +31,8 @@ from toolkit.errors import BadType, BadValue, FileProblem, Refusal
 
 DEFAULT_BACKBONE = "resnet18"
 OWN = "own"  # in place of a library
+STEM_PADDING = "stem_padding"  # our own key in `backbone_args`, which also asks for a small stem
+_MAX_PADDING = 3
 # A method's settings beside a backbone that came ready built, which they could not change.
 READY_BUILT: dict[str, Any] = {"small_stem": False, "patch_size": None, "backbone_args": None}
 # What each library calls the number of channels, and the side that a ViT is built for.
@@ -75,6 +77,7 @@ class Architecture:
         name, preset = PRESETS.get(name, (name, {}))
         library, name = _find(name)
         args = preset | (args or {})
+        small_stem |= library != OWN and STEM_PADDING in args
         by_patches = library in _SIDE and name.startswith(_VITS)
         if patch_size is not None:
             if library != "timm" or not by_patches:
@@ -142,7 +145,11 @@ class Architecture:
         if self.small_stem:
             if not all(hasattr(model, part) for part in ("conv1", "bn1", "maxpool")):
                 raise BadValue(f"small_stem needs a ResNet, not {self.name}")
-            model.conv1 = nn.Conv2d(self.channels, model.bn1.num_features, 3, padding=1, bias=False)
+            padding = self.args.get(STEM_PADDING, 1)
+            if type(padding) is not int or not 0 <= padding <= _MAX_PADDING:
+                raise BadValue(f"{STEM_PADDING} must be 0 to {_MAX_PADDING}, got {padding!r}")
+            width = model.bn1.num_features
+            model.conv1 = nn.Conv2d(self.channels, width, 3, padding=padding, bias=False)
             model.maxpool = nn.Identity()
         return model
 
@@ -203,12 +210,13 @@ class Architecture:
             if pretrained:
                 raise BadValue("give a Hugging Face model's name as pretrained, in place of true")
             return hugging_face.build(self.name, self.args)
+        args = {key: value for key, value in self.args.items() if key != STEM_PADDING}
         if self.library == "torchvision":
             weights = "DEFAULT" if pretrained else None
-            model = torchvision.models.get_model(self.name, weights=weights, **self.args)
+            model = torchvision.models.get_model(self.name, weights=weights, **args)
             remove_classifier(model)
             return model
-        return timm.create_model(self.name, pretrained=pretrained, num_classes=0, **self.args)
+        return timm.create_model(self.name, pretrained=pretrained, num_classes=0, **args)
 
 
 def _find(name: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recipes.support.trained_on import UNKNOWN, TrainedOn
+from toolkit.errors import MismatchedWeights
 
 PROBE_EPS = 1e-6  # of the BatchNorm before a method's linear layer
 
@@ -38,7 +39,15 @@ class Classifier:
             raise ValueError(f"the classifier's weights are not for {count} classes")
 
     def __call__(self, features: Tensor) -> Tensor:
+        self.check_width(features.shape[-1])
         return nn.functional.linear(features, self.weight.to(features), self.bias.to(features))
+
+    def check_width(self, width: int) -> None:
+        if width != self.weight.shape[1]:
+            raise MismatchedWeights(
+                f"the model's classifier takes {self.weight.shape[1]:,} features, but its backbone "
+                f"gives {width:,}: use the backbone and the image size that it was fitted with"
+            )
 
     def probabilities(self, features: Tensor) -> Tensor:
         logits = self(features)

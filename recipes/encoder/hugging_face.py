@@ -15,6 +15,7 @@ from recipes.support.extras import optional
 from toolkit.errors import BadValue
 
 LIBRARY = "transformers"
+_POOLS = "add_pooling_layer"  # an argument of the model itself, and not of its config
 _DERIVED = ("stage_names", "out_features", "out_indices")
 
 
@@ -62,6 +63,7 @@ def with_names_in_memory(model: Any, weights: dict[str, Tensor]) -> dict[str, Te
             state_dict=dict(weights),
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **own_arguments(model),
         )
     wrong = [*report["unexpected_keys"], *report["mismatched_keys"]]
     if wrong or without_pooler(report["missing_keys"]):
@@ -87,11 +89,24 @@ def quiet() -> Iterator[None]:
         logging.set_tqdm_hook(hook)
 
 
+def own_arguments(backbone: Any) -> dict[str, Any]:
+    """The arguments that give a bare model the pooler that its classifier has, as data2vec's."""
+    option = inspect.signature(type(backbone)).parameters.get(_POOLS)
+    is_added = option and not option.default and backbone.pooler is not None
+    return {_POOLS: True} if is_added else {}
+
+
+def split_arguments(args: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of a model's config, and the arguments of its own constructor."""
+    own = {key: value for key, value in args.items() if key == _POOLS}
+    return {key: value for key, value in args.items() if key not in own}, own
+
+
 def build(kind: str, args: dict[str, Any]) -> nn.Module:
-    maker = model_class(kind)
+    maker, (args, own) = model_class(kind), split_arguments(args)
     if unknown := args.keys() - settings_of(maker.config_class()).keys():
         raise BadValue(f"Hugging Face's {kind} takes no setting {min(unknown)}")
-    return as_backbone(maker(maker.config_class(**args)))
+    return as_backbone(maker(maker.config_class(**args), **own))
 
 
 def as_backbone(model: Any) -> nn.Module:

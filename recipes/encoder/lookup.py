@@ -16,7 +16,7 @@ from recipes.encoder.pretrained.of_timm import from_timm
 from recipes.encoder.pretrained.of_torchvision import from_torchvision
 from recipes.encoder.pretrained.of_transformers import from_timm_in_transformers, from_transformers
 from recipes.encoder.stock import PRESETS, find_stock
-from recipes.encoder.stored import KEY, StoredEncoder, is_an_export, reading
+from recipes.encoder.stored import KEY, Network, StoredEncoder, Use, is_an_export, reading
 from recipes.encoder.weights_file import from_weights, load_weights
 from recipes.support.paths import (
     EXPORT_CONFIG,
@@ -33,13 +33,29 @@ _COUNTS = ("num_hidden_layers", "num_labels", "num_classes", "vision_config", "m
 Named = Callable[[], tuple[Architecture, nn.Module]]
 
 
-def read_model(model: str | Path, named: Named | None = None) -> StoredEncoder:
+def read_model(
+    model: str | Path,
+    named: Named | None = None,
+    network: Network | None = None,
+    use: Use = "features",
+) -> StoredEncoder:
     """Read any model, preferring one on the disk. `named` builds a weights file's backbone."""
     path, name = Path(model).expanduser(), str(model)
+    is_in_a_folder = path.name in (EXPORT_WEIGHTS, EXPORT_CONFIG) and named is None
+    if path.is_file() and not is_in_a_folder:
+        return _from_file(path, named, network, use)
+    stored = _from_folder(path.parent) if path.is_file() else _from_folder_or_name(path, name)
+    if network:
+        raise BadValue(
+            f"{name} holds no {network}: only a checkpoint keeps a student and a teacher apart, so "
+            "unset network"
+        )
+    return stored
+
+
+def _from_folder_or_name(path: Path, name: str) -> StoredEncoder:
     if name and path.is_dir():
         return _from_folder(path)
-    if path.is_file():
-        return _from_file(path, named)
     check_model_file(path)
     library, stock = (name not in PRESETS and find_stock(name)) or (None, name)
     if library == "timm":
@@ -56,20 +72,18 @@ def read_model(model: str | Path, named: Named | None = None) -> StoredEncoder:
     )
 
 
-def _from_file(path: Path, named: Named | None) -> StoredEncoder:
-    if path.name in (EXPORT_WEIGHTS, EXPORT_CONFIG) and named is None:
-        return _from_folder(path.parent)
+def _from_file(path: Path, named: Named | None, network: Network | None, use: Use) -> StoredEncoder:
     content = load_weights(path)
     record = content.get(KEY)  # under which other programs keep an encoder's weights
     if isinstance(record, dict) and not any(map(torch.is_tensor, record.values())):
-        return StoredEncoder.from_checkpoint(content, str(path))
+        return StoredEncoder.from_checkpoint(content, str(path), network, use)
     if named is None:
         raise BadValue(
             f"{path} is not a checkpoint of a recipe. If it holds a backbone's weights, name the "
             "backbone too, as with --backbone resnet50 or --model.backbone resnet50"
         )
     with torch.random.fork_rng(devices=[]):
-        return from_weights(content, *named(), str(path))
+        return from_weights(content, *named(), str(path), network)
 
 
 def _from_folder(folder: Path) -> StoredEncoder:

@@ -4,9 +4,9 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import safetensors.torch
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ from toolkit.errors import BadValue, MismatchedWeights, MissingFile, Refusal
 
 KEY = "encoder"  # in a checkpoint
 Weights = dict[str, Tensor]
+Network = Literal["student", "teacher"]  # the one that gradients train, and its moving average
+Use = Literal["features", "classifier", "export"]  # what a model is opened for
 SAVED_BY_TRANSFORMERS = "transformers_version"  # a key of the config, which an export lacks
 _PREFIX, _TEACHER = "backbone.", "teacher.0."  # of their weights among a method's
 
@@ -44,9 +46,9 @@ class StoredEncoder:
     inputs: Inputs
     classifier: Classifier | None = None
     trained_on: TrainedOn = NOTHING
-    teacher: Weights = field(default_factory=dict)  # a method's EMA of `weights`
-    prefers_teacher: bool = False  # as the method's paper evaluates that
+    network: Network | None = None  # which one `weights` are, if the file holds two
     is_ours: bool = False  # so `trained_on` was kept. Of another library's model nothing is known
+    is_bare: bool = False  # a file of weights alone, whose backbone the user has named
 
     def __post_init__(self) -> None:
         check_sizes(MAX_SIDE, **{f"the image size in {self.name}": self.image_size})
@@ -55,21 +57,25 @@ class StoredEncoder:
         check_weights(self.weights, self.name)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any], name: str) -> Self:
+    def from_checkpoint(
+        cls, checkpoint: dict[str, Any], name: str, network: Network | None, use: Use
+    ) -> Self:
         with reading(name):
             migrate_checkpoint(checkpoint, name)
             about, everything = checkpoint[KEY], checkpoint["state_dict"]
+            teacher = weights_below(_TEACHER, everything)
+            network = chosen_network(network, bool(teacher), use in about["teacher_for"], name)
+            is_teacher = network == "teacher"
             return cls(
                 name,
                 stored_architecture(about["architecture"], name),
                 about["image_size"],
                 about["eval_crop"],
-                weights_below(_PREFIX, everything),
+                teacher if is_teacher else weights_below(_PREFIX, everything),
                 Inputs.from_stored(about, name),
-                Classifier.of_method(everything, about),
+                None if is_teacher else Classifier.of_method(everything, about),
                 TrainedOn.from_stored(about["trained_on"]["backbone"]),
-                weights_below(_TEACHER, everything),
-                bool(about["prefers_teacher"]),
+                network,
                 is_ours=True,
             )
 
@@ -107,6 +113,25 @@ class StoredEncoder:
                 trained_on["backbone"],
                 is_ours=True,
             )
+
+
+def check_network(network: object, setting: str = "network") -> None:
+    if network not in (None, *get_args(Network)):
+        raise BadValue(f"{setting} must be student or teacher, got {network!r}")
+
+
+def chosen_network(
+    wanted: Network | None, has_teacher: bool, prefers_teacher: bool, name: str
+) -> Network | None:
+    """The network to take from one of our methods, or None if it has only the one."""
+    if has_teacher:
+        return wanted or ("teacher" if prefers_teacher else "student")
+    if wanted == "teacher":
+        raise BadValue(
+            f"{name} holds no teacher, as only checkpoints of BYOL, MoCo v3, DINO and their like "
+            "do: unset network"
+        )
+    return None
 
 
 def is_an_export(config: Mapping[str, Any]) -> bool:

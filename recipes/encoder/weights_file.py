@@ -2,7 +2,6 @@
 
 import re
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from recipes.encoder.backbones import Architecture
+from recipes.encoder.copies import choose_copy
+from recipes.encoder.origins import Origin
 from recipes.encoder.pretrained.transforms import usual_preprocessing
 from recipes.encoder.stem import channels_of, stored_channels
-from recipes.encoder.stored import StoredEncoder, Weights, reading, weights_below
+from recipes.encoder.stored import Network, StoredEncoder, Weights, reading, weights_below
 from recipes.encoder.vit import stored_side
 from recipes.support.inputs import Inputs, checked_channels
 from toolkit.checkpoint.load import UnsafeCheckpoint, load_checkpoint
@@ -56,19 +57,34 @@ def load_weights(path: Path) -> dict[str, Any]:
 
 
 def from_weights(
-    content: Mapping[str, Any], architecture: Architecture, model: nn.Module, name: str
+    content: Mapping[str, Any],
+    named: Architecture,
+    model: nn.Module,
+    name: str,
+    network: Network | None,
 ) -> StoredEncoder:
     """Find a backbone's weights under any prefix, such as `state_dict.module.base_encoder.`."""
-    weights = _backbone_weights(dict(_flat(content)), architecture, model, name)
-    size, crop, inputs = usual_preprocessing(architecture, model)
-    if architecture.side:
-        size = stored_side(model, architecture.side, weights)
-        architecture = architecture.at_size(size)
+    origin = Origin(content, dict(_flat(content)), name)
+    if (architecture := origin.architecture(named)) != named:
+        model = architecture.build()
+    copies = _copies(origin.tensors, architecture, model, name)
+    prefix, network = choose_copy(list(copies), network, origin)
+    weights = _without_heads(copies[prefix], model)
+
+    if side := architecture.side:
+        architecture = architecture.at_size(stored_side(model, side, weights))
+    has_tag = not architecture.is_own and "." in architecture.name  # which is the user's choice
+    known = None if has_tag else origin.preprocessing(architecture)
+    size, crop, inputs = known or usual_preprocessing(architecture, model)
+    size = architecture.side or size
     built = channels_of(model, size) if architecture.is_own else architecture.channels
     channels = checked_channels(stored_channels(model, built, weights), f"in {name}, the ")
     if channels != inputs.channels:
         inputs = replace(Inputs.for_channels(channels), resizing=inputs.resizing)
-    return StoredEncoder(name, architecture.with_channels(channels), size, crop, weights, inputs)
+    architecture = architecture.with_channels(channels)
+    return StoredEncoder(
+        name, architecture, size, crop, weights, inputs, network=network, is_bare=True
+    )
 
 
 def _flat(content: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[Any]:
@@ -79,11 +95,11 @@ def _flat(content: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Itera
             yield from _flat(value, f"{prefix}{key}.", depth + 1)
 
 
-def _backbone_weights(
+def _copies(
     stored: Weights, architecture: Architecture, model: nn.Module, name: str
-) -> Weights:
-    own = model.state_dict()
-    needed = [key for key in own if not key.endswith("num_batches_tracked")]
+) -> dict[str, Weights]:
+    """The weights under each prefix that holds the whole backbone."""
+    needed = [key for key in model.state_dict() if not key.endswith("num_batches_tracked")]
 
     def lacking(weights: Weights) -> list[str]:
         return [key for key in needed if key not in weights]
@@ -91,23 +107,21 @@ def _backbone_weights(
     found = _by_prefix(stored, len(needed) / 2)
     if architecture.library == "timm" and all(map(lacking, found.values())):
         found = {key: _in_timms_layout(one, architecture, model) for key, one in found.items()}
-    whole = [prefix for prefix, weights in found.items() if not lacking(weights)]
+    whole = {prefix: weights for prefix, weights in found.items() if not lacking(weights)}
     if not whole:
         first, *more = min(map(lacking, found.values()), key=len, default=needed)
         raise MismatchedWeights(
             f"the weights in {name} are not for this backbone: they lack {first} and "
             f"{len(more)} more"
         )
-    prefix, *others = whole
-    if others:
-        warnings.warn(
-            f"{name} holds this backbone {len(whole)} times: using {prefix}*, and not {others[0]}*",
-            stacklevel=1,
-        )
-    # Heads are left out. What lies within the backbone's own layers must stay, so that a deeper
-    # model's weights do not pass for a shallower one's.
+    return whole
+
+
+def _without_heads(weights: Weights, model: nn.Module) -> Weights:
+    """Keep all that lies in the backbone's layers, so that a deeper model cannot pass for it."""
+    own = model.state_dict()
     layers = {key.partition(".")[0] for key in own} | {"reg_token", "register_tokens"}
-    return own | {key: w for key, w in found[prefix].items() if key.partition(".")[0] in layers}
+    return own | {key: w for key, w in weights.items() if key.partition(".")[0] in layers}
 
 
 def _by_prefix(stored: Weights, fewest: float) -> dict[str, Weights]:

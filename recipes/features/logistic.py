@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recipes.encoder import Classifier
+from recipes.features.scores import places
 from recipes.support.progress import Progress, silent
 
 # Of half the squared weights, beside the sum of the images' losses: scikit-learn's 1 / C.
@@ -36,6 +37,7 @@ class Guesses(NamedTuple):
     guess: Tensor  # its likeliest class
     probability: Tensor  # of that class
     of_label: Tensor  # the probability of its own
+    place: Tensor  # of its own among all classes, from 0 for the likeliest
 
     @classmethod
     def of(cls, classifier: Classifier, features: Tensor, labels: Tensor) -> Self:
@@ -43,7 +45,13 @@ class Guesses(NamedTuple):
         for rows, own in zip(features.split(count), labels.split(count), strict=True):
             probabilities = classifier.probabilities(rows)
             best = probabilities.max(dim=1)
-            parts.append((best.indices, best.values, probabilities.gather(1, own[:, None])[:, 0]))
+            of_label = probabilities.gather(1, own[:, None])[:, 0]
+            # By the logits, as small probabilities round to equal zeros.
+            parts.append(cls(best.indices, best.values, of_label, places(classifier(rows), own)))
+        return cls.joined(parts)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
         return cls(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from recipes.data.images import Indices, some_of
@@ -27,6 +28,13 @@ def interval(accuracy: float, groups: Indices) -> list[float]:
 def majority(labels: Tensor) -> float:
     """The accuracy of always naming the commonest class."""
     return int(labels.bincount().max()) / len(labels)
+
+
+def places(values: Tensor, labels: Tensor) -> Tensor:
+    """How many classes come before each row's own. Of equals the last leads, as in scikit-learn."""
+    own = values.gather(1, labels[:, None])
+    is_later = torch.arange(values.shape[1], device=values.device) > labels[:, None]
+    return torch.where(is_later, values >= own, values > own).sum(dim=1)
 
 
 def scores(

@@ -16,6 +16,8 @@ from recipes.data.own import OwnData
 from recipes.data.plan import DataNeeds
 from recipes.distributed import gather
 from recipes.encoder import KEY, Encoder
+from recipes.encoder.options import ModelOptions
+from recipes.encoder.stored import Network
 from recipes.methods.base import Method
 from recipes.methods.base.teacher import Teacher
 from recipes.methods.parts import from_the_runs_seed, in_float32
@@ -47,6 +49,9 @@ class Distillation(Method):
         online: Run the teacher on every view at every step. By default it sees each whole image
             once, which is far cheaper, but suits only views that show most of the image. On
             your own DataModule or loader it always runs online.
+        teacher_backbone_args: More arguments for the constructor of `teacher_backbone`.
+        teacher_network: "student" or "teacher", if `teacher` is a checkpoint with both. By default
+            the one that its method's paper scores.
     """
 
     view_count, fewest_views = None, 1
@@ -61,6 +66,8 @@ class Distillation(Method):
         teacher_size: int | None = None,
         teacher_cache: str | None = None,
         online: bool | None = None,
+        teacher_backbone_args: dict[str, Any] | None = None,
+        teacher_network: Network | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -70,8 +77,10 @@ class Distillation(Method):
         # As text, or the checkpoint would not load as data.
         self.hparams.update(teacher=self.teacher_name)
         self.hparams.update(teacher_cache=teacher_cache and os.fspath(teacher_cache))
-        self.teacher_backbone, self.teacher_size = teacher_backbone, teacher_size
-        self.online = online
+        self.teacher_options = ModelOptions(
+            teacher_backbone, teacher_backbone_args, teacher_network
+        )
+        self.teacher_size, self.online = teacher_size, online
         self.teacher: Teacher | None = None  # only while it trains
         self._taught_by: list[int] | None = None
         self._must_measure = False
@@ -88,7 +97,8 @@ class Distillation(Method):
         if stage != "fit":
             return super().setup(stage)
         with isolate_rng(include_cuda=False):
-            encoder = Encoder.load(self.teacher_name, self.teacher_backbone, self.teacher_size)
+            stored = self.teacher_options.read(self.teacher_name)
+            encoder = Encoder.from_stored(stored, self.teacher_options, self.teacher_size)
         own = self.labels_learnt  # the teacher's features give away the labels that it has learnt
         self.labels_learnt = own._replace(backbone=own.backbone | encoder.trained_on)
         super().setup(stage)
@@ -182,8 +192,8 @@ class Distillation(Method):
         if resumes and checkpoint[KEY]["taught_by"] != self._taught_by:
             raise BadValue(
                 f"cannot resume with {self.teacher_name}: the checkpoint's teacher had other "
-                "weights or another size. To go on with this one, give the checkpoint as "
-                "model.pretrained in a new run"
+                "weights, another size or another model.teacher_network. To go on with this one, "
+                "give the checkpoint as model.pretrained in a new run"
             )
 
     def load_state_dict(

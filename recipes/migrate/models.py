@@ -123,6 +123,12 @@ def _drop_what_shows_images(checkpoint: Checkpoint) -> None:
         }
 
 
+def _add_teachers_uses(checkpoint: Checkpoint) -> None:
+    """Keep the features that a DINO run gave, which were its student's in all but an export."""
+    record = checkpoint["encoder"]
+    record["teacher_for"] = ["export"] if record.pop("prefers_teacher") else []
+
+
 def _mark_incomplete_lists(config: dict[str, Any]) -> None:
     for part in ("backbone", "classifier"):
         old = config["trained_on"][part]
@@ -135,7 +141,7 @@ def _mark_incomplete_lists(config: dict[str, Any]) -> None:
 MIGRATIONS: Migrations = {
     2: [*toolkit.MIGRATIONS[2], _add_batch_seed, _add_working_dir],
     3: [*toolkit.MIGRATIONS[3], _complete_encoder, _add_trained_on, _complete_run, _complete_best],
-    4: [*toolkit.MIGRATIONS[4], _drop_what_shows_images],
+    4: [*toolkit.MIGRATIONS[4], _drop_what_shows_images, _add_teachers_uses],
 }
 
 

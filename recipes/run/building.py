@@ -63,6 +63,7 @@ def build_method(
         )
     if stored and arguments.get("pretrained"):
         changes |= stored.backbone_in_place_of_pretrained(bool(arguments.get("backbone")))
+        changes |= {"network": None} if arguments.get("network") else {}
     with limit_model_size(stored.budget if stored else None):
         model = make(**changes | objects)
     if stored:  # before the data is set up, which then measures nothing

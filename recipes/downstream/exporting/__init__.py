@@ -5,9 +5,11 @@ import torch
 from recipes.downstream.exporting import for_timm, for_transformers
 from recipes.downstream.exporting.contents import export_files
 from recipes.encoder import Encoder, hugging_face
+from recipes.encoder.stem import feature_width
 from recipes.encoder.stored import StoredEncoder
 from recipes.support.outputs import NewFolder
 from recipes.support.summary import printable
+from toolkit.support.devices import moved_to
 
 
 def write_export(
@@ -16,10 +18,19 @@ def write_export(
     """Publish an export once its library has opened it. A user's backbone need not be built."""
     folder, more, advice = str(output.folder), onnx or {}, None
     if isinstance(model, Encoder):
+        if model.classifier:
+            channels = model.inputs.channels
+            model.classifier.check_width(
+                feature_width(model.model, model.image_size, channels=channels)
+            )
         library = (
             for_transformers if model.architecture.library == hugging_face.LIBRARY else for_timm
         )
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            moved_to(model.model, torch.device("cpu")),
+        ):
             advice = library.stage(output, model, more)
         model = model.as_stored(folder)
     if advice is None:

@@ -36,8 +36,10 @@ def stage(output: NewFolder, encoder: Encoder, more: dict[str, bytes]) -> str:
             (written,) = processor.save_pretrained(output.unfinished)
             files[EXPORT_PROCESSOR] = Path(written).read_bytes()
         output.stage(files)
-        _check(output.unfinished, encoder, has_processor)
-    advice = f'transformers opens it as AutoModel.from_pretrained("{output.folder}")'
+        _, own = hugging_face.split_arguments(stored.architecture.args)
+        _check(output.unfinished, own, encoder, has_processor)
+    arguments = ", ".join([f'"{output.folder}"', *(f"{key}={value}" for key, value in own.items())])
+    advice = f"transformers opens it as AutoModel.from_pretrained({arguments})"
     if has_processor:
         return f"{advice}, with AutoImageProcessor"
     return f"{advice}. No image processor suits this model: prepare images as the manual shows"
@@ -60,12 +62,13 @@ def _at_its_size(encoder: Encoder) -> StoredEncoder:
 def _as_published(stored: StoredEncoder) -> Any:
     """Build the model with every weight that AutoModel expects."""
     maker = hugging_face.model_class(stored.architecture.name)
-    config = maker.config_class(**stored.architecture.args)
+    args, own = hugging_face.split_arguments(stored.architecture.args)
+    config = maker.config_class(**args)
     hugging_face.see_every_patch(config)
     if hasattr(config, "pooler_act"):
         config.pooler_act, config.pooler_output_size = "linear", config.hidden_size
     with torch.device("meta"):
-        model = maker(config)
+        model = maker(config, **own)
     pooler = {}
     if hugging_face.has_dense_pooler(model):  # which then passes the class token on
         width = config.hidden_size
@@ -88,9 +91,9 @@ def _processor(encoder: Encoder) -> Any:
     )
 
 
-def _check(folder: Path, encoder: Encoder, has_processor: bool) -> None:
+def _check(folder: Path, own: dict[str, Any], encoder: Encoder, has_processor: bool) -> None:
     transformers, images = hugging_face.library(), noise_for(encoder)
-    model, report = transformers.AutoModel.from_pretrained(folder, output_loading_info=True)
+    model, report = transformers.AutoModel.from_pretrained(folder, output_loading_info=True, **own)
     if report["missing_keys"]:
         raise _not_written(f"finds no {min(report['missing_keys'])}")
     if hugging_face.has_dense_pooler(model):

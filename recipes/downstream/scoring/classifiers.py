@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,12 +17,12 @@ from recipes.data.splits.groups import group_numbers, keys_of
 from recipes.encoder import Classifier
 from recipes.features.extractor import Extractor
 from recipes.features.logistic import Fitted, Guesses, class_weights, fit_logistic, folds
-from recipes.features.scores import scores
+from recipes.features.scores import places, scores
 from recipes.features.sharing import features_in_memory
 from recipes.support.progress import slow_progress
 from recipes.support.trained_on import TrainedOn
 from toolkit.errors import BadValue
-from toolkit.support.neighbours import vote
+from toolkit.support.neighbours import tallies
 
 _WORDNET_ID = re.compile(r"n\d{8}")
 
@@ -69,30 +69,39 @@ class Answers:
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> "Answers":
-        guesses = Guesses(*map(torch.cat, zip(*(part.guesses for part in parts), strict=True)))
+        guesses = Guesses.joined([part.guesses for part in parts])
         return cls([images for part in parts for images in part.sets], guesses, parts[0].classes)
 
 
-Classify = Callable[[Features, Features], Answers]  # from the images to fit on, and those to score
+Given = TypeVar("Given")
+Classify = Callable[[Features, Features], Given]  # from the images to fit on, and those to score
 
 
 @dataclass(frozen=True)
 class Classifiers:
     classes: Sequence[str]
-    k: int
+    ks: Sequence[int]
     temperature: float
     balanced: bool
 
     def scores(self, kind: str, answers: Answers) -> dict[str, Any]:
-        return scores(kind, answers.guesses.guess, answers.labels, answers.groups, self.classes)
+        figures = scores(kind, answers.guesses.guess, answers.labels, answers.groups, self.classes)
+        return figures | {f"{kind}_top5": (answers.guesses.place < 5).double().mean().item()}
 
-    def knn(self, train: Features, val: Features) -> Answers:
-        """The answers of kNN, which has no probabilities."""
-        weights = class_weights(train.labels, len(self.classes)) if self.balanced else None
-        bank = normalize(train.values)
-        guess = vote(val.values, bank, train.labels, self.k, self.temperature, weights).cpu()
-        unknown = torch.full([len(guess)], torch.nan)
-        return Answers([val.images], Guesses(guess, unknown, unknown), self.classes)
+    def knn(self, train: Features, val: Features) -> list[Answers]:
+        """The answers of kNN at each k. It has no probabilities."""
+        count, bank = len(self.classes), normalize(train.values)
+        weights = class_weights(train.labels, count) if self.balanced else 1
+        is_absent = train.labels.bincount(minlength=count) == 0
+        parts: list[list[Guesses]] = [[] for _ in self.ks]
+        labels = val.labels
+        for chunk in tallies(val.values, bank, train.labels, self.ks, self.temperature, count):
+            own, labels = labels.tensor_split([len(chunk[0])])
+            unknown = torch.full([len(own)], torch.nan)
+            for part, tally in zip(parts, chunk, strict=True):
+                tally = (tally * weights).masked_fill(is_absent, -1)
+                part.append(Guesses(tally.argmax(dim=1), unknown, unknown, places(tally, own)))
+        return [Answers([val.images], Guesses.joined(part), self.classes) for part in parts]
 
     def fit(self, train: Features) -> Fitted:
         classifier, penalty = fit_logistic(
@@ -106,7 +115,7 @@ class Classifiers:
         trained_on = TrainedOn(keys_of("digests", [train.images]))
         return Fitted(replace(classifier, trained_on=trained_on), penalty)
 
-    def regression(self, penalty: float) -> Classify:
+    def regression(self, penalty: float) -> Classify[Answers]:
         """A function that fits a regression with this penalty to each set that it is given."""
         progress = slow_progress("Cross-validating")
 
@@ -140,7 +149,9 @@ def fold_masks(images: Images, trains: Mask | None = None) -> list[tuple[Mask, M
     return [(rest, scored) for rest, scored in masks if scored.any()]
 
 
-def out_of_fold(classify: Classify, train: Features, trains: Mask | None = None) -> list[Answers]:
+def out_of_fold(
+    classify: Classify[Given], train: Features, trains: Mask | None = None
+) -> list[Given]:
     """The answers for each fold, from a classifier that has seen only the other folds."""
     return [classify(*map(train.take, masks)) for masks in fold_masks(train.images, trains)]
 

@@ -20,6 +20,7 @@ from recipes.downstream.scoring.classifiers import (
     known_classes,
     out_of_fold,
 )
+from recipes.downstream.scoring.table import knn_kinds
 from recipes.encoder import Classifier, Encoder
 from recipes.encoder.stored import StoredEncoder
 from recipes.features.extractor import Extractor
@@ -56,8 +57,8 @@ class Comparison:
     def __init__(
         self,
         splitter: Splitter,
-        models: Sequence[StoredEncoder],
-        k: int,
+        models: Sequence[StoredEncoder | Encoder],
+        ks: Sequence[int],
         temperature: float,
         balanced: bool,
         ranks: Ranks = None,
@@ -67,7 +68,7 @@ class Comparison:
         self.splits = splits = splitter.for_evaluation(self._trained_on, ranks)
         labelled = splits.changed(Images.labelled)
         self.train, self.val = labelled.train, labelled.val
-        self.classifiers = Classifiers(splits.classes, k, temperature, balanced)
+        self.classifiers = Classifiers(splits.classes, ks, temperature, balanced)
         self._scored = self.val  # by kNN and the regression
         if splits.unsplit and not splitter.options.holdout:
             self._plan_folds()
@@ -124,38 +125,50 @@ class Comparison:
         train = Features.of(extractor, self.train, "training")
         return [train, Features.of(extractor, self.val, "validation")] if self.val else [train]
 
-    def score(
-        self, name: str, model: StoredEncoder, encoder: Encoder, sides: Sequence[Features]
-    ) -> Scored:
+    def score(self, name: str, encoder: Encoder, sides: Sequence[Features]) -> Scored:
         classifiers, head, train = self.classifiers, encoder.classifier, sides[0]
         counts = train.labels.bincount(minlength=len(classifiers.classes)).tolist()
-        result: Result = {"model": name, "image_size": encoder.image_size}
-        result["trained_on_known_images"] = model.is_ours and model.trained_on.is_complete
+        result: Result = {
+            "model": name,
+            "network": encoder.network,
+            "image_size": encoder.image_size,
+        }
+        result["trained_on_known_images"] = encoder.is_ours and encoder.trained_on.is_complete
         result |= {"training_images": sum(counts), "validation_images": 0, "folds": 0}
         result["training_counts"] = dict(zip(classifiers.classes, counts, strict=True))
         answers = self._own_answers(head, sides, result) if head else {}
         fitted = classifiers.fit(train) if self._scored else None
-        if fitted and self.val:
-            answers["knn"] = classifiers.knn(*sides)
-            answers["linear"] = classifiers.answers(fitted.classifier, sides[1:])
-        elif fitted:
-            linear = classifiers.regression(fitted.penalty)
-            is_seen = have_digests(self._trained_on.digests, train.images)
-            for kind, answer in (("knn", classifiers.knn), ("linear", linear)):
-                if not (folds := out_of_fold(answer, train, is_seen)):
-                    raise self._nothing_to_score()
-                answers[kind], result["folds"] = Answers.joined(folds), len(folds)
-        if not answers:
-            raise self._nothing_to_score()
         if fitted:
-            result["validation_images"] = len(answers["linear"].labels)
-            result["linear_penalty"] = fitted.penalty
+            result |= {"k": list(classifiers.ks), "linear_penalty": fitted.penalty}
+            new, result["folds"] = self._new_answers(fitted, sides)
+            result["validation_images"] = len(new["linear"].labels)
             images = counted(len(train.images), "training image")
             source = "the other folds" if result["folds"] else images
-            result |= {"knn_fitted_on": source, "linear_fitted_on": source}
+            result |= {f"{kind}_fitted_on": source for kind in new}
+            answers |= new
+        if not answers:
+            raise self._nothing_to_score()
         for kind, own in answers.items():
             result |= classifiers.scores(kind, own) | self._distinct_scores(kind, own)
         return Scored(result, classifiers, train, fitted, answers)
+
+    def _new_answers(
+        self, fitted: Fitted, sides: Sequence[Features]
+    ) -> tuple[dict[str, Answers], int]:
+        """The answers of kNN and of the regression, and the number of folds if there are any."""
+        classifiers, train = self.classifiers, sides[0]
+        if self.val:
+            by_k, folds = classifiers.knn(*sides), []
+            linear = classifiers.answers(fitted.classifier, sides[1:])
+        else:
+            is_seen = have_digests(self._trained_on.digests, train.images)
+            if not (folds := out_of_fold(classifiers.knn, train, is_seen)):
+                raise self._nothing_to_score()
+            by_k = [Answers.joined(parts) for parts in zip(*folds, strict=True)]
+            regression = classifiers.regression(fitted.penalty)
+            linear = Answers.joined(out_of_fold(regression, train, is_seen))
+        answers = {"knn": by_k[0]} | dict(zip(knn_kinds(classifiers.ks), by_k, strict=True))
+        return answers | {"linear": linear}, len(folds)
 
     def _own_answers(
         self, head: Classifier, sides: Sequence[Features], result: Result

@@ -9,18 +9,18 @@ from torch import nn
 from recipes.data.images import Images
 from recipes.distributed import barrier_without_timeout
 from recipes.downstream.scoring.comparison import Comparison, Result
+from recipes.downstream.scoring.models import NamedModel
 from recipes.downstream.scoring.report import Report
 from recipes.encoder import Encoder
-from recipes.encoder.stored import StoredEncoder
 from recipes.features.extractor import Extractor
 from recipes.features.precision import float32_products
 from recipes.support.summary import format_summary
 
 
 def score_each(
-    models: Sequence[tuple[str, StoredEncoder]],
+    models: Sequence[NamedModel],
     comparison: Comparison,
-    extractor_for: Callable[[StoredEncoder, Images], Extractor],
+    extractor_for: Callable[[NamedModel, Images], Extractor],
     backbone: nn.Module | str | None,
     page: Report | None,
     saves: bool,
@@ -31,8 +31,8 @@ def score_each(
     """
     results: list[Result] = []
     best, most = None, -1.0
-    for number, (name, stored) in enumerate(models):
-        extractor = extractor_for(stored, comparison.train)
+    for number, model in enumerate(models):
+        name, extractor = model.name, extractor_for(model, comparison.train)
         encoder, rows = extractor.encoder, extractor.describe(comparison.train)
         machine = {} if number else {"Machine": rows["Machine"]}
         print(format_summary(machine | {"Input": f"{name}: {rows['Input']}"}))
@@ -40,7 +40,7 @@ def score_each(
         with barrier_without_timeout(extractor.rank.fabric), float32_products():
             if not extractor.rank.is_first:
                 continue
-            scored = comparison.score(name, stored, encoder, sides)
+            scored = comparison.score(name, encoder, sides)
             merit = comparison.merit(scored) if saves and len(models) > 1 else 0.0
             if page:  # about the classifier that the user will have
                 is_finished = encoder.classifier and not (saves or encoder.classifier.is_probe)

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from recipes.data.images import Images
 from recipes.data.sources import open_source
 from recipes.data.splitter import Splitter
@@ -18,17 +16,17 @@ from recipes.downstream.devices import downloading_once
 from recipes.downstream.exporting import write_export
 from recipes.downstream.scoring.comparison import Comparison
 from recipes.downstream.scoring.each_model import score_each
+from recipes.downstream.scoring.models import NamedModel, opened
 from recipes.downstream.scoring.report import Report
-from recipes.downstream.scoring.table import print_table
-from recipes.encoder import Encoder, read_with_backbone
-from recipes.encoder.stored import StoredEncoder
+from recipes.downstream.scoring.table import table
+from recipes.encoder.options import ModelOptions
 from recipes.features.extractor import Extractor
 from recipes.features.scores import describe_counts
 from recipes.process.hardware import Rank
 from recipes.support.data_options import DataOptions
 from recipes.support.outputs import claim_export, claim_file, claim_report
 from recipes.support.paths import REPORT_PAGE, describe
-from recipes.support.summary import format_summary, printable
+from recipes.support.summary import format_summary, format_table, printable
 
 
 @dataclass(frozen=True)
@@ -44,9 +42,9 @@ class Evaluation:
     save: str | Path | None
     report: str | Path | None
     balanced: bool
-    k: int
+    ks: list[int]
     temperature: float
-    backbone: nn.Module | str | None
+    opening: ModelOptions
     precision: str
 
     def run(self, rank: Rank) -> Any:
@@ -56,20 +54,20 @@ class Evaluation:
             claim_file(self.json) if self.json and writes else nullcontext() as json_file,
             claim_export(self.save) if self.save and writes else nullcontext() as export,
             claim_report(self.report) if self.report and writes else nullcontext() as report_folder,
+            opened(self.models, self.opening, self.options.image_size) as models,
         ):
-            stored = [(str(name), read_with_backbone(name, self.backbone)) for name in self.models]
-            comparison = self._comparison([one for _, one in stored], rank)
+            comparison = self._comparison(models, rank)
             splits = replace(comparison.splits, train=comparison.train)  # only those with a label
             summary = {"Images": f"{describe(self.root)}: {splits}"}
             print(format_summary(summary | {"Classes": describe_counts(comparison.class_counts())}))
             page = Report(summary["Images"], splits) if report_folder else None
             extractor_for = partial(self._extractor, rank)
             results, best = score_each(
-                stored, comparison, extractor_for, self.backbone, page, bool(export)
+                models, comparison, extractor_for, self.opening.backbone, page, bool(export)
             )
 
             def finish() -> Any:
-                print_table(results)
+                print(format_table(table(results)))
                 outcome = results[0] if self.is_one else results
                 # One within the other, so that a full disk leaves no figures without their model.
                 with json_file.writing() if json_file else io.BytesIO() as file:
@@ -87,16 +85,16 @@ class Evaluation:
 
             return on_rank_zero(rank.fabric, finish)
 
-    def _comparison(self, models: list[StoredEncoder], rank: Rank) -> Comparison:
+    def _comparison(self, models: list[NamedModel], rank: Rank) -> Comparison:
         with downloading_once(self.root, rank):
             parts = open_source(self.root, self.options)
         splitter = Splitter(parts, describe(self.options.labels or self.root), self.options)
-        settings = self.k, self.temperature, self.balanced
-        comparison = Comparison(splitter, models, *settings, rank.fabric)
+        settings = self.ks, self.temperature, self.balanced
+        comparison = Comparison(splitter, [one.model for one in models], *settings, rank.fabric)
         if self.save:
             comparison.check_can_save(len(models))
         return comparison
 
-    def _extractor(self, rank: Rank, model: StoredEncoder, like: Images) -> Extractor:
-        encoder = Encoder.from_stored(model, self.backbone, self.options.image_size)
+    def _extractor(self, rank: Rank, model: NamedModel, like: Images) -> Extractor:
+        encoder = model.encoder(self.opening, self.options.image_size)
         return Extractor.for_fitting(encoder, like, self.options, rank, self.precision)

@@ -1,5 +1,6 @@
 """The models that transformers has saved."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,6 +40,8 @@ def from_transformers(name: str) -> StoredEncoder:
         image, classifier = noise(size, inputs), None
         logits = None if backbone is model else model(image).logits
         hugging_face.as_backbone(backbone)
+        own = hugging_face.own_arguments(backbone)
+        architecture = replace(architecture, args=architecture.args | own)
         if logits is not None:
             *_, head = model.modules()
             found = head, _labels(config), backbone(image), logits

@@ -12,9 +12,17 @@ from torch import nn
 from recipes.data import ImageData
 from recipes.data.own import OwnData
 from recipes.data.plan import DataNeeds, Plan
+from recipes.encoder import Classifier, Encoder
 from recipes.encoder.starting import Start
 from recipes.encoder.stem import change_channels, feature_width
-from recipes.encoder.stored import KEY, check_fit, prepare_checkpoint, reading
+from recipes.encoder.stored import (
+    KEY,
+    Network,
+    check_fit,
+    chosen_network,
+    prepare_checkpoint,
+    reading,
+)
 from recipes.methods.base.accuracies import Accuracies
 from recipes.methods.base.labels_learnt import LabelsLearnt
 from recipes.methods.base.layout import obstacle_to_channels_last
@@ -35,7 +43,7 @@ class EncoderModule(OptimizerMixin, LightningModule):
     # A supervised method trains `classifier` through its own loss; for the others it is the probe.
     supervised: ClassVar[bool] = False
     skips_unlabelled: ClassVar[bool] = False  # for a loss to which unlabelled images add nothing
-    prefers_teacher: ClassVar[bool] = False  # `export` then takes the EMA, as the paper scores that
+    prefers_teacher: ClassVar[bool] = False  # the default `network`, if the paper scores that
     freeze_batch_norm: bool | None = None
     normalisation: tuple[Numbers, Numbers] | None = None  # the mean and std that the user has given
     given_eval_crop: float | None = None
@@ -170,7 +178,23 @@ class EncoderModule(OptimizerMixin, LightningModule):
             self.classifier = self.make_classifier(len(classes))
             self.accuracies = Accuracies(len(classes))
 
+    def as_encoder(self, network: Network | None = None) -> Encoder:
+        """The backbone itself, or its teacher, with what `Encoder.load` gives for a checkpoint."""
+        teacher, name = dict(self.named_modules()).get("teacher.0"), f"this {type(self).__name__}"
+        network = chosen_network(network, teacher is not None, self.prefers_teacher, name)
+        model, classifier = teacher, None
+        if model is None or network == "student":
+            model = self.backbone
+            classifier = Classifier.of_method(self.state_dict(), self._about_the_classifier())
+        settings = self.image_size, self.eval_crop, model, self.inputs, classifier
+        trained_on = self.labels_learnt.backbone
+        return Encoder(self.architecture, *settings, trained_on, network, is_ours=True)
+
     # Checkpoints
+
+    def _about_the_classifier(self) -> dict[str, Any]:
+        trained_on = self.labels_learnt.as_stored()
+        return {"classes": self.classes, "supervised": self.supervised, "trained_on": trained_on}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[KEY] = {
@@ -178,17 +202,16 @@ class EncoderModule(OptimizerMixin, LightningModule):
             "architecture": without_secrets(asdict(self.architecture), marks=False),
             "image_size": self.image_size,
             "eval_crop": self.eval_crop,
-            "classes": self.classes,
-            "supervised": self.supervised,
-            "prefers_teacher": self.prefers_teacher,
+            **self._about_the_classifier(),
+            "teacher_for": ["features", "export"] if self.prefers_teacher else [],
             "freeze_batch_norm": self.freeze_batch_norm,
-            "trained_on": self.labels_learnt.as_stored(),
             **self.inputs.as_stored(),
         }
         key = self.CHECKPOINT_HYPER_PARAMS_KEY
         if self.pretrained:  # loading this checkpoint must not need the one that it started from
             own = self.architecture.as_settings() | {"image_size": self.image_size}
             checkpoint[key].update(own)
+            checkpoint[key].pop("network", None)
         checkpoint[key] = without_secrets(dict(checkpoint[key]), marks=False)
 
     def restore(self, record: Mapping[str, Any], name: str, resumes: bool) -> None:

@@ -19,6 +19,7 @@ from recipes.data.own import OwnData, views_and_labels, without_repeats
 from recipes.data.plan import ImagePlan
 from recipes.distributed import among
 from recipes.encoder.starting import starting_backbone
+from recipes.encoder.stored import Network
 from recipes.methods.base import classifier
 from recipes.methods.base.clipping import clip_each_
 from recipes.methods.base.compiling import Compiler, Mode
@@ -67,6 +68,8 @@ class Method(EncoderModule):
             pixels' range. The checkpoint records it and the next two for `embed` and `export`.
         std: The standard deviation that goes with `mean`.
         eval_crop: The central fraction of the shorter side that your validation looks at.
+        network: "student" or "teacher", if `pretrained` is a checkpoint with both. By default the
+            one that its method's paper scores.
     """
 
     view_count: ClassVar[int | None] = 2  # None for `fewest_views` or more
@@ -96,6 +99,7 @@ class Method(EncoderModule):
         mean: float | list[float] | None = None,
         std: float | list[float] | None = None,
         eval_crop: float | None = None,
+        network: Network | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(
@@ -121,7 +125,7 @@ class Method(EncoderModule):
         self.run_settings: dict[str, Any] | None = None  # for the loggers, in place of `hparams`
         self.register_buffer("class_weights", None, persistent=False)
         shape = image_size, small_stem, patch_size, backbone_args
-        start = starting_backbone(backbone, pretrained, *shape)
+        start = starting_backbone(backbone, pretrained, *shape, network)
         self.start_from(start, bool(pretrained), channels_last)
 
     # What a subclass may define

@@ -16,7 +16,7 @@ from recipes.downstream.scoring.classifiers import Answers
 from recipes.downstream.scoring.comparison import Scored
 from recipes.downstream.scoring.report import tables
 from recipes.downstream.scoring.report.tables import ClassRow, Confusion, Copy, Coverage, Mistake
-from recipes.downstream.scoring.table import CLASSIFIERS, HEADINGS, table_rows
+from recipes.downstream.scoring.table import CLASSIFIERS, classifiers_in, table
 from recipes.support.csv_text import write_csv
 from recipes.support.data_urls import image_url
 from recipes.support.inputs import Inputs
@@ -28,6 +28,7 @@ _MARKED_THRESHOLDS = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _IN_THEIR_OWN_ORDER, _MAX_IN_THE_MATRIX = 30, 500  # classes
 _SCORES = ["images", "top1", "balanced", "majority"]
 _FURTHER = ["distinct_images", "distinct_top1", "fitted_on", "trained_on_known_images"]
+_FURTHER += ["top5", "network"]
 _ROW_TYPES: dict[str, Any] = {"classes": ClassRow, "confusion": Confusion, "coverage": Coverage}
 _ROW_TYPES |= {"mistakes": Mistake, "doubted": Mistake}
 
@@ -97,8 +98,8 @@ class Report:
 
     def _score_rows(self) -> Iterator[list[Any]]:
         for result in self._results:
-            for kind in (kind for kind in CLASSIFIERS if f"{kind}_top1" in result):
-                lead = result["model"], result["image_size"], CLASSIFIERS[kind]
+            for kind, classified_by in classifiers_in(result).items():
+                lead = result["model"], result["image_size"], classified_by
                 figures = (result[f"{kind}_{name}"] for name in _SCORES)
                 further = (result.get(f"{kind}_{name}", result.get(name)) for name in _FURTHER)
                 yield [*lead, *figures, *result[f"{kind}_interval"], *further]
@@ -108,10 +109,11 @@ class Report:
         environment.filters |= {"text": printable, "percent": _percent, "counted": counted}
         environment.filters["picture"] = _picture
         source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+        headings, *scores = table(self._results)
         return environment.from_string(source).render(
             summary=self.summary,
-            headings=HEADINGS,
-            scores=table_rows(self._results),
+            headings=headings,
+            scores=scores,
             sections=self._sections,
             copies=copies,
             own_order=_IN_THEIR_OWN_ORDER,
