@@ -20,6 +20,7 @@ PAGE = Path(__file__).with_name("reference.md")
 MODULES: dict[str, list[str] | None] = {
     "recipes.cli": ["RecipeCLI"],
     "recipes.fit": ["fit", "Run"],
+    "recipes.compare": ["compare"],
     "recipes.evaluate": ["evaluate"],
     "recipes.predict": ["predict"],
     "recipes.embed": ["embed"],

@@ -6,7 +6,9 @@ import runpy
 import shlex
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
+from statistics import mean
 
 import pytest
 import timm
@@ -15,8 +17,12 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, TensorDataset
 
 from recipes.cli import main
+from recipes.encoder import Encoder
+from recipes.evaluate import evaluate
+from recipes.fit import fit
+from recipes.run.metrics import read_metrics
 from tests.documents import examples, run_examples, versions
-from tests.images import COLOURS, run, runner_for, tiny, write_classes, write_splits
+from tests.images import COLOURS, run, runner_for, tiny, write_classes, write_clothes, write_splits
 from tests.modules import Record, trainer
 from tests.processes import ROOT
 
@@ -168,6 +174,33 @@ def test_the_example_module_learns():
 
 def test_the_example_loop_learns():
     assert runpy.run_path(str(ROOT / "examples/plain_loop.py"))["loss"] < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_report")
+def test_the_example_patch_network_learns_as_a_class_path_and_as_a_module(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example, small = import_module("patch_network"), {"filters": 32, "mixed": 16, "wide": 256}
+    write_clothes("d/train", 640)
+    write_clothes("d/val", 200, first=640)
+    data = {"root": "d", "global_batch_size": 32}
+    torch.manual_seed(0)
+    module = example.PatchNetwork(**small)
+    named, given = (
+        fit(example.CONFIG, model=model, data=data, trainer={"log_every_n_steps": 1})
+        for model in ({"backbone_args": small}, {"backbone": module})
+    )
+    for done in (named, given):
+        _, losses = read_metrics([(done.folder, None)])["train/loss"]
+        assert mean(losses[-5:]) < 0.6 * mean(losses[:5]) and done.metrics["val/knn_top1"] > 0.6
+    assert module.codes.bias.any() and not torch.equal(module.white, torch.eye(64))
+    for model, done in ((named.checkpoint, named), (module, given)):
+        scores = evaluate(model, "d", image_size=32, eval_crop=1)
+        assert scores["knn_top1"] == pytest.approx(done.metrics["val/knn_top1"], abs=0.03)
+    longer = fit(ckpt_path=named.checkpoint, trainer={"max_steps": 41, "max_epochs": 3})
+    before, after = (Encoder.load(one.checkpoint).model for one in (named, longer))
+    assert torch.equal(before.codes.filters, after.codes.filters)
+    assert not torch.equal(before.wide.weight, after.wide.weight)
 
 
 @pytest.mark.slow

@@ -97,7 +97,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     command = given.pop("command")
     if command == "configs":
         return print_configs()
-    if command != "doctor":
+    if command not in ("compare", "doctor"):
         _check(given)
     keep_freed_memory(of_all_threads=True)
     with _quick_imports():

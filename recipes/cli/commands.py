@@ -72,6 +72,11 @@ def parser() -> argparse.ArgumentParser:
     command("test", help="score a run's classifier on its test images, with the options of fit")
     command("configs", help="list the packaged configs")
 
+    add = command("compare", help="show runs side by side: their settings and scores").add_argument
+    add("runs", metavar="RUN", nargs="+", help="a run's folder, or a folder that holds some")
+    add("--csv", metavar="FILE", help="write the table, with all the validation metrics")
+    add("--html", metavar="FILE", help="write a page with the curves against steps and minutes")
+
     evaluate = command("evaluate", help="score models on labelled images, and fit a classifier")
     add = evaluate.add_argument
     add("models", metavar="MODEL", nargs="+", help=_MODEL)

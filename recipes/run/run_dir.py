@@ -18,6 +18,7 @@ from toolkit.errors import BadValue, ExistingFile, FolderInUse
 from toolkit.support.files import write_atomically
 
 _FINISHED = ".finished"
+_EARLIER = ".earlier"  # the folders that a run continues, as its checkpoint lists them too
 _UNSAVED = ".unsaved"  # from a run's start until it has a checkpoint, so that it may start again
 _LIMITS = ("max_epochs", "max_steps", "max_time")
 # Only another run would differ in these.
@@ -109,6 +110,19 @@ def mark_finished(folder: Path, settings: dict[str, Any], metrics: dict[str, flo
 def final_metrics(folder: Path) -> dict[str, float] | None:
     lines = (folder / _FINISHED).read_bytes().splitlines() if has_finished(folder) else []
     return json.loads(lines[1]) if lines[1:] else None
+
+
+def note_earlier_folders(folder: Path, earlier: list[tuple[str, int]]) -> None:
+    """Note each folder that a run continues, and the step at which it left that one."""
+    if earlier:
+        relative = [(os.path.relpath(one, folder.resolve()), end) for one, end in earlier]
+        write_atomically(folder / _EARLIER, json.dumps(relative).encode())
+
+
+def earlier_folders(folder: Path) -> list[tuple[str, int]]:
+    file = folder / _EARLIER
+    earlier = json.loads(file.read_bytes()) if file.is_file() else []
+    return [(str(folder / one), end) for one, end in earlier]
 
 
 def mark_unfinished(folder: Path) -> None:

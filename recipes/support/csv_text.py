@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 def write_csv(file: BinaryIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write a CSV, with six decimals for floats."""
     text = codecs.getwriter("utf-8")(file, "backslashreplace")
-    csv.writer(text).writerow(header)
+    csv.writer(text).writerow(map(as_text, header))
     # Quoted, so that a spreadsheet that splits at semicolons leaves the names whole too.
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
 

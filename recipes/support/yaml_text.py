@@ -14,6 +14,7 @@ from toolkit.migrate import FORMAT
 
 HEADER_START = "# layerwise format "  # of a config that `fit` writes
 HEADER = f"{HEADER_START}{FORMAT}\n"
+OBJECTS = "# Given as objects in Python: "  # starts the last line of such a config, if any were
 
 
 def read_text(path: Path | str) -> str:
@@ -35,6 +36,12 @@ def read_config(path: Path) -> dict[str, Any]:
 def config_text(settings: dict[str, Any]) -> str:
     """A run's settings as `config.yaml` holds them."""
     return HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def objects_in(text: str) -> list[str]:
+    """The keys of the settings that a run's config could not hold."""
+    _, found, keys = text.rpartition(f"\n{OBJECTS}")
+    return keys.strip().split(", ") if found else []
 
 
 def parse_config(text: str, source: str) -> dict[str, Any]:

@@ -26,7 +26,9 @@ def multi_crop_nt_xent(views, temperature):
     terms = []
     for image, (one, other) in product(range(views.shape[1]), permutations(views, 2)):
         negatives = np.delete(views, image, axis=1).reshape(-1, views.shape[2])
-        scores = [np.exp(cosine(one[image], row) / temperature) for row in (other[image], *negatives)]
+        scores = [
+            np.exp(cosine(one[image], row) / temperature) for row in (other[image], *negatives)
+        ]
         terms.append(-np.log(scores[0] / sum(scores)))
     return np.mean(terms)
 

@@ -90,8 +90,8 @@ def unit(rows):
 
 def simclr(net, step, *, temperature, **_):
     features = [net.backbone(view) for view in step.views]
-    first, second = (net.mlp(rows, "projector", 2) for rows in features)
-    return losses.nt_xent(first, second, temperature), features[0]
+    embeddings = np.stack([net.mlp(rows, "projector", 2) for rows in features])
+    return losses.multi_crop_nt_xent(embeddings, temperature), features[0]
 
 
 def lejepa(net, step, *, sigreg_weight, **_):

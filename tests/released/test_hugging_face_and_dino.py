@@ -47,9 +47,9 @@ def test_exporting_again_gives_the_published_names(sample):
     torch.testing.assert_close(features("again"), features(sample / "export"))
 
 
-@pytest.mark.parametrize(("teacher", "prefix"), [(None, "teacher.0."), (False, "backbone.")])
-def test_dino_exports_its_teacher(sample, teacher, prefix):
-    export(sample / "dino.ckpt", "model", teacher=teacher)
+@pytest.mark.parametrize(("network", "prefix"), [(None, "teacher.0."), ("student", "backbone.")])
+def test_dino_exports_its_teacher(sample, network, prefix):
+    export(sample / "dino.ckpt", "model", network=network)
     weights = torch.load(sample / "dino.ckpt", weights_only=True)["state_dict"]
     assert not torch.equal(weights["teacher.0.cls_token"], weights["backbone.cls_token"])
     for key, weight in load_file("model/model.safetensors").items():

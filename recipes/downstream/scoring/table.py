@@ -20,7 +20,7 @@ def knn_kinds(ks: Sequence[int]) -> list[str]:
 def classifiers_in(result: Mapping[str, Any]) -> dict[str, str]:
     """The start of the keys, and the name, of each classifier that a result scores."""
     names = {"classifier": CLASSIFIERS["classifier"]}
-    ks = result.get("k", [])
+    ks = result.get("k", [])  # none if only its own classifier is scored
     for kind, k in zip(knn_kinds(ks), ks, strict=True):
         names[kind] = CLASSIFIERS.get(kind, f"kNN, k = {k}")
     names["linear"] = CLASSIFIERS["linear"]

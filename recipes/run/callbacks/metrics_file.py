@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
-from recipes.run.report.metrics import read_rows
+from recipes.run.metrics import FILE, read_rows
 from toolkit.support.files import write_atomically
 
 _FLUSH_STEPS = 100
@@ -24,7 +24,7 @@ class MetricsFile(CSVLogger):
 
     def __init__(self, folder: Path, first_step: int) -> None:
         super().__init__(folder.parent, name="", version=folder.name)
-        self.path, self.first_step = folder / "metrics.csv", first_step
+        self.path, self.first_step = folder / FILE, first_step
         self.latest: dict[str, Any] = {}
         self._rows: list[dict[str, Any]] = []
         self._columns: list[str] = []

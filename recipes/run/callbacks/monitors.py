@@ -126,10 +126,10 @@ class FinalValidation(Callback):
 
 
 class Throughput(Callback):
-    """Logs `perf/images_per_second` over all processes, and `perf/data_wait`.
+    """Logs `perf/images_per_second` over all processes, `perf/seconds` and `perf/data_wait`.
 
-    The latter is the fraction of time that the training process spends waiting for batches and
-    augmenting them. Validation and saving count in neither.
+    The seconds are those since it last logged. `data_wait` is the fraction of them that the
+    training process spends on batches and their augmentation. Validation and saving count in none.
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -162,6 +162,7 @@ class Throughput(Callback):
             seconds = self._computing + self._waited
             metrics = {
                 "perf/images_per_second": self._images / seconds,
+                "perf/seconds": seconds,
                 "perf/data_wait": self._waited / seconds,
             }
             for logger in trainer.loggers:

@@ -29,7 +29,7 @@ from recipes.run.report import read_metrics, write_report
 from recipes.support.paths import CHECKPOINT, CONFIG
 from recipes.support.secrets import without_secrets
 from recipes.support.summary import format_summary, printable
-from recipes.support.yaml_text import config_text, parse_config
+from recipes.support.yaml_text import OBJECTS, config_text, parse_config
 from toolkit.callbacks import NoiseScaleMonitor, SpikeGuard
 from toolkit.errors import MissingFile
 from toolkit.support.files import write_atomically
@@ -112,9 +112,10 @@ class RunRecord(Callback):
         if trainer.is_global_zero and not (self._is_open or trainer.fast_dev_run):  # type: ignore[attr-defined]
             self.folder.mkdir(parents=True, exist_ok=True)
             run_dir.mark_unfinished(self.folder)
+            run_dir.note_earlier_folders(self.folder, self.state.earlier)
             text, objects = self._config, ", ".join(self.state.objects)
             if objects:
-                text += f"# Given as objects in Python: {objects}\n"
+                text += f"{OBJECTS}{objects}\n"
             write_atomically(self.folder / CONFIG, text.encode(), private=True)
             self._is_open = self._owes_report = True
 

@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 
 from recipes.data import ImageData
+from recipes.run.metrics import Metrics, read_metrics
 from recipes.run.report import pictures, plots
-from recipes.run.report.metrics import Metrics, read_metrics
 from toolkit.support.files import write_atomically
 
 __all__ = ["read_metrics", "write_report"]

@@ -14,7 +14,7 @@ from recipes.data import ImageData
 from recipes.data.images import Images
 from recipes.data.loaders.centre_crops import CentreCropReader
 from recipes.data.loaders.transform_views import TransformView
-from recipes.support.data_urls import image_url
+from recipes.support.image_urls import image_url
 from recipes.support.inputs import Inputs
 from toolkit.support.modes import evaluating
 

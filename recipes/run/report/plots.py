@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from recipes.run.report.metrics import Metrics
+from recipes.run.metrics import Metrics
 from recipes.support.data_urls import png_url
 
 # A panel's title, and how the names of its metrics start.

@@ -13,7 +13,7 @@ from sklearn.metrics import balanced_accuracy_score, log_loss, recall_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from recipes.cli import main
-from recipes.downstream.scoring.table import print_table
+from recipes.downstream.scoring.table import table
 from recipes.embed import embed
 from recipes.encoder import Encoder
 from recipes.evaluate import evaluate
@@ -211,10 +211,10 @@ def test_what_cannot_work_is_an_error_before_any_work(images):
         evaluate("nothing", images, eval_crop=0)
 
 
-def test_the_table_escapes_only_what_cannot_be_printed(capsys):
+def test_the_table_escapes_only_what_cannot_be_printed():
     labels = torch.tensor([0, 1])
     result = scores("knn", labels, labels, np.arange(2), ["crème\xa0brûlée", "\x1b[2Jtwo\nlines"])
     result |= {"trained_on_known_images": True, "knn_fitted_on": "2 training images"}
-    print_table([{"model": "one", "image_size": 8} | result])
-    _, row = capsys.readouterr().out.splitlines()
-    assert row.endswith(r"crème\xa0brûlée 100%, \x1b[2Jtwo\nlines 100%")
+    result |= {"k": [20], "knn_top5": 1.0, "training_counts": result["knn_counts"]}
+    _, row = table([{"model": "one", "network": None, "image_size": 8} | result])
+    assert row[-1] == r"crème\xa0brûlée 100%, \x1b[2Jtwo\nlines 100%"

@@ -176,22 +176,12 @@ def test_the_classifier_may_be_left_out():
 @pytest.mark.parametrize("teacher", [False, True])
 def test_the_teacher_or_the_student(teacher, capsys):
     source = RELEASED.parent / "mocov3/last.ckpt"
-    main(["export", str(source), "model", *["--teacher"] * teacher])
+    main(["export", str(source), "model", *["--network=teacher"] * teacher])
     assert f"It is the {'teacher' if teacher else 'student'}" in capsys.readouterr().out
     weights, exported = torch.load(source, weights_only=True)["state_dict"], Encoder.load("model")
     for prefix, is_it in (("teacher.0.", teacher), ("backbone.", not teacher)):
         pairs = exported.model.state_dict().items()
         assert all(torch.equal(weights[prefix + key], value) for key, value in pairs) == is_it
-
-
-@pytest.mark.parametrize(("words", "prefix"), [([], "teacher.0."), (["--student"], "backbone.")])
-def test_dino_exports_the_teacher_that_its_paper_evaluates(words, prefix, images):
-    heads = ["--model.hidden_dim=8", "--model.prototypes=8", "--data.views=[{copies: 2}]"]
-    cli = run(tiny(images, "--model.backbone=vit_mini", *heads, config="cifar10/dino_vit"))
-    main(["export", *words, str(folder_of(cli) / "last.ckpt"), "model"])
-    weights = cli.model.state_dict()
-    assert not torch.equal(weights["teacher.0.cls_token"], weights["backbone.cls_token"])
-    assert torch.equal(Encoder.load("model").model.cls_token, weights[f"{prefix}cls_token"])
 
 
 def test_a_missing_extra_is_named_before_any_work(monkeypatch):

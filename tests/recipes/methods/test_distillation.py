@@ -203,7 +203,7 @@ def test_a_checkpoint_lacks_the_teacher_and_resumes_exactly(online, images, monk
     loaded = Distillation.load_from_checkpoint(resumed.checkpoint)
     torch.testing.assert_close(loaded.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
     with pytest.raises(BadValue, match="holds no teacher"):
-        export(resumed.checkpoint, "out", teacher=True)
+        export(resumed.checkpoint, "out", network="teacher")
 
 
 @pytest.mark.slow

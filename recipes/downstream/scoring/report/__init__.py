@@ -18,7 +18,7 @@ from recipes.downstream.scoring.report import tables
 from recipes.downstream.scoring.report.tables import ClassRow, Confusion, Copy, Coverage, Mistake
 from recipes.downstream.scoring.table import CLASSIFIERS, classifiers_in, table
 from recipes.support.csv_text import write_csv
-from recipes.support.data_urls import image_url
+from recipes.support.image_urls import image_url
 from recipes.support.inputs import Inputs
 from recipes.support.paths import REPORT_PAGE
 from recipes.support.summary import counted, printable

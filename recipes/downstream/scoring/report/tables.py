@@ -90,7 +90,9 @@ def class_rows(cells: list[Confusion], training: Mapping[str, int]) -> list[Clas
 
 def mistakes(answers: Answers) -> list[Mistake]:
     images = [(one, index) for one in answers.sets for index in range(len(one))]
-    columns = (values.tolist() for values in (answers.labels, *answers.guesses))
+    guesses = answers.guesses
+    tensors = answers.labels, guesses.guess, guesses.probability, guesses.of_label
+    columns = (values.tolist() for values in tensors)
     names = answers.classes
     return [
         Mistake(one.name(index), names[label], names[guess], probability, of_label, (one, index))
