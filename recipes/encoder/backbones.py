@@ -73,7 +73,7 @@ class Architecture:
             return cls(OWN, placeholder(name))
         if not isinstance(name, str):
             raise BadType(f"backbone must be a name, a class path or an nn.Module, got {name!r}")
-        small_stem |= name == "resnet_mini"
+        small_stem |= name in PRESETS and name.startswith("resnet")
         name, preset = PRESETS.get(name, (name, {}))
         library, name = _find(name)
         args = preset | (args or {})

@@ -23,6 +23,20 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
             "stem_width": 8,
         },
     ),
+    # The same depth for half the work, and made to learn in a few hundred steps.
+    "resnet_micro": (
+        "timm/resnet18",
+        {
+            "layers": [0, 1, 1, 1],
+            "channels": [16, 24, 48, 192],
+            "stem_type": "deep",
+            "stem_width": 8,
+            "block_reduce_first": 2,
+            "avg_down": True,
+            "global_pool": "fastcatavgmax",  # unlike "catavgmax", deterministic on a GPU
+            "zero_init_last": False,
+        },
+    ),
     "vit_mini": (
         "timm/vit_tiny_patch16_224",
         {"patch_size": 8, "embed_dim": 96, "depth": 3, "num_heads": 3, "mlp_ratio": 2},

@@ -39,9 +39,9 @@ class Method(EncoderModule):
 
     Args:
         optimization: The optimizer, rules and schedule.
-        backbone: A torchvision ResNet or ViT, a timm model ("timm/NAME" to insist), resnet_mini or
-            vit_mini; or your own module from images to rows of features, or its class path. By
-            default that of the `pretrained` model, or else resnet18.
+        backbone: A torchvision ResNet or ViT, a timm model ("timm/NAME" to insist), resnet_micro,
+            resnet_mini or vit_mini; or your own module from images to rows of features, or its
+            class path. By default that of the `pretrained` model, or else resnet18.
         image_size: The side of the input. By default the pretrained model's, or else 224.
         small_stem: Give a ResNet a 3 x 3 first convolution and no pooling, for small images.
         patch_size: The side of the patches, for one of timm's ViTs.
