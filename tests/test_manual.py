@@ -38,7 +38,14 @@ def fit_commands():
 
 WITH_PYTHON = ["optimizers", "migrating", "rules-and-schedules", "several-optimizers", "models"]
 WITH_PYTHON += ["compatibility", "callbacks", "data", "images", "python", "errors", "scaling"]
-WITH_PYTHON += ["large-batches", "language-models", "own-data", "same-run", "blow-ups"]
+WITH_PYTHON += [
+    "large-batches",
+    "language-models",
+    "own-data",
+    "same-run",
+    "blow-ups",
+    "evaluating",
+]
 
 
 @pytest.mark.parametrize("page", versions(*(f"docs/{name}.md" for name in WITH_PYTHON)))

@@ -36,7 +36,8 @@ def choose_copy(
 def _scored_by_its_paper(student: str, teacher: str, origin: Origin) -> Network:
     if origin.is_dino:
         return "teacher"
-    if "teacher" in teacher:  # as in a distillation, whose result is the student, or in DINO
+    # A distillation's result is its student, whereas I-JEPA's is its target, and BYOL's is not.
+    if re.search("teacher|target", teacher) and "online" not in student:
         raise BadValue(
             f"{origin.name} holds this backbone as {student}* and as {teacher}*: choose with "
             "network, which is student or teacher"

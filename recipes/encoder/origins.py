@@ -23,6 +23,7 @@ from toolkit.errors import BadValue
 _IMAGENET_CROP = 224 / 256
 _SOLO_LEARNS_CIFAR = Inputs(mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.243, 0.261))
 _CIFAR_SIDE, _SOLO_LEARNS_PADDING = 32, 2
+_BLOCK = "layer2.0.conv1.weight"  # which shows where a ResNet lies
 _MOCO_HEADS, _VIT_SMALL_WIDTH = 12, 384
 
 
@@ -50,7 +51,7 @@ class Origin:
     def is_dino(self) -> bool:
         """Whether it has DINO's layout, which DINOv2 and iBOT share."""
         has_head = self._has(r"teacher.*\.last_layer\.") and self._has("student")
-        return has_head or self._has(r"(^|\.)teacher\.(module\.)?backbone\.")
+        return has_head or self._has(r"^teacher\.(module\.)?backbone\.")
 
     @cached_property
     def is_moco(self) -> bool:
@@ -60,7 +61,8 @@ class Origin:
     @cached_property
     def is_mae(self) -> bool:
         is_fine_tuned = self._has(r"^model\.fc_norm\.") and self._has(r"^model\.cls_token")
-        return is_fine_tuned or self._has(r"(^|\.)decoder_pos_embed$")
+        has_decoder = self._has(r"(^|\.)decoder_pos_embed$")
+        return is_fine_tuned or has_decoder or self._fixed_positions is not None
 
     def _has_beside_a_probe(self, parts: str) -> bool:
         """Whether it has one of these modules, and the online classifier that solo-learn keeps."""
@@ -100,7 +102,7 @@ class Origin:
         return named
 
     def _vit_arguments(self, named: Architecture) -> dict[str, Any]:
-        if self.is_mae and self._has(r"\.fc_norm\."):
+        if self.is_mae and self._has(r"^model\.fc_norm\."):
             return {"global_pool": "avg"}
         token = self._first(r"(^|\.)cls_token$")
         if "num_heads" in named.args or token is None or token.numel() != _VIT_SMALL_WIDTH:
@@ -122,12 +124,10 @@ class Origin:
 
     def _stem_padding(self, named: Architecture) -> int | None:
         """The padding of a ResNet's small stem, if the settings do not give it."""
-        # The stem has the shortest name of all that end so.
-        stems = filter(re.compile(r"(^|\.)conv1\.weight$").search, self.tensors)
-        stem = self.tensors.get(min(stems, key=lambda key: key.count("."), default=""))
+        prefixes = (key.removesuffix(_BLOCK) for key in self.tensors if key.endswith(_BLOCK))
+        stem = self.tensors.get(f"{next(prefixes, '')}conv1.weight")
         is_small = stem is not None and stem.shape[2:] == (3, 3) and "resne" in named.name
-        has_deep_stem = self._has(r"(^|\.)conv1\.0\.weight$")
-        if not is_small or has_deep_stem or STEM_PADDING in named.args:
+        if not is_small or STEM_PADDING in named.args:
             return None
         if self.is_solo_learn:
             return _SOLO_LEARNS_PADDING
@@ -147,7 +147,7 @@ class Origin:
             return Preprocessing(_CIFAR_SIDE, 1.0, _SOLO_LEARNS_CIFAR)
         if is_solo_learn or self.is_moco or self._has_mocos_positions():
             interpolation = "bilinear"
-        elif self.is_dino or self.is_mae or self._fixed_positions is not None:
+        elif self.is_dino or (architecture.side and self.is_mae):
             interpolation = "bicubic"
         else:
             return None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers as hf
 from PIL import Image
@@ -110,9 +111,24 @@ def test_a_tag_and_a_number_of_heads_are_the_users_word():
     assert (encoder.model.blocks[0].attn.num_heads, encoder.inputs.mean) == (6, (0.5,) * 3)
 
 
-def test_a_student_and_a_teacher_of_no_known_program_need_a_choice():
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [("resnetv2_18", {}), ("resnet10t", {}), ("beit_base_patch16_224", {"depth": 1})],
+)
+def test_a_file_that_only_resembles_a_known_one_keeps_its_backbones_settings(name, args):
+    theirs = timm.create_model(name, num_classes=0, **args)
+    torch.save({"model": theirs.state_dict()}, "theirs.pth")
+    ours = Encoder.load("theirs.pth", name, backbone_args=args)
+    assert (ours.architecture.args, ours.inputs.mean) == (args, theirs.pretrained_cfg["mean"])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("student.", "teacher."), ("encoder.", "target_encoder."), ("s.", "s.teacher.backbone.")],
+)
+def test_a_student_and_a_teacher_of_no_known_program_need_a_choice(names):
     student, teacher = resnet(), resnet()
-    torch.save(under("student.", student) | under("teacher.", teacher) | head("fc."), "both.pth")
+    torch.save(under(names[0], student) | under(names[1], teacher) | head("fc."), "both.pth")
     with pytest.raises(BadValue, match="choose with network"):
         Encoder.load("both.pth", "resnet18")
     chosen = Encoder.load("both.pth", "resnet18", network="student")
