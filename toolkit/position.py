@@ -39,7 +39,7 @@ class Length(NamedTuple):
 
 @dataclass
 class Position:
-    """How far a run has come, and where it ends.
+    """A run's progress, and its end.
 
     Each length is measured in its own unit. When one is reached, that point is noted in all units,
     so the next phase can start there in another, and what is over stays over.

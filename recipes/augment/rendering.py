@@ -1,4 +1,4 @@
-"""From a batch's random choices to its pixels, with two uploads and no sync with the device."""
+"""Render a batch's pixels from its random choices, with two uploads and no device sync."""
 
 from collections.abc import Callable
 from itertools import accumulate

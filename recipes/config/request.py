@@ -1,4 +1,4 @@
-"""What the parser is given: a stored run's settings first, and then the user's arguments."""
+"""The parser's input: a stored run's settings first, and then the user's arguments."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a checkpoint says about the run that wrote it, and the settings that continue that run."""
+"""A checkpoint's record of the run that wrote it, and the settings that continue that run."""
 
 import warnings
 from copy import deepcopy

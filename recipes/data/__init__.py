@@ -1,4 +1,4 @@
-"""From a folder or a named data set to batches of augmented views."""
+"""Turn a folder or a named data set into batches of augmented views."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""What a model needs of its data, and the plan with which the data answers."""
+"""A model's needs of its data, and the plan with which the data answers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace

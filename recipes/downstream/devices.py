@@ -36,9 +36,9 @@ def run_on_devices(work: Callable[[Rank], Result], devices: Devices, call: Seque
         if fabric := fabric_ranks.join(cluster, indices, is_asked=devices is not None):
             return fabric_ranks.run_as_rank(work, fabric, call)
     elif devices is not None and len(chosen := indices or range(torch.cuda.device_count())) > 1:
-        from recipes.downstream import fabric_ranks
+        from recipes.downstream import new_ranks
 
-        return fabric_ranks.start(work, list(chosen), can_fork())
+        return new_ranks.start(work, list(chosen), can_fork())
     return work(Rank(best_device(devices[0] if isinstance(devices, list | tuple) else None)))
 
 

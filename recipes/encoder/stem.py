@@ -1,4 +1,4 @@
-"""What a backbone takes and gives, and how its first layer is made to take other channels."""
+"""A backbone's channels and feature width, and its first layer adapted to other channels."""
 
 import math
 from contextlib import ExitStack, suppress

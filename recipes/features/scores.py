@@ -31,7 +31,7 @@ def majority(labels: Tensor) -> float:
 
 
 def places(values: Tensor, labels: Tensor) -> Tensor:
-    """How many classes come before each row's own. Of equals the last leads, as in scikit-learn."""
+    """Each label's place by its row's values, from 0. Ties go to the last, as in scikit-learn."""
     own = values.gather(1, labels[:, None])
     is_later = torch.arange(values.shape[1], device=values.device) > labels[:, None]
     return torch.where(is_later, values >= own, values > own).sum(dim=1)

@@ -23,7 +23,7 @@ _MAX_STREAMS = 16  # more would wait for Python's lock
 
 @dataclass(frozen=True)
 class Streams:
-    """How many batches are in the model at once, each on threads of its own, and their size.
+    """The number of batches in the model at once, each on threads of its own, and their size.
 
     A CPU's threads do more with a batch each than with a shared one, where they wait for one
     another after every layer.

@@ -13,7 +13,7 @@ from recipes.support.limits import MAX_WIDTH, check_sizes
 
 @in_float32
 def barlow_loss(first: Tensor, second: Tensor, off_diagonal_weight: float) -> Tensor:
-    """How far the two views' cross-correlation matrix is from the identity."""
+    """The distance of the two views' cross-correlation matrix from the identity."""
     first, second = (batch_norm(rows, None, None, training=True) for rows in (first, second))
     correlation = first.T @ second / len(first)
     diagonal = correlation.diagonal()

@@ -19,7 +19,7 @@ _KNOTS, _LAST_KNOT = 17, 3.0
 
 @in_float32
 def sigreg_loss(embeddings: Tensor, directions: Tensor) -> Tensor:
-    """How far views x images x values are from a standard Gaussian, over the global batch.
+    """The distance of views x images x values from a standard Gaussian, over the global batch.
 
     Along each unit direction, this is the Epps-Pulley statistic N∫|φ̂(t) − φ(t)|²φ(t)dt, which
     compares the characteristic function of the projections with the Gaussian's, φ = exp(−t²/2).

@@ -1,4 +1,4 @@
-"""What a run does under SLURM, which may stop its job and start it again."""
+"""A run's identity under SLURM, which may stop its job and start it again."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""What a run changes for its whole process, and puts back afterwards."""
+"""The process-wide state that a run changes, and puts back afterwards."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""How the values in a file become a network's input."""
+"""The settings that turn a file's values into a network's input."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ Ranges = Sequence[float] | Sequence[Sequence[float]]
 
 
 class Resizing(NamedTuple):
-    """How pretrained weights resize: first the whole image, and then its centre is cut out."""
+    """Pretrained weights' resizing: first of the whole image, whose centre is then cut out."""
 
     interpolation: str
     squash: bool = False  # to a square, in place of keeping its shape

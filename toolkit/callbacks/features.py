@@ -1,4 +1,4 @@
-"""What the monitors of features share: when they run, and how they see every image once."""
+"""The base of the monitors of features: when they run, and how they see every image once."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""How the callbacks agree across ranks, with one collective and one sync between them."""
+"""The callbacks' agreement across ranks, with one collective and one sync between them."""
 
 import torch
 import torch.distributed as dist

@@ -1,4 +1,4 @@
-"""What the mixin adds to a module's hooks. They are wrapped, as users' own rarely call super()."""
+"""The mixin's additions to a module's hooks. They wrap them, as users rarely call super()."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -1,1 +1,1 @@
-"""What the toolkit adds to Lightning's loop: the order of callbacks, and the end of a step."""
+"""The toolkit's additions to Lightning's loop: the order of callbacks, and the end of a step."""

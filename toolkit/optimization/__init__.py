@@ -36,7 +36,7 @@ _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, None: 0.0}
 @open_to_omegaconf
 @dataclass
 class Optimization:
-    """How a LightningModule is trained, or some of its parameters.
+    """The optimizer, rules and schedule of a LightningModule, or of some of its parameters.
 
     Args:
         optimizer: Makes any torch optimizer from parameter groups, as `partial(LARS, lr=0.3)` does.

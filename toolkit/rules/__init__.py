@@ -1,4 +1,4 @@
-"""Which parameter gets which settings."""
+"""Rules, which give parameters their settings."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping

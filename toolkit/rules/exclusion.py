@@ -1,4 +1,4 @@
-"""Which parameters get neither weight decay nor layer-wise adaptation by default."""
+"""The parameters that get neither weight decay nor layer-wise adaptation by default."""
 
 import re
 

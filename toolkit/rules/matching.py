@@ -1,4 +1,4 @@
-"""Which parameters a pattern, a module type or a predicate stands for."""
+"""Match parameters by a pattern, a module type or a predicate."""
 
 import difflib
 import fnmatch

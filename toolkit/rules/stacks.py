@@ -1,4 +1,4 @@
-"""How many blocks lie between each parameter and the head.
+"""Count the blocks between each parameter and the head.
 
 A timm model says so itself. For others it is read from the structure, and from the names where
 the order of attributes is no evidence.

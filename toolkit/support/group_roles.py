@@ -1,4 +1,4 @@
-"""How a parameter group tells Muon which of its weights are no ordinary matrices.
+"""The roles by which a group tells Muon which of its weights are no ordinary matrices.
 
 The roles are an attribute of an empty OrderedDict, as torch keeps a state dict's metadata. Any
 optimizer stores its groups, and a distributed checkpoint without one of their keys would not load.

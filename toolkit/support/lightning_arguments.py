@@ -1,4 +1,4 @@
-"""How Lightning and its CLI store a module's arguments, which they do not document."""
+"""A module's arguments, in the undocumented form that Lightning and its CLI store."""
 
 import traceback
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""What Lightning does not document about a run. Read this first when Lightning's cap is raised.
+"""Lightning's undocumented state of a run. Read this first when Lightning's cap is raised.
 
 `lightning_loop` and `lightning_arguments` have the rest, and `lightning_names` lists what a fit
 checks as it starts. The tests of `lightning_internals` and of the exact resume check the behaviour.

@@ -1,4 +1,4 @@
-"""Where Lightning's fit loop is, and how to put it there again. None of this is documented.
+"""Read and restore the place of Lightning's fit loop. None of this is documented.
 
 Lightning works out how to resume from which hook saved, and then leaves out validation and epoch
 hooks in some cases. Here a checkpoint's counters are first brought to one of two forms: before an
@@ -30,7 +30,7 @@ class Position(NamedTuple):
 def around(
     trainer: Trainer, stage: Stage, wrapper: Callable[..., None]
 ) -> AbstractContextManager[None]:
-    """For a while, let `wrapper` run a stage of the loop. It gets Lightning's own function."""
+    """Let `wrapper` run a stage of the loop for a while. It gets Lightning's own function."""
     loop = trainer.fit_loop
     owner, name = {
         "set up data": (loop, "setup_data"),  # at the start, and before each epoch for a reload

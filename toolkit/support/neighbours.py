@@ -23,7 +23,7 @@ def tallies(
     temperature: float,
     classes: int,
 ) -> Iterator[list[Tensor]]:
-    """For each chunk of queries, each class's share of the vote at each k, from one search."""
+    """Each class's share of the vote at each k, from one search for each chunk of queries."""
     temperature = max(temperature, torch.finfo(bank.dtype).tiny)  # or the division overflows
     for chunk in queries.split(QUERY_CHUNK):
         similarities, neighbours = _nearest(normalize(chunk), bank, votes, max(ks))

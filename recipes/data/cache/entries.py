@@ -1,4 +1,4 @@
-"""Where some keys' values are in a cache: find them, read them and add those that it lacks."""
+"""A cache's entries for some keys: find them, read them and add those that it lacks."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""From a file, or from what a Dataset gives, to the values that it holds."""
+"""Decode a file, or a Dataset's item, into its values."""
 
 import io
 import os

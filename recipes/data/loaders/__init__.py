@@ -1,1 +1,1 @@
-"""From images to batches: in memory, cached or streamed."""
+"""Loaders that make batches of images: in memory, cached or streamed."""

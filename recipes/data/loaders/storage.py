@@ -1,4 +1,4 @@
-"""Where a run's pixels come from: memory, the cache on disk, or the originals."""
+"""The storage of a run's pixels: memory, the cache on disk, or the originals."""
 
 import statistics
 from collections.abc import Sequence

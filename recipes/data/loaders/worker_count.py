@@ -1,4 +1,4 @@
-"""How many loader workers suit the machine."""
+"""The number of loader workers that suits the machine."""
 
 import math
 import multiprocessing

@@ -1,4 +1,4 @@
-"""From whatever is given as the images to its parts: one for each split that it names."""
+"""Open any source of images as its parts: one for each split that it names."""
 
 import sys
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Which columns hold labels, splits and groups, in a table, a shard or a Dataset's dicts."""
+"""Find the columns of labels, splits and groups, in a table, a shard or a Dataset's dicts."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""From a table's cell to the image file that it means."""
+"""Find the image file that a table's cell means."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Which column of a table names the images."""
+"""Find the column of a table that names the images."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What every source is read into: for each split, images with their labels and groups."""
+"""The form that every source is read into: for each split, images with their labels and groups."""
 
 import os
 from collections import defaultdict

@@ -1,1 +1,1 @@
-"""Which images train and which validate, and which of those may score a model."""
+"""Split images for training and validation, and find those that may score a model."""

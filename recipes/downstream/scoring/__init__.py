@@ -1,1 +1,1 @@
-"""What `evaluate` finds out about a model, and how it is shown."""
+"""The scores that `evaluate` gives a model, and their table and report."""

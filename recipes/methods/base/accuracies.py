@@ -1,4 +1,4 @@
-"""How a method's classifier is scored in a run."""
+"""The accuracies of a method's classifier in a run."""
 
 from torch import Tensor, nn
 

@@ -1,4 +1,4 @@
-"""Where torch's gradients are wrong in the channels-last memory format."""
+"""Layers whose gradients torch gets wrong in the channels-last memory format."""
 
 import torch
 from torch import nn

@@ -1,4 +1,4 @@
-"""What a method does as a fit starts: check that it suits the data, and record what it learns."""
+"""The start of a method's fit: check that it suits the data, and record what it learns."""
 
 from typing import Any
 

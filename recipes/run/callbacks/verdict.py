@@ -1,4 +1,4 @@
-"""What a finished run says about its scores, and about whether it helped."""
+"""A finished run's final scores, and its verdict on whether it helped."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

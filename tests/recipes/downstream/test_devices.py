@@ -15,7 +15,7 @@ from torch import nn
 
 from recipes.cli import main
 from recipes.cli.commands import devices as parse_devices
-from recipes.downstream import devices, fabric_ranks
+from recipes.downstream import devices, fabric_ranks, new_ranks
 from recipes.embed import embed
 from recipes.evaluate import evaluate
 from recipes.predict import predict
@@ -325,7 +325,7 @@ def test_bad_devices_are_named(value, images):
     [("auto", [*range(8)]), ("2", [0, 1]), ("[1,3]", [1, 3]), (None, "cuda"), ("5,", "cuda:5")],
 )
 def test_which_gpus_are_taken(text, chosen, mocked_gpus, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(fabric_ranks, "start", lambda work, indices, forks: forks or indices)
+    monkeypatch.setattr(new_ranks, "start", lambda work, indices, forks: forks or indices)
     given = text and parse_devices(text)
     assert devices.run_on_devices(lambda rank: str(rank.device), given, ()) == chosen
 
@@ -337,6 +337,6 @@ def test_gpus_that_are_absent(mocked_gpus):  # noqa: F811
 
 
 def test_the_command_takes_all_gpus(mocked_gpus, images, monkeypatch, capsys):  # noqa: F811
-    monkeypatch.setattr(fabric_ranks, "start", lambda work, indices, forks: print(indices))
+    monkeypatch.setattr(new_ranks, "start", lambda work, indices, forks: print(indices))
     main(["embed", str(ENCODER), str(images), "a.npz"])
     assert capsys.readouterr().out == f"{[*range(8)]}\n"

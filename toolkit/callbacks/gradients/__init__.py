@@ -1,1 +1,1 @@
-"""What the guards and the monitors share: one reading of each step's loss and gradients."""
+"""One reading of each step's loss and gradients, which the guards and the monitors share."""

@@ -1,4 +1,4 @@
-"""What is usual for one optimizer's steps, and how far a step lies from it."""
+"""The usual values of one optimizer's steps, and a step's distance from them."""
 
 import math
 from dataclasses import dataclass, field, replace

@@ -15,7 +15,7 @@ _MAX_NAMED = 3
 
 @dataclass(frozen=True)
 class Reading:
-    """What an optimizer is about to step with. All ranks have the same.
+    """The loss and gradients that an optimizer is about to step with. All ranks have the same.
 
     Args:
         names: Those of the optimizer's parameters, in the model's order.

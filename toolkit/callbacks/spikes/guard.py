@@ -61,7 +61,7 @@ class SpikeGuard(Callback):
 
     @property
     def events(self) -> list[SpikeEvent]:
-        """What the guard has done in this run, up to the latest 1,000 events."""
+        """The guard's events in this run, up to the latest 1,000."""
         return self._journal.events
 
     @property

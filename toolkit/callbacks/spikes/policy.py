@@ -1,4 +1,4 @@
-"""What to do about each step. It sees only what all ranks have alike, so they decide alike.
+"""The policy for each step. It sees only what all ranks have alike, so they decide alike.
 
 An outlier is skipped. When outliers go on, either the weights or the data are at fault, and a
 *check* tells which: the good copy is put in place for a few batches, which are not trained on.
@@ -53,7 +53,7 @@ class Decision(NamedTuple):
 
 @dataclass
 class Course:
-    """Where the run stands. A step, here, is all that the optimizers do with one batch."""
+    """The run's standing. A step, here, is all that the optimizers do with one batch."""
 
     phase: Literal["training", "trial", "pass"] = "training"
     age: int = 0  # of the trouble, in steps

@@ -1,1 +1,1 @@
-"""What the optimizers share: batching, backends, checks, state and sharding."""
+"""The optimizers' shared engine: batching, backends, checks, state and sharding."""

@@ -1,4 +1,4 @@
-"""What the foreach updates share: float32 views of half tensors, norms and trust ratios."""
+"""Helpers of the foreach updates: float32 views of half tensors, norms and trust ratios."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""What one step has worked out about the tensors, kept for the next."""
+"""A step's plan for its tensors, kept for the next step."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What an optimizer says about itself, so that the code around it names no class or setting."""
+"""The traits that an optimizer declares, so that other code names no class or setting."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

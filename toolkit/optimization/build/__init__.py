@@ -1,1 +1,1 @@
-"""From an Optimization to optimizers, and what is known of other libraries' optimizers."""
+"""Build an Optimization's optimizers, ours or another library's."""

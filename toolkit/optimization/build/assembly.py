@@ -1,4 +1,4 @@
-"""From an Optimization and a module to an optimizer, with every setting applied or an error."""
+"""Assemble a module's optimizer from its Optimization. Each setting is applied or an error."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is known of other libraries' optimizers, which declare no traits."""
+"""The traits of other libraries' optimizers, which declare none."""
 
 import inspect
 import re

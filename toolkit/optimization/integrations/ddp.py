@@ -1,4 +1,4 @@
-"""Under DDP, keep late gradients in step, and let the ranks share Muon's products."""
+"""Keep late gradients in step under DDP, and let the ranks share Muon's products."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Under `--ckpt_path`, a LightningCLI puts the checkpoint's settings over the command line's."""
+"""Restore the command line's settings, over which a LightningCLI puts a checkpoint's."""
 
 from dataclasses import fields, is_dataclass, replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""Under FSDP2, a checkpoint is read into the state that a trial step makes, so that must fit it."""
+"""Fit a trial step's optimizer state to a checkpoint, which FSDP2 reads into that state."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""What the loaders have in common that stand in for a user's during a fit."""
+"""The base of the loaders that stand in for a user's during a fit."""
 
 from collections.abc import Iterator
 from typing import Any

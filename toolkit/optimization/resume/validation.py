@@ -1,4 +1,4 @@
-"""What a resumed run owes to the validations before its checkpoint."""
+"""A resumed run's debts to the validations before its checkpoint."""
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn

@@ -1,4 +1,4 @@
-"""What the rules share: access to scalars, and trust ratios."""
+"""Helpers of the Triton rules: access to scalars, and trust ratios."""
 
 from typing import Any
 
