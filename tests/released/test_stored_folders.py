@@ -65,7 +65,14 @@ def test_a_new_range_applies_and_a_new_run_starts_afresh():
     resumed = run([f"--ckpt_path={MIXED}", "--data.intensity=[0,4095]", "--trainer.max_steps=3"])
     again = run([f"--ckpt_path={folder_of(resumed) / 'last.ckpt'}", "--trainer.max_steps=4"])
     assert again.model.inputs.ranges == [0, 4095] and again.datamodule.splits.val is None
-    fresh = run([*COMMAND, "--data.max_bad_share=0.5", f"--model.pretrained={MIXED}"])
+    fresh = run(
+        [
+            *COMMAND,
+            "--data.max_bad_share=0.5",
+            f"--model.pretrained={MIXED}",
+            "--model.backbone=resnet_mini",
+        ]
+    )
     assert fresh.datamodule.splits.val and not fresh.model.inputs.declared_depth
 
 

@@ -14,7 +14,7 @@ from tests.images import folder_of, run, run_on_random_weights, runner_for, tiny
 from tests.modules import Record
 from tests.optimizer_cases import assert_same
 from tests.processes import ROOT, python
-from toolkit import Refusal, Rule, WarmupCosine, optim
+from toolkit import Refusal, Rule, WarmupLinear, optim
 
 RELEASED = ROOT / "tests/released/0.1.0/last.ckpt"
 
@@ -72,7 +72,7 @@ def test_a_run_leaves_its_files_and_prints_its_results(capsys):
     for text, fewest in ((page, 2), (pictures, 50)):
         assert "&lt;script&gt;alert(1)" in text and "<script" not in text and "onerror" not in text
         assert text.count("src=") == text.count('src="data:image/png') >= fewest
-    assert "hidden_dim: 512" in (folder / "hparams.yaml").read_text()  # TensorBoard's
+    assert "hidden_dim: 256" in (folder / "hparams.yaml").read_text()  # TensorBoard's
     assert "Trust ratios" in page and "class_path" in page
     assert SimCLR.load_from_checkpoint(folder / "last.ckpt", weights_only=True).temperature == 0.3
 
@@ -101,7 +101,7 @@ def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images)
         (["--data.batch_size", "0"], "batch_size"),
         (["--model.temprature", "1"], "temprature"),
         (["--model.optimization.optimizer.lr", "-1"], "lr"),
-        (["--model.optimization.optimizer.variant", "mocco"], "mocco"),
+        (["--model.optimization.optimizer.precision", "flot32"], "flot32"),
         (["--model.optimization.optimizer", "Adamaxx"], "Adamaxx"),
         (["--model.optimization.optimizer", "{lr: 1"], "{lr: 1"),
         (["--model.optimization.schedule.warmup_epoch", "1"], "warmup_epoch"),
@@ -230,7 +230,7 @@ def test_the_help_is_one_screen_of_real_options_and_needs_no_torch(capsys):
         (["schedule=null"], {"schedule": None}),
         (
             ["schedule.warmup_epochs=null", "schedule.warmup_steps=3"],
-            {"schedule": WarmupCosine(warmup_steps=3)},
+            {"schedule": WarmupLinear(warmup_steps=3)},
         ),
         (["rules+={match: '*.bias', adapt: null}"], {"rules": (Rule("*.bias"),)}),
     ],
@@ -238,12 +238,12 @@ def test_the_help_is_one_screen_of_real_options_and_needs_no_torch(capsys):
 def test_null_on_the_command_line_unsets_a_nested_setting(arguments, changed):
     options = [f"--model.optimization.{argument}" for argument in arguments]
     built = runner_for(["--config=quickstart", *options]).model.optimization
-    expected = {"lr_scaling": "linear", "schedule": WarmupCosine(warmup_epochs=1)} | changed
+    expected = {"lr_scaling": "sqrt", "schedule": WarmupLinear(warmup_epochs=0.3)} | changed
     assert {key: getattr(built, key) for key in expected} == expected
 
 
 def test_a_config_as_windows_saves_it_gives_the_same_run():
-    text = find_config("quickstart").read_text().replace("1.0e-4", "1e-4").replace("\n", "\r\n")
+    text = find_config("quickstart").read_text().replace("0.02", "2e-2").replace("\n", "\r\n")
     Path("mine.yaml").write_bytes(f"\ufeff# café\r\n{text}".encode())
     clean, mine = (runner_for(["--config", name]) for name in ("quickstart", "mine.yaml"))
     assert mine.settings == clean.settings | {

@@ -45,7 +45,7 @@ def test_the_summary_counts_the_images_that_are_used(no_report, capsys):
         main(["fit", *tiny("d", "--trainer.max_steps=1", "--run_dir=run")])
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()[:6])
     assert rows == {
-        "Method": "SimCLR on resnet_mini",
+        "Method": "SimCLR on resnet_micro",
         "Images": "d: 24 training images, 9 validation images, 3 classes; splits train and val; "
         "1 left out as unreadable",
         "Input": "24 pixels, 3 channels, ImageNet's mean and std; the model sees 100% of an image",

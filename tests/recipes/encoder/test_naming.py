@@ -139,8 +139,8 @@ def test_a_weights_file_for_a_named_backbone(save):
 
 def test_a_file_with_two_copies_says_which_it_takes():
     first, second = (torchvision.models.resnet18() for _ in "ab")
-    torch.save(under("encoder_q.", first) | under("encoder_k.", second), "w.pth")
-    with pytest.warns(UserWarning, match=r"using encoder_q\.\*, and not encoder_k"):
+    torch.save(under("left.", first) | under("right.", second), "w.pth")
+    with pytest.warns(UserWarning, match=r"using left\.\*, and not right"):
         assert torch.equal(Encoder.load("w.pth", "resnet18").model.conv1.weight, first.conv1.weight)
 
 

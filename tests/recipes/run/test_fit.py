@@ -84,7 +84,7 @@ def test_objects_replace_the_configs_settings_whole(short_fit):
         trainer={"callbacks": [rates, decays], "logger": CSVLogger("logs")},
     )
     assert rates.first == pytest.approx([0.5, 1 / 3, 1 / 6]) and max(rates.rows[0]) == 1
-    assert decays.first == [0] * 3  # the quickstart's is 1e-4
+    assert decays.first == [0] * 3  # the quickstart's is not 0
     logged = yaml.safe_load(Path("logs/lightning_logs/version_0/hparams.yaml").read_text())
     assert (
         logged["model"]["init_args"]["hidden_dim"] == 8 and logged["data"]["views"][0]["size"] == 16
