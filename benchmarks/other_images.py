@@ -1,4 +1,4 @@
-"""Does the quickstart learn from images that are not 8-bit RGB?"""
+"""Does SimCLR learn from images that are not 8-bit RGB?"""
 
 import argparse
 import tempfile
@@ -12,6 +12,7 @@ from benchmarks.common import against, packaged_clothes, print_machine, print_ta
 from benchmarks.recipe_runs import run_recipe
 
 BANDS, TELLING_BAND = 13, 10  # the eleventh
+CONFIG = Path(__file__).with_suffix(".yaml")
 
 
 def write_clothes(root: Path) -> None:
@@ -58,7 +59,7 @@ def main() -> None:
 
         def train(data: str, *more: str) -> dict[str, list[float]]:
             places = f"--data.root={root / data}", f"--trainer.default_root_dir={root / 'runs'}"
-            return run_recipe(["--config=quickstart", "--pixel_baseline=false", *places, *more])
+            return run_recipe([f"--config={CONFIG}", *places, *more])
 
         if args.only != "bands":
             write_clothes(root)

@@ -20,11 +20,7 @@ _MAX_POINTS = 500  # of a curve
 def page(table: Table) -> bytes:
     colours = [to_hex(colormaps["tab10"](place % 10)) for place in range(len(table.rows))]
     logged = {name for row in table.rows for run in row.runs for name in run.curves}
-    charts = {
-        SHOWN[name][0]: _chart(name, table.rows, colours)
-        for name in reversed(SHOWN)
-        if name in logged
-    }
+    charts = {SHOWN[name][0]: _chart(name, table.rows, colours) for name in SHOWN if name in logged}
     headings, *cells = table.cells()
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     templates.filters["text"] = printable

@@ -15,12 +15,12 @@ from recipes.support.summary import printable
 
 # The figures that are printed: a heading, and a factor and a format for the values.
 SHOWN = {
-    "steps": ("Steps", 1, ",.0f"),
-    "minutes": ("Minutes", 1, ".1f"),
-    LOSS: ("Loss", 1, ".3f"),
+    "val/top1": ("Top-1, %", 100, ".2f"),
     "val/knn_top1": ("kNN, %", 100, ".2f"),
     "val/probe_top1": ("Probe, %", 100, ".2f"),
-    "val/top1": ("Top-1, %", 100, ".2f"),
+    LOSS: ("Loss", 1, ".3f"),
+    "steps": ("Steps", 1, ",.0f"),
+    "minutes": ("Minutes", 1, ".1f"),
 }
 _STOCK_PACKAGE = re.compile(r"^(toolkit|recipes|torch|lightning)(\.[a-z_]+)*\.(?=[A-Z]\w*$)")
 

@@ -82,9 +82,9 @@ def test_the_text_and_the_csv(capsys):
     main(["compare", "runs", "--csv", "table.csv"])
     lines = [re.split(r"\s{2,}", line) for line in capsys.readouterr().out.splitlines()]
     assert lines[:3] == [
-        ["Run", "temperature", "Seeds", "Steps", "Minutes", "Loss", "kNN, %"],
-        ["runs/high", "0.5", "1", "10", "2.0", "2.000", "25.00"],
-        ["runs/low-0, ...", "1.0e-07", "3", "10", "2.0 ± 0.0", "2.000 ± 0.000", "53.00 ± 3.61"],
+        ["Run", "temperature", "Seeds", "kNN, %", "Loss", "Steps", "Minutes"],
+        ["runs/high", "0.5", "1", "25.00", "2.000", "10", "2.0"],
+        ["runs/low-0, ...", "1.0e-07", "3", "53.00 ± 3.61", "2.000 ± 0.000", "10", "2.0 ± 0.0"],
     ]
     high, low = read_csv("table.csv")
     assert (float(low["model.temperature"]), low["seeds"]) == (1e-7, "[0, 1, 2]")
