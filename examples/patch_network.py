@@ -4,6 +4,9 @@
 
 The backbone does its costly work without gradients, in a frozen layer of whitened patches (Coates,
 Lee and Ng 2011). Only three small layers on top of that are trained, by Muon.
+
+To open its checkpoint, put this folder on PYTHONPATH and give a command
+`--backbone patch_network.PatchNetwork`.
 """
 
 import sys
@@ -31,7 +34,7 @@ def whitening(rows: Tensor, floor: float) -> Tensor:
 
 def typical_directions(rows: Tensor, count: int) -> Tensor:
     """Spherical k-means. Each result blends many rows, so no image's patch ends in a checkpoint."""
-    directions = normalize(torch.randn(count, rows.shape[1]))
+    directions = normalize(torch.randn(count, rows.shape[1], device=rows.device))
     for _ in range(10):
         similarities = rows @ directions.T
         nearest = similarities.abs().argmax(dim=1)
@@ -119,7 +122,7 @@ class PatchSimCLR(SimCLR):
         self.projector = nn.Sequential()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self.current_epoch == batch_idx == 0:  # a resumed run has stored its filters
+        if batch_idx == 0 and not self.backbone.codes.bias.any():  # or they are fitted already
             views, _ = batch
             self.backbone.start_from(torch.cat(views))
 

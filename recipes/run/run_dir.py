@@ -117,6 +117,8 @@ def note_earlier_folders(folder: Path, earlier: list[tuple[str, int]]) -> None:
     if earlier:
         relative = [(os.path.relpath(one, folder.resolve()), end) for one, end in earlier]
         write_atomically(folder / _EARLIER, json.dumps(relative).encode())
+    else:  # it may be from a start that never saved
+        (folder / _EARLIER).unlink(missing_ok=True)
 
 
 def earlier_folders(folder: Path) -> list[tuple[str, int]]:

@@ -58,7 +58,7 @@ def _thinned(points: list[Any]) -> list[Any]:
 
 
 def _draw(
-    axes: Axes, xs: list[float], ys: list[float], colour: str, is_finished: bool, label: str
+    axes: Axes, xs: Sequence[float], ys: list[float], colour: str, is_finished: bool, label: str
 ) -> None:
     style, marker = "-" if is_finished else "--", "." if len(xs) < 30 else ""
     axes.plot(xs, ys, linestyle=style, marker=marker, color=colour, linewidth=1.2)

@@ -20,6 +20,7 @@ from recipes.support.yaml_text import objects_in, read_text
 from toolkit.errors import BadValue, MissingFile
 
 LOSS = "train/loss"
+_SCORES = (LOSS, "val/")  # how their names start
 _SECONDS, _SPEED = "perf/seconds", "perf/images_per_second"
 
 
@@ -31,18 +32,27 @@ class LoggedRun:
     settings: Settings
     objects: list[str]  # the settings that were given in Python, and that its config lacks
     curves: metrics.Metrics
+    final: dict[str, float]  # the scores that it has ended with, if it says so
     is_finished: bool
     has_all_folders: bool  # of the runs that it continues
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         earlier = run_dir.earlier_folders(folder)
-        curves = metrics.read_metrics([*earlier, (str(folder), None)], (LOSS, "val/", "perf/"))
+        curves = metrics.read_metrics([*earlier, (str(folder), None)], (*_SCORES, "perf/"))
+        final = run_dir.final_metrics(folder) or {}
+        if final and not curves:
+            warnings.warn(
+                f"{printable(str(folder))} has no curves, as its {metrics.FILE} is missing or no "
+                "longer as the run wrote it",
+                stacklevel=1,
+            )
         return cls(
             str(folder),
             without_secrets(read_migrated_config(folder / CONFIG)),
             objects_in(read_text(folder / CONFIG)),
             curves,
+            {name: value for name, value in final.items() if name.startswith(_SCORES)},
             run_dir.has_finished(folder) or _has_finished_without_a_mark(folder),
             all(Path(one, metrics.FILE).is_file() for one, _ in earlier),
         )
@@ -55,11 +65,11 @@ class LoggedRun:
     def figures(self) -> dict[str, float]:
         """The steps, the minutes if they are known, and each score's last value."""
         trained, _ = self.curves.get(_SPEED) or self.curves.get(LOSS, ([-1], []))
-        figures: dict[str, float] = {"steps": trained[-1] + 1}
+        figures: dict[str, float] = {"steps": trained[-1] + 1} if self.curves else {}
         if (minutes := self.minutes_at(trained[-1:])) is not None:
             figures["minutes"] = float(minutes[0])
-        scores = (name for name in self.curves if not name.startswith("perf/"))
-        return figures | {name: self.curves[name][1][-1] for name in scores}
+        scores = (name for name in self.curves if name.startswith(_SCORES))
+        return figures | {name: self.curves[name][1][-1] for name in scores} | self.final
 
     def minutes_at(self, steps: list[int]) -> NDArray[np.float64] | None:
         """The minutes of training up to each step, unless a part of the run has no record."""

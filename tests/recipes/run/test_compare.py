@@ -193,7 +193,7 @@ def test_a_run_that_diverged_or_has_logged_nothing_yet():
     write_run("b", 1, "inf")
     (write_run("c", finished=False) / "metrics.csv").unlink()
     diverged, new = compare(".", csv="table.csv", html="page.html")
-    assert str(diverged[KNN]) == "nan" and (new["steps"], new[KNN]) == (0, None)
+    assert str(diverged[KNN]) == "nan" and (new["steps"], new[KNN]) == (None, None)
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "format-2", "format-3"])
@@ -207,6 +207,16 @@ def test_released_runs_are_compared(release):
     Path("b/.finished").unlink()
     old, stopped = compare(["a", "b"], html="page.html")
     assert (old["finished"], old["steps"], old[KNN], stopped["finished"]) == (True, 3, 0.25, False)
+
+
+def test_the_final_scores_outlast_a_spreadsheet_that_has_saved_the_metrics(images):
+    done = fit(tiny(images))
+    file = done.folder / "metrics.csv"
+    file.write_text(text := file.read_text().strip(), encoding="utf-8-sig")
+    assert compare(done.folder)[0][KNN] == done.metrics[KNN]
+    file.write_text(text.replace(",", ";"))
+    with pytest.warns(UserWarning, match="has no curves"):
+        assert compare(done.folder, html="page.html")[0][KNN] == done.metrics[KNN]
 
 
 def test_what_is_no_run():
