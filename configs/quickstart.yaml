@@ -25,4 +25,4 @@ data:
 trainer:
   devices: 1
   max_epochs: 7
-  check_val_every_n_epoch: 4
+  check_val_every_n_epoch: 7

@@ -67,6 +67,7 @@ def test_a_resume_with_a_scaler_and_the_monitors(gpu, storage, images):
         "init_args": {"precision": "16-mixed", "device": "gpu"},
     }
     more = [f"--data.storage={storage}", "--data.num_workers=1", "--data.batch_size=4"]
+    more.append("--model.optimization.optimizer=LARS")  # which has trust ratios to log
     arguments = tiny(images, *more, f"--trainer.plugins={json.dumps(scaler)}")
     unbroken = gpu("fit", arguments, save_at=[3], report=True)
     resumed = gpu("fit", [*arguments, "--ckpt_path=3.ckpt"])

@@ -51,6 +51,7 @@ def test_a_run_leaves_its_files_and_prints_its_results(capsys):
                 "d",
                 "--data.holdout=0.5",
                 "--tensorboard=true",
+                "--model.optimization.optimizer=LARS",
                 "--trainer.enable_progress_bar=true",
             ),
         ]
@@ -74,7 +75,7 @@ def test_a_run_leaves_its_files_and_prints_its_results(capsys):
         assert text.count("src=") == text.count('src="data:image/png') >= fewest
     assert "hidden_dim: 256" in (folder / "hparams.yaml").read_text()  # TensorBoard's
     assert "Trust ratios" in page and "class_path" in page
-    assert SimCLR.load_from_checkpoint(folder / "last.ckpt", weights_only=True).temperature == 0.3
+    assert SimCLR.load_from_checkpoint(folder / "last.ckpt", weights_only=True).temperature == 0.13
 
 
 @pytest.mark.usefixtures("no_report")
@@ -82,12 +83,12 @@ def test_a_run_leaves_its_files_and_prints_its_results(capsys):
 @pytest.mark.slow
 def test_any_optimizer_by_short_name_keeps_exclusions_and_schedule(name, images):
     key, record = "--model.optimization.optimizer", Record()
-    more = [key, name, f"{key}.lr=0.96"] + ["--model.optimization.wrapper=LARSWrapper"] * (
-        name == "SGD"
-    )
+    more = [key, name, f"{key}.lr=0.96", "--model.optimization.lr_scaling=linear"]
+    more += ["--model.optimization.schedule.warmup_epochs=1"]
+    more += ["--model.optimization.wrapper=LARSWrapper"] * (name == "SGD")
     (optimizer,) = run(tiny(images, *more), record).trainer.optimizers
     assert type(optimizer) is getattr(optim, name, optim.LARSWrapper)
-    assert [group["weight_decay"] for group in optimizer.param_groups] == [1e-4, 0]
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.02, 0]
     assert record.first == pytest.approx([0.01, 0.02, 0.03])
 
 
@@ -263,7 +264,7 @@ def test_a_rule_takes_short_names_and_resumes_from_the_checkpoint_alone(images):
     last = folder_of(run(tiny(images, *more))) / "last.ckpt"
     resumed = run([f"--ckpt_path={last}", "--trainer.max_epochs=2"])
     assert [type(part) for part in resumed.trainer.optimizers[0].parts] == [
-        optim.LARS,
+        optim.Muon,
         optim.Adamax,
     ]
     assert resumed.trainer.global_step == 6

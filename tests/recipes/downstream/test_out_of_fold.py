@@ -118,7 +118,7 @@ def test_a_models_own_classifier_comes_first_and_each_row_says_what_was_fitted(c
     write_clothes("new", 80, first=100)
     capsys.readouterr()
     evaluate("saved", "new")
-    assert [row[-9:-6] for row in table_of(capsys.readouterr().out)] == [
+    assert [row[-10:-7] for row in table_of(capsys.readouterr().out)] == [
         ["its own classifier", "100 earlier images", "80"],
         ["kNN", "the other folds", "80"],
         ["logistic regression", "the other folds", "80"],

@@ -134,7 +134,14 @@ def test_settings_that_cannot_apply_are_errors(settings, cause):
 
 @pytest.mark.parametrize(
     ("name", "count", "fits"),
-    [("SimCLR", 3, False), ("LinearEvaluation", 2, False), ("DINO", 1, False), ("DINO", 2, True)],
+    [
+        ("SimCLR", 3, True),
+        ("SimCLR", 1, False),
+        ("BYOL", 3, False),
+        ("LinearEvaluation", 2, False),
+        ("DINO", 1, False),
+        ("DINO", 2, True),
+    ],
 )
 def test_the_number_of_views(name, count, fits, images):
     data = ImageData(images, None, 16, [Augment(copies=count)], batch_size=4)

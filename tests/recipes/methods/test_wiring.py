@@ -168,7 +168,9 @@ def test_maes_positions_are_fixed_sines_and_cosines():
 def test_accuracy_is_the_share_whose_highest_logit_is_the_label(name, metric, images):
     model = build(name, Quadrants())
     model.optimization = Optimization(partial(torch.optim.Adam, lr=0.05))
-    data = ImageData(images, None, 16, [Augment(copies=model.view_count, grey=0)], batch_size=4)
+    data = ImageData(
+        images, None, 16, [Augment(copies=model.view_count or 2, grey=0)], batch_size=4
+    )
     (runner := trainer(max_epochs=5)).fit(model, data)
     inputs, labels = map(torch.cat, zip(*data.val_dataloader(), strict=True))
     logits = model.eval().classifier(model(inputs)).tolist()

@@ -83,8 +83,9 @@ def test_the_command_line_wins_and_the_earlier_run_stays(images):
         "--model.optimization.optimizer.lr=8",
         "--data.batch_size=4",
         "--model.temperature=0.5",
+        "--model.optimization.schedule=WarmupConstant",
     ]
     cli = run(tiny(images, *changes, "--trainer.max_epochs=2", "--ckpt_path", path), record)
-    assert len(record.first) == 6 and record.first[0] == 8 * 4 / 256
+    assert len(record.first) == 6 and record.first[0] == 8 * (4 / 256) ** 0.5
     assert cli.model.temperature == 0.5
     assert folder_of(cli) != path.parent and path.read_bytes() == before
