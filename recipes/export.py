@@ -65,6 +65,7 @@ def export(
         else:
             # At the size that it was used at, for which a ViT's positions may not have been built.
             encoder = Encoder.from_stored(stored, opening, stored.image_size)
+            encoder.check_classifier()
             with moved_to(encoder.model, torch.device("cpu")):  # a user's own may be on a GPU
                 write_export(output, encoder, onnx_files(encoder) if onnx else None)
     if stored.network:

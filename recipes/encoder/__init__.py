@@ -14,7 +14,7 @@ from recipes.encoder.budget import ModelBudget, limit_model_size
 from recipes.encoder.classifier import Classifier
 from recipes.encoder.options import ModelOptions
 from recipes.encoder.preprocessing import Preprocessing
-from recipes.encoder.stem import change_channels, channels_of
+from recipes.encoder.stem import change_channels, channels_of, feature_width
 from recipes.encoder.stored import (
     KEY,
     Network,
@@ -111,6 +111,12 @@ class Encoder:
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.image_size, self.eval_crop, self.inputs)
+
+    def check_classifier(self) -> None:
+        """Raise an error if the classifier is for another number of features."""
+        if self.classifier:
+            width = feature_width(self.model, self.image_size, channels=self.inputs.channels)
+            self.classifier.check_width(width)
 
     def as_stored(self, name: str) -> StoredEncoder:
         settings = self.architecture, self.image_size, self.eval_crop, self.model.state_dict()

@@ -5,7 +5,6 @@ import torch
 from recipes.downstream.exporting import for_timm, for_transformers
 from recipes.downstream.exporting.contents import export_files
 from recipes.encoder import Encoder, hugging_face
-from recipes.encoder.stem import feature_width
 from recipes.encoder.stored import StoredEncoder
 from recipes.support.outputs import NewFolder
 from recipes.support.summary import printable
@@ -18,11 +17,6 @@ def write_export(
     """Publish an export once its library has opened it. A user's backbone need not be built."""
     folder, more, advice = str(output.folder), onnx or {}, None
     if isinstance(model, Encoder):
-        if model.classifier:
-            channels = model.inputs.channels
-            model.classifier.check_width(
-                feature_width(model.model, model.image_size, channels=channels)
-            )
         library = (
             for_transformers if model.architecture.library == hugging_face.LIBRARY else for_timm
         )

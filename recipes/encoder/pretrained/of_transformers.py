@@ -36,7 +36,9 @@ def from_transformers(name: str) -> StoredEncoder:
             maker = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
             maker = maker[0] if isinstance(maker, tuple) else maker
         model = _loaded(maker, config, name)
-        backbone = next(part for part in model.modules() if isinstance(part, base))
+        backbone = next((part for part in model.modules() if isinstance(part, base)), None)
+        if backbone is None:
+            raise BadValue(f"{name} is a {maker.__name__}, which holds no plain image encoder")
         image, classifier = noise(size, inputs), None
         logits = None if backbone is model else model(image).logits
         hugging_face.as_backbone(backbone)

@@ -201,7 +201,8 @@ def test_every_command_builds_ones_own_class_with_its_arguments():
     assert Encoder.load("exported").model[0].out_channels == 6
     assert len(Path("classes.csv").read_text().splitlines()) == 13
 
-    for command in (partial(predict, "saved", "d", "wide.csv"), partial(export, "saved", "wide")):
+    exports = (partial(export, "saved", "wide", onnx=onnx) for onnx in (False, True))
+    for command in (partial(predict, "saved", "d", "wide.csv"), *exports):
         with pytest.raises(MismatchedWeights, match="takes 6 features, but its backbone gives 24"):
             command(backbone_args={"side": 2})
     with pytest.raises(MismatchedWeights, match="takes 6 features"):
@@ -221,6 +222,13 @@ def test_a_setting_that_cannot_apply_is_an_error():
         Encoder.load("model", network="ema")
     with pytest.raises(BadValue, match=r"give one as model\.pretrained"):
         LinearEvaluation(SGD, "resnet_mini", network="teacher")
+
+
+def test_a_classifier_that_holds_no_separate_backbone_is_a_clear_error():
+    hf.HGNetV2ForImageClassification(hf.HGNetV2Config()).save_pretrained("theirs")
+    hf.BitImageProcessor().save_pretrained("theirs")
+    with pytest.raises(BadValue, match="plain image encoder"):
+        Encoder.load("theirs")
 
 
 @pytest.mark.parametrize("mean_pooling", [True, False])
