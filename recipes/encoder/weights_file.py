@@ -75,8 +75,10 @@ def from_weights(
         architecture = architecture.at_size(stored_side(model, side, weights))
     has_tag = not architecture.is_own and "." in architecture.name  # which is the user's choice
     known = None if has_tag else origin.preprocessing(architecture)
-    size, crop, inputs = known or usual_preprocessing(architecture, model)
-    size = architecture.side or size
+    usual_size, *_ = usual = usual_preprocessing(architecture, model)
+    size, crop, inputs = known or usual
+    takes_one_size = getattr(model, "pretrained_cfg", {}).get("fixed_input_size")
+    size = architecture.side or (usual_size if takes_one_size else size)
     built = channels_of(model, size) if architecture.is_own else architecture.channels
     channels = checked_channels(stored_channels(model, built, weights), f"in {name}, the ")
     if channels != inputs.channels:

@@ -104,6 +104,13 @@ def test_solo_learns_padding_is_not_guessed_for_a_run_either():
         LinearEvaluation(SGD, "resnet18", 32, small_stem=True, pretrained="theirs.pth")
 
 
+def test_a_backbone_that_takes_one_size_keeps_it():
+    name, args = "swinv2_tiny_window8_256", {"depths": [1, 1, 1, 1]}
+    theirs = timm.create_model(name, num_classes=0, **args)
+    torch.save({"teacher": under("backbone.", theirs)}, "theirs.pth")
+    assert Encoder.load("theirs.pth", name, backbone_args=args).image_size == 256
+
+
 def test_a_tag_and_a_number_of_heads_are_the_users_word():
     _, backbone, args = saved("ViT", PLAIN["MoCo v3, ViT"])
     named = f"{backbone}.augreg_in1k"
