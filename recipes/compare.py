@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from recipes.run.comparing.page import page
 from recipes.run.comparing.runs import LoggedRun, find_runs
 from recipes.run.comparing.table import Table
 from recipes.support.csv_text import write_csv
@@ -46,6 +45,8 @@ def compare(
             with csv_file.writing() as file:
                 write_csv(file, list(records[0]), table.csv_rows())
         if html_file:
+            from recipes.run.comparing.page import page  # the table does without Matplotlib
+
             with html_file.writing() as file:
                 file.write(page(table))
     for written in filter(None, (csv_file, html_file)):

@@ -25,7 +25,9 @@ def devices(text: str) -> Any:
 
 def numbers(text: str) -> int | list[int]:
     """One number, or several as `10,20` or `[10,20]`."""
-    return [int(part) for part in text.strip("[], ").split(",")] if {*",["} & {*text} else int(text)
+    if "," in text or "[" in text:
+        return [int(part) for part in text.strip("[], ").split(",")]
+    return int(text)
 
 
 def mapping(text: str) -> dict[str, Any]:

@@ -50,7 +50,9 @@ class Classifier:
             )
 
     def probabilities(self, features: Tensor) -> Tensor:
-        logits = self(features)
+        return self.probabilities_of(self(features))
+
+    def probabilities_of(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
 
     @classmethod

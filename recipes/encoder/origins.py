@@ -49,7 +49,7 @@ class Origin:
 
     @cached_property
     def is_dino(self) -> bool:
-        """Whether it has DINO's layout, which DINOv2 and iBOT share."""
+        """Whether the file has DINO's layout, which DINOv2 and iBOT share."""
         has_head = self._has(r"teacher.*\.last_layer\.") and self._has("student")
         return has_head or self._has(r"^teacher\.(module\.)?backbone\.")
 
@@ -65,7 +65,7 @@ class Origin:
         return is_fine_tuned or has_decoder or self._fixed_positions is not None
 
     def _has_beside_a_probe(self, parts: str) -> bool:
-        """Whether it has one of these modules, and the online classifier that solo-learn keeps."""
+        """Whether the file has one of these modules, and solo-learn's online classifier."""
         start = r"^(state_dict\.)?"
         return self._has(rf"{start}classifier\.weight") and self._has(rf"{start}({parts})\.")
 
@@ -75,7 +75,7 @@ class Origin:
 
     @cached_property
     def may_be_solo_learn(self) -> bool:
-        """Whether it is solo-learn's, or from any LightningModule that names its parts alike."""
+        """Whether the file is solo-learn's, or any LightningModule's with the same names."""
         is_lightnings = "pytorch-lightning_version" in self.content
         return self.is_solo_learn or (
             is_lightnings and self._has_beside_a_probe("backbone|encoder")

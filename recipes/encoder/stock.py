@@ -11,32 +11,25 @@ from torch import nn
 from recipes.encoder import hugging_face
 from recipes.encoder.budget import ModelBudget, limit_model_size
 
+# A 16-channel stem, then three stride-2 basic blocks.
+_MINI: dict[str, Any] = {
+    "layers": [0, 1, 1, 1],
+    "channels": [16, 32, 64, 128],
+    "stem_type": "deep",
+    "stem_width": 8,
+}
+# The same depth for half the work, and made to learn in a few hundred steps.
+_MICRO = _MINI | {
+    "channels": [16, 24, 48, 192],
+    "block_reduce_first": 2,
+    "avg_down": True,
+    "global_pool": "fastcatavgmax",  # unlike "catavgmax", deterministic on a GPU
+    "zero_init_last": False,
+}
 # Stock timm models too, so that their exports need nothing of ours.
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
-    # A 16-channel stem, then three stride-2 basic blocks.
-    "resnet_mini": (
-        "timm/resnet18",
-        {
-            "layers": [0, 1, 1, 1],
-            "channels": [16, 32, 64, 128],
-            "stem_type": "deep",
-            "stem_width": 8,
-        },
-    ),
-    # The same depth for half the work, and made to learn in a few hundred steps.
-    "resnet_micro": (
-        "timm/resnet18",
-        {
-            "layers": [0, 1, 1, 1],
-            "channels": [16, 24, 48, 192],
-            "stem_type": "deep",
-            "stem_width": 8,
-            "block_reduce_first": 2,
-            "avg_down": True,
-            "global_pool": "fastcatavgmax",  # unlike "catavgmax", deterministic on a GPU
-            "zero_init_last": False,
-        },
-    ),
+    "resnet_mini": ("timm/resnet18", _MINI),
+    "resnet_micro": ("timm/resnet18", _MICRO),
     "vit_mini": (
         "timm/vit_tiny_patch16_224",
         {"patch_size": 8, "embed_dim": 96, "depth": 3, "num_heads": 3, "mlp_ratio": 2},

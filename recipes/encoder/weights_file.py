@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from recipes.encoder.pretrained.transforms import usual_preprocessing
 from recipes.encoder.stem import channels_of, stored_channels
 from recipes.encoder.stored import Network, StoredEncoder, Weights, reading, weights_below
 from recipes.encoder.vit import stored_side
-from recipes.support.inputs import Inputs, checked_channels
+from recipes.support.inputs import checked_channels
 from toolkit.checkpoint.load import UnsafeCheckpoint, load_checkpoint
 from toolkit.errors import MismatchedWeights
 
@@ -81,9 +80,7 @@ def from_weights(
     size = architecture.side or (usual_size if takes_one_size else size)
     built = channels_of(model, size) if architecture.is_own else architecture.channels
     channels = checked_channels(stored_channels(model, built, weights), f"in {name}, the ")
-    if channels != inputs.channels:
-        inputs = replace(Inputs.for_channels(channels), resizing=inputs.resizing)
-    architecture = architecture.with_channels(channels)
+    architecture, inputs = architecture.with_channels(channels), inputs.with_channels(channels)
     return StoredEncoder(
         name, architecture, size, crop, weights, inputs, network=network, is_bare=True
     )

@@ -43,11 +43,11 @@ class Guesses(NamedTuple):
     def of(cls, classifier: Classifier, features: Tensor, labels: Tensor) -> Self:
         parts, count = [], max(_LOGITS_AT_ONCE // len(classifier.classes), 1)
         for rows, own in zip(features.split(count), labels.split(count), strict=True):
-            probabilities = classifier.probabilities(rows)
+            probabilities = classifier.probabilities_of(logits := classifier(rows))
             best = probabilities.max(dim=1)
             of_label = probabilities.gather(1, own[:, None])[:, 0]
             # By the logits, as small probabilities round to equal zeros.
-            parts.append(cls(best.indices, best.values, of_label, places(classifier(rows), own)))
+            parts.append(cls(best.indices, best.values, of_label, places(logits, own)))
         return cls.joined(parts)
 
     @classmethod

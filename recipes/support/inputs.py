@@ -82,6 +82,12 @@ class Inputs:
             resizing=_checked_resizing(stored.get("resizing"), prefix),
         ).with_crop_mode(stored.get("crop_mode"), prefix)
 
+    def with_channels(self, channels: int) -> Self:
+        """These inputs, or for another number of channels the usual ones with this resizing."""
+        if channels == self.channels:
+            return self
+        return replace(self.for_channels(channels), resizing=self.resizing)
+
     def with_normalisation(self, mean: Numbers | None, std: Numbers | None, prefix: str) -> Self:
         """A copy with the mean and std that are given. It is an error if either stays unknown."""
         mean, std = self.mean if mean is None else mean, self.std if std is None else std

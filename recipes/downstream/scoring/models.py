@@ -18,7 +18,6 @@ from recipes.encoder.options import ModelOptions
 from recipes.encoder.pretrained.transforms import usual_preprocessing
 from recipes.encoder.stem import channels_of
 from recipes.encoder.stored import StoredEncoder
-from recipes.support.inputs import Inputs
 from recipes.support.placeholders import placeholder
 from toolkit.errors import BadType, BadValue
 from toolkit.support.modes import evaluating
@@ -73,8 +72,7 @@ def _of_module(module: nn.Module, image_size: int | None) -> Encoder:
     """A module with the preprocessing that it names, as timm's do, or else with ImageNet's."""
     architecture = Architecture(OWN, placeholder(module))
     size, crop, inputs = usual_preprocessing(architecture, module)
-    if (channels := channels_of(module, image_size or size)) != inputs.channels:
-        inputs = replace(Inputs.for_channels(channels), resizing=inputs.resizing)
+    inputs = inputs.with_channels(channels_of(module, image_size or size))
     return Encoder(architecture, size, crop, module, inputs)
 
 

@@ -80,7 +80,7 @@ class LoggedRun:
 
 
 def _has_finished_without_a_mark(folder: Path) -> bool:
-    """Whether the report says so, which is all that a run of format 1 left."""
+    """Whether a run of format 1, which left no mark, has finished by its report."""
     report = folder / "report.html"
     is_old = not is_a_runs_config(folder / CONFIG)
     return is_old and report.is_file() and b" steps, finished" in report.read_bytes()

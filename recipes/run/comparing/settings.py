@@ -44,7 +44,7 @@ def _differing(values: ByRun, key: str) -> Iterator[tuple[str, ByRun]]:
 
 
 def _are_sections(values: list[Any]) -> bool:
-    """Whether they can be compared part by part, as dicts and equally long lists of dicts can."""
+    """Whether the values are all dicts, or all equally long lists of dicts."""
     if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return all(isinstance(item, dict) for value in values for item in value)
     return all(isinstance(value, dict) for value in values)

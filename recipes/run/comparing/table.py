@@ -46,6 +46,8 @@ class Row:
 
 
 class Table:
+    """The rows of some runs, with the `keys` of the settings that differ and the `figures`."""
+
     def __init__(self, runs: Sequence[LoggedRun]) -> None:
         by_key = differing([run.settings for run in runs])
         self.keys = list(by_key)
